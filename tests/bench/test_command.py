@@ -1,0 +1,239 @@
+import asyncio
+import json
+import socket
+
+import httpx
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from spectre_ray.bench import fleet, run
+from spectre_ray.bench.command import bench
+
+COUNTS_PER_REQUEST = {
+    "rounds": 2,
+    "pass_s": 1.0,
+    "rows": 2,
+    "rollbacks": 1,
+    "drafted_rows": 2,
+    "accepted": 4,
+    "draft_steps": 8,
+    "draft_s": 1.0,
+}
+
+
+class MockServer:
+    """Answers as a fleet does, and as a peer on any port but 8000."""
+
+    def __init__(self):
+        self.chats = []
+        self.keys = {}
+        self.texts = {"plain": "one\u2028two", "speculative": "one\u2028two", "peer": "uno"}
+        self.model = "big"
+        self.replica = {"policy": "hybrid", "gamma": 5, "running": 0}
+        self.drafted = 8
+        self.cached_tokens = 0
+        self.published = 0
+
+    async def __call__(self, request):
+        self.keys[request.url.port] = request.headers.get("authorization")
+        match request.url.path:
+            case "/v1/models":
+                return httpx.Response(200, json={"data": [{"id": self.model}, {"id": "small"}]})
+            case "/v1/chat/completions":
+                body = json.loads(request.content)
+                arm = "plain" if body.get("speculation") is False else "speculative"
+                arm = arm if request.url.port == 8000 else "peer"
+                self.chats.append((arm, body))
+                return await self.answer(arm)
+            case "/fleet/status" if self.replica:
+                return self.status()
+        return httpx.Response(404)
+
+    def status(self):
+        """Lags one read behind the requests, as a stale status does."""
+        totals = {name: count * self.published for name, count in COUNTS_PER_REQUEST.items()}
+        self.published = self.arms().count("speculative")
+        ours = {"id": "a", "model": self.model, "totals": totals, **self.replica}
+        return httpx.Response(200, json={"replicas": [ours, {"id": "b", "model": "small"}]})
+
+    async def answer(self, arm):
+        text = self.texts[arm]
+        events = [
+            {"choices": [{"delta": {"content": part}}], "usage": {"completion_tokens": tokens}}
+            for part, tokens in [("", 0), (text[:1], 1), (text[1:], 7)]
+        ]
+        details = {"cached_tokens": self.cached_tokens}
+        usage = {"prompt_tokens": 9, "completion_tokens": 7, "prompt_tokens_details": details}
+        events.append({"choices": [], "usage": usage})
+        if arm == "speculative" and self.drafted:
+            events[-1]["speculation"] = {"drafted": self.drafted, "accepted": 4, "rounds": 2}
+        lines = [f"data: {json.dumps(event, ensure_ascii=False)}\r\n\r\n" for event in events]
+        raw = "".join([": keep-alive\n\n", *lines, "data: [DONE]"]).encode()
+
+        async def byte_by_byte():
+            for byte in raw:
+                yield bytes([byte])
+
+        return httpx.Response(200, content=byte_by_byte())
+
+    def arms(self):
+        return [arm for arm, _ in self.chats]
+
+
+@pytest.fixture
+def server(monkeypatch):
+    server = MockServer()
+    transport = httpx.MockTransport(server)
+    monkeypatch.setattr(run, "open_http", lambda: httpx.AsyncClient(transport=transport))
+    monkeypatch.setattr(fleet, "STALE_S", 0)
+    return server
+
+
+def invoke(*args, charset="utf-8"):
+    app = typer.Typer()
+    app.command()(bench)
+    return CliRunner(charset).invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+
+
+def test_a_run_prints_a_table_and_writes_the_report(server, tmp_path):
+    result = invoke("--url", "http://127.0.0.1:8000/v1/", "--json", tmp_path / "out.json")
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert result.exit_code == 0
+    assert "identical" in result.stdout
+    assert "wave 8 of 8" in result.stderr
+    assert (report["format_version"], report["settings"]["model"]) == (1, "big")
+    assert report["client"]["processor"]
+    assert [row["text"] for row in report["requests"]] == ["one\u2028two"] * 16
+    assert report["arms"]["speculative"]["accepted_length"] == 3
+    assert report["equation"]["predicted_tokens_per_s"] == 4
+    assert report["notes"] == []
+
+
+def test_arms_are_warmed_up_once_and_then_rotate_from_wave_to_wave(server):
+    invoke("--limit", 3, "--peer-url", "127.0.0.1:8080")
+    a, b, c = "plain", "speculative", "peer"
+    assert server.arms() == [a, b, c, a, b, c, b, c, a, c, a, b]
+
+
+def test_the_requests_of_a_wave_are_in_flight_together(server):
+    answer, barrier = server.answer, asyncio.Barrier(4)
+
+    async def answer_in_fours(arm):
+        if len(server.chats) > 2:
+            await barrier.wait()
+        return await answer(arm)
+
+    server.answer = answer_in_fours
+    assert invoke("--limit", 2, "--repeats", 2, "--concurrency", 4).exit_code == 0
+    assert server.arms()[2:] == ["plain"] * 4 + ["speculative"] * 4
+
+
+def test_requests_share_their_sampling_settings_but_never_a_cache(server):
+    invoke("--limit", 2, "--seed", 7, "--temperature", 0.5, "--max-tokens", 9)
+    bodies = [body for _, body in server.chats]
+    assert len({body["cache_salt"] for body in bodies}) == len(bodies) == 6
+    sent = {(b["seed"], b["temperature"], b["max_tokens"], b["cache_prompt"]) for b in bodies}
+    assert sent == {(7, 0.5, 9, False)}
+    assert all(("speculation" in body) == (arm == "plain") for arm, body in server.chats)
+
+
+@pytest.mark.parametrize(
+    ("verification", "temperature", "exit_code"),
+    [("shared_noise", 0.6, 1), ("rejection", 0, 1), ("rejection", 0.6, 0)],
+)
+def test_changed_text_fails_unless_sampled_by_rejection(
+    server, tmp_path, verification, temperature, exit_code
+):
+    server.texts["speculative"] = "onE"
+    server.replica["verification"] = verification
+    result = invoke("--limit", 1, "--temperature", temperature, "--json", tmp_path / "out.json")
+    assert result.exit_code == exit_code
+    assert "prompt 'code' differs at character 2" in result.stdout
+    assert (tmp_path / "out.json").exists()
+
+
+def test_a_peer_may_differ_and_never_sees_the_key(server, monkeypatch):
+    monkeypatch.setenv("KEY", "secret")
+    result = invoke("--limit", 1, "--peer-url", "127.0.0.1:8080", "--api-key-env", "KEY")
+    assert result.exit_code == 0
+    assert "peer 'uno'" in result.stdout
+    assert server.keys == {8000: "Bearer secret", 8080: None}
+
+
+def test_the_report_says_what_undermines_its_figures(server):
+    server.drafted, server.cached_tokens, server.replica["running"] = 0, 3, 1
+    output = invoke("--limit", 1, "--concurrency", 2).stdout
+    assert "drafted nothing" in output
+    assert "3 prompt tokens in a cache" in output
+    assert "held 1 of 2 requests" in output
+    assert "never went idle" in output
+
+
+def test_a_server_without_a_fleet_status_gets_no_equation(server):
+    server.replica = None
+    result = invoke("--limit", 1)
+    assert result.exit_code == 0
+    assert "equation" not in result.output
+
+
+def test_text_from_the_server_cannot_drive_the_terminal(server):
+    server.model = "[/red]:smile:\x1b[2J"
+    assert "[/red]:smile:\\x1b[2J" in invoke("--limit", 1).stdout
+
+
+def test_an_ascii_terminal_gets_escapes_instead_of_a_crash(server):
+    server.model = "modèle"
+    assert "mod\\xe8le" in invoke("--limit", 1, charset="ascii").stdout
+
+
+def test_a_failed_request_ends_the_run_and_keeps_the_earlier_report(server, tmp_path):
+    answer, path = server.answer, tmp_path / "out.json"
+
+    async def refuse_after_warm_up(arm):
+        refusal = httpx.Response(429, json={"error": {"message": "queue full"}})
+        return refusal if len(server.chats) > 2 else await answer(arm)
+
+    server.answer = refuse_after_warm_up
+    path.write_text("earlier")
+    result = invoke("--concurrency", 2, "--json", path)
+    assert result.exit_code == 1
+    assert result.stderr.endswith("answered 429: queue full\n")
+    assert path.read_text() == "earlier"
+
+
+def test_a_server_that_never_answers_times_out(server):
+    server.answer = lambda arm: asyncio.Event().wait()
+    assert "raise --timeout" in invoke("--model", "big", "--timeout", 0.01).stderr
+
+
+def test_an_unreachable_server_is_one_line():
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        result = invoke("--url", f"127.0.0.1:{not_listening.getsockname()[1]}", "--timeout", 30)
+    assert result.exit_code == 1
+    assert result.stderr.startswith("error: cannot reach http://127.0.0.1:")
+    assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--json", "missing/out.json"], "cannot write"),
+        (["--dataset", "data.jsonl", "--json", "data.jsonl"], "would overwrite the dataset"),
+        (["--dataset", "missing.jsonl"], "cannot read"),
+        (["--api-key-env", "NO_SUCH_VARIABLE"], "give its name"),
+        (["--url", "ftp://127.0.0.1"], "use an address like"),
+        (["--url", "http://me:secret@127.0.0.1"], "no login"),
+        (["--peer-model", "big"], "needs --peer-url"),
+        (["--temperature", "inf"], "--temperature is inf"),
+        (["--timeout", "0"], "--timeout is 0"),
+    ],
+)
+def test_bad_options_fail_before_any_request(server, tmp_path, monkeypatch, args, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data.jsonl").write_text('{"prompt": "a"}')
+    result = invoke(*args)
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert server.keys == {}
