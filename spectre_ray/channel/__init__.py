@@ -1,0 +1,1 @@
+"""The direct path between a target and its drafters."""

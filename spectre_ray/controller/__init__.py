@@ -1,0 +1,1 @@
+"""A target's decisions about speculation. Numbers in, decision out: no clock, no socket."""

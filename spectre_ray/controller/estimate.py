@@ -1,0 +1,15 @@
+"""A live estimate of a noisy quantity."""
+
+
+class Estimate:
+    """The plain mean of the first `memory` samples, and an exponential average after that."""
+
+    def __init__(self, memory: int) -> None:
+        self.value: float | None = None
+        self.samples = 0
+        self._memory = memory
+
+    def add(self, sample: float) -> None:
+        self.samples += 1
+        mean = self.value or 0.0
+        self.value = mean + (sample - mean) / min(self.samples, self._memory)

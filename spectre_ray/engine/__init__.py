@@ -1,0 +1,1 @@
+"""Continuous batching over paged KV. Passive: `speculation` owns the loop around it."""

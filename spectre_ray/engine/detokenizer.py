@@ -1,0 +1,52 @@
+"""Turns tokens into text as they come, holding back whatever might yet change."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_CONTEXT_TOKENS = 4  # some decoders drop or add a space according to the token before
+_INCOMPLETE = "\ufffd"
+
+
+class Detokenizer:
+    """Never emits part of a character, nor any part of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: Sequence[str]) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._stop = stop
+        self._context = prompt[-_CONTEXT_TOKENS:]
+        self._unread: list[int] = []
+        self._held = ""
+
+    def push(self, token: int) -> str:
+        self._unread.append(token)
+        text = self._read()
+        if not text or text.endswith(_INCOMPLETE):
+            return ""
+        self._context, self._unread = self._unread, []
+        return self._release(text)
+
+    def flush(self) -> str:
+        """The held text, once no token will follow. A character cut short is dropped."""
+        if self.stopped:
+            return ""
+        return self._release(self._read().rstrip(_INCOMPLETE)) + self._held
+
+    def _read(self) -> str:
+        known = self._tokenizer.decode(self._context)
+        text: str = self._tokenizer.decode(self._context + self._unread)
+        return text[len(known) :]
+
+    def _release(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        start = next(
+            start
+            for start in range(len(text) + 1)
+            if start == len(text) or any(stop.startswith(text[start:]) for stop in self._stop)
+        )
+        self._held = text[start:]
+        return text[:start]

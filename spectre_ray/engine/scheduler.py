@@ -1,0 +1,76 @@
+"""Fills each pass from one token budget: decodes first, then their drafts, then prefill."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from spectre_ray.engine.blocks import BlockPool
+from spectre_ray.engine.generation import Generation
+from spectre_ray.engine.plan import NO_DRAFT, Draft, Plan
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, max_running: int) -> None:
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []  # oldest first
+        self.reclaim: Callable[[], bool] = lambda: False
+        """Frees some KV held outside the scheduler, and says whether there was any."""
+        self._pool = pool
+        self._max_running = max_running
+
+    @property
+    def decoding(self) -> list[Generation]:
+        return [generation for generation in self.running if generation.pending == 1]
+
+    @property
+    def prefilling(self) -> list[Generation]:
+        return [generation for generation in self.running if generation.pending > 1]
+
+    def remove(self, generation: Generation) -> None:
+        (self.running if generation in self.running else self.waiting).remove(generation)
+        self._pool.release(generation)
+
+    def admit(self) -> None:
+        """Finds KV for every running request's next token, then for as many waiting as fit."""
+        for generation in list(self.running):
+            while generation in self.running and not self._pool.reserve(
+                generation, len(generation.tokens)
+            ):
+                if not self.reclaim():
+                    self._preempt(self.running[-1])
+
+        while self.waiting and len(self.running) < self._max_running:
+            if self._pool.admit(self.waiting[0]):
+                generation = self.waiting.popleft()
+                if not generation.usage.completion_tokens:
+                    generation.usage.cached_tokens = generation.computed
+                self.running.append(generation)
+            elif not self.reclaim():
+                break
+
+    def plan(self, budget: int, drafts: Mapping[str, Draft]) -> Plan:
+        """Every decoding request gets its row, even past `budget`. Call `admit` first."""
+        decoding, prefilling = self.decoding, self.prefilling
+        kept_for_prefill = min(budget // 4, sum(generation.pending for generation in prefilling))
+        budget -= len(decoding)
+
+        plan: Plan = []
+        for index, generation in enumerate(decoding):
+            draft = drafts.get(generation.id, NO_DRAFT)
+            if draft:
+                share = (budget - kept_for_prefill) // (len(decoding) - index)
+                draft = draft[: max(0, min(share, generation.draft_room))]
+                if not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
+                    draft = NO_DRAFT
+            plan.append(generation.row(1, generation.pick(draft)))
+            budget -= len(draft)
+
+        for generation in prefilling:
+            if (count := min(generation.pending, budget)) > 0:
+                plan.append(generation.row(count, generation.pick()))
+                budget -= count
+        return plan
+
+    def _preempt(self, generation: Generation) -> None:
+        """It will recompute its KV, less whatever the prefix cache still has by then."""
+        self.remove(generation)
+        self.waiting.appendleft(generation)

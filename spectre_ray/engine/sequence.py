@@ -1,0 +1,26 @@
+"""A run of tokens, and how much of it the KV cache holds."""
+
+from dataclasses import dataclass, field
+
+from spectre_ray.engine.plan import Pick, Row
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: str
+    tokens: list[int]
+    cache_salt: bytes
+    computed: int = 0  # KV past this count is stale, so lowering it is all that a rollback takes
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)  # of those offered to the prefix cache
+
+    @property
+    def pending(self) -> int:
+        """Tokens to run before the next can be picked: 1 when decoding, more in prefill."""
+        return len(self.tokens) - self.computed
+
+    def row(self, count: int, pick: Pick | None) -> Row:
+        """The next `count` pending tokens. `pick` applies only if they are the last."""
+        tokens = self.tokens[self.computed : self.computed + count]
+        finishes = count == self.pending
+        return Row(self.id, self.computed, tokens, list(self.blocks), pick if finishes else None)

@@ -1,0 +1,1 @@
+"""The arithmetic of a pass, behind the one interface in `interface`."""

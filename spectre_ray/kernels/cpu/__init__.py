@@ -1,0 +1,5 @@
+"""The Numba backend. A token's logits depend on nothing but the tokens before it."""
+
+from spectre_ray.kernels.cpu.backend import CpuKernels
+
+__all__ = ["CpuKernels"]

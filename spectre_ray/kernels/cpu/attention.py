@@ -1,0 +1,173 @@
+"""Causal attention over the paged KV cache, which is stored as panels for the same tile.
+
+keys    [kv_heads, blocks · panels per block, head_dim, PANEL]      columns are tokens
+values  [kv_heads, blocks · panels per head, BLOCK_TOKENS, PANEL]   columns are channels
+queries [kv_heads, tokens · group, head_dim], so that a group shares each load of its KV
+"""
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from spectre_ray.kernels.cpu.matmul import PANEL, TILE_ROWS, multiply, scratch
+from spectre_ray.kernels.cpu.simd import (
+    LANES,
+    at,
+    claim,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from spectre_ray.kernels.interface import BLOCK_TOKENS, Floats, Ints
+from spectre_ray.kernels.jit import kernel, parallel_kernel
+
+KEY_PANELS = BLOCK_TOKENS // PANEL
+
+Cache = tuple[Floats, Floats]  # keys, values
+Layout = tuple[Ints, Ints, Ints]  # a batch's positions, starts and block tables
+
+
+@kernel
+def rotate_and_cache(qkv: Floats, heads: int, rope: Floats, cache: Cache, layout: Layout) -> Floats:
+    """Applies RoPE, writes keys and values to the cache, and returns the scaled queries."""
+    keys, values = cache
+    positions, starts, tables = layout
+    kv_heads, head_dim = len(keys), keys.shape[2]
+    group, half, value_panels = heads // kv_heads, head_dim // 2, -(-head_dim // PANEL)
+    scale = np.float32(head_dim**-0.5)
+    queries = np.empty((kv_heads, len(qkv) * group, head_dim), np.float32)
+    for sequence in range(len(tables)):
+        for token in range(starts[sequence], starts[sequence + 1]):
+            position, row = positions[token], qkv[token]
+            cos, sin = rope[position, 0], rope[position, 1]
+            for head in range(heads + kv_heads):
+                low, high = row[head * head_dim :], row[head * head_dim + half :]
+                for i in range(half):
+                    low[i], high[i] = (
+                        low[i] * cos[i] - high[i] * sin[i],
+                        high[i] * cos[i] + low[i] * sin[i],
+                    )
+            for head in range(heads):
+                query, source = (
+                    queries[head // group, token * group + head % group],
+                    row[head * head_dim :],
+                )
+                for i in range(head_dim):
+                    query[i] = source[i] * scale
+            block, slot = tables[sequence, position // BLOCK_TOKENS], position % BLOCK_TOKENS
+            for head in range(kv_heads):
+                key, value = (
+                    row[(heads + head) * head_dim :],
+                    row[(heads + kv_heads + head) * head_dim :],
+                )
+                for i in range(head_dim):
+                    keys[head, block * KEY_PANELS + slot // PANEL, i, slot % PANEL] = key[i]
+                    values[head, block * value_panels + i // PANEL, slot, i % PANEL] = value[i]
+    return queries
+
+
+@kernel
+def _exponentiate(scores: Floats, row: int, visible: int, width: int) -> np.float32:
+    """Turns a row's first `visible` scores into softmax numerators and the rest into zeros."""
+    scores[row, visible:width] = -np.inf
+    top = splat(-np.inf)
+    for i in range(0, width, LANES):
+        top = maximum(top, load(at(scores, (row, i))))
+    top, total = splat(lane_max(top)), splat(0.0)
+    for i in range(0, width, LANES):
+        weight = exp(load(at(scores, (row, i))) - top)
+        store(at(scores, (row, i)), weight)
+        total = total + weight
+    return np.float32(lane_sum(total))
+
+
+@kernel
+def _attend_head(
+    queries: Floats,
+    cache: Cache,
+    layout: Layout,
+    sequence: int,
+    head: int,
+    scores: Floats,
+    mixed: Floats,
+    out: Floats,
+) -> None:
+    """All of one sequence's queries against one KV head, a tile of queries at a time."""
+    keys, values = cache[0][head], cache[1][head]
+    positions, starts, tables = layout
+    group, head_dim = queries.shape[1] // len(positions), queries.shape[2]
+    value_panels, stride = -(-head_dim // PANEL), scores.shape[1]
+    totals = np.empty(TILE_ROWS, np.float32)
+    end = starts[sequence + 1] * group
+    for first in range(starts[sequence] * group, end, TILE_ROWS):
+        rows = min(TILE_ROWS, end - first)
+        context = positions[(first + rows - 1) // group] + 1
+        blocks = -(-context // BLOCK_TOKENS)
+        for i in range(blocks):
+            multiply(
+                at(queries, (head, first)), head_dim, rows,
+                keys, tables[sequence, i] * KEY_PANELS, KEY_PANELS, head_dim,
+                at(scores, (0, i * BLOCK_TOKENS)), stride, False,
+            )  # fmt: skip
+        for row in range(rows):
+            visible = positions[(first + row) // group] + 1
+            totals[row] = _exponentiate(scores, row, visible, blocks * BLOCK_TOKENS)
+        for i in range(blocks):
+            filled = min(BLOCK_TOKENS, context - i * BLOCK_TOKENS)
+            multiply(
+                at(scores, (0, i * BLOCK_TOKENS)), stride, rows,
+                values, tables[sequence, i] * value_panels, value_panels, filled,
+                at(mixed, (0,)), mixed.shape[1], i > 0,
+            )  # fmt: skip
+        for row in range(rows):
+            token, member = divmod(first + row, group)
+            target = out[token, (head * group + member) * head_dim :]
+            for i in range(head_dim):
+                target[i] = mixed[row, i] / totals[row]
+
+
+@kernel
+def _work(
+    queries: Floats, cache: Cache, layout: Layout, out: Floats, counter: NDArray[np.int64]
+) -> None:
+    tables = layout[2]
+    scores = scratch(TILE_ROWS, tables.shape[1] * BLOCK_TOKENS)
+    mixed = scratch(TILE_ROWS, queries.shape[2] + PANEL)
+    task = claim(counter)
+    while task < len(tables) * len(queries):
+        sequence, head = divmod(task, len(queries))
+        _attend_head(queries, cache, layout, sequence, head, scores, mixed, out)
+        task = claim(counter)
+
+
+@parallel_kernel
+def _work_together(
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    positions: Ints,
+    starts: Ints,
+    tables: Ints,
+    out: Floats,
+    counter: NDArray[np.int64],
+    threads: int,
+) -> None:
+    for _ in prange(threads):  # Numba cannot carry a tuple of arrays into this loop
+        _work(queries, (keys, values), (positions, starts, tables), out, counter)
+
+
+@kernel
+def attend(queries: Floats, cache: Cache, layout: Layout, threads: int) -> Floats:
+    """Returns `scratch` rows of each token's heads, side by side."""
+    tokens = len(layout[0])
+    out = scratch(tokens, queries.size // tokens)
+    counter = np.zeros(1, np.int64)
+    if threads == 1:
+        _work(queries, cache, layout, out, counter)
+    else:
+        _work_together(queries, *cache, *layout, out, counter, threads)
+    return out

@@ -1,0 +1,74 @@
+"""Lays weights out in the panels that `tile` reads, without changing a value."""
+
+import contextlib
+import math
+import mmap
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from spectre_ray.kernels.isa import HOST
+
+Panels: TypeAlias = NDArray[Any]
+"""[panels, inputs, words], in one of the formats that `tile` lists."""
+
+_HUGE_PAGE_BYTES = 2 << 20
+_SLAB_BYTES = 1 << 30
+_PACK_BYTES = 4 << 20  # at a time, so that packing needs next to no memory of its own
+
+
+def lazy_zeros(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """Page-aligned zeros that take memory only once written."""
+    memory = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, np.float32).reshape(shape)
+
+
+class Arena:
+    """Holds weights end to end on huge pages, which most are too small to get by themselves."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            slab = mmap.mmap(-1, max(size, _SLAB_BYTES) + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has them
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            memory = np.frombuffer(slab, np.uint8)
+            self._free = memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :]
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return taken.view(dtype).reshape(shape)
+
+
+def pack(weight: torch.Tensor, arena: Arena) -> Panels:
+    """Packs an [outputs, inputs] weight. Outputs are padded with zeros to whole panels."""
+    if weight.dtype == torch.float16 and not HOST.converts_fp16:
+        weight = weight.float()
+    outputs, inputs = weight.shape
+    values = (weight.view(torch.uint16) if weight.itemsize == 2 else weight).numpy()
+    panels = arena.take((-(-outputs // HOST.panel), inputs, HOST.panel), values.dtype)
+    paired = weight.dtype == torch.bfloat16
+    order = np.arange(HOST.panel).reshape(2, -1).T.ravel() if paired else np.arange(HOST.panel)
+
+    stride = max(1, _PACK_BYTES // panels[0].nbytes)
+    for first in range(0, len(panels), stride):
+        rows = values[first * HOST.panel : (first + stride) * HOST.panel]
+        if short := -len(rows) % HOST.panel:
+            rows = np.pad(rows, ((0, short), (0, 0)))
+        ordered = rows.reshape(-1, HOST.panel, inputs)[:, order]
+        panels[first : first + stride] = ordered.transpose(0, 2, 1)
+    return panels.view(np.uint32) if paired else panels
+
+
+def unpack_rows(panels: Panels, rows: NDArray[np.int32]) -> NDArray[np.float32]:
+    """Reads rows of a packed weight as fp32, so that a tied embedding is stored only once."""
+    panel, column = np.divmod(rows, HOST.panel)
+    if panels.dtype == np.uint32:
+        half, lane = np.divmod(column, HOST.lanes)
+        bits = panels.view(np.uint16)[panel, :, 2 * lane + half].astype(np.uint32) << 16
+        return np.ascontiguousarray(bits.view(np.float32))
+    stored = panels.view(np.float16) if panels.dtype == np.uint16 else panels
+    return np.ascontiguousarray(stored[panel, :, column], np.float32)

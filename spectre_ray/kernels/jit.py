@@ -1,0 +1,58 @@
+"""Compiles kernels with Numba, and keeps the machine code on disk."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from filelock import FileLock
+
+from spectre_ray.kernels.isa import HOST
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _cache_folder() -> Path:
+    # Numba notices a change only in a function's own file, and our kernels inline one another
+    # across files. So the folder's name covers all their sources, and the tile's shape.
+    digest = hashlib.sha256(repr(HOST).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spectre-ray"
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or default) / f"kernels-{digest.hexdigest()[:16]}"
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def _compile(function: Function, *, parallel: bool) -> Function:
+    # No fastmath: every sum keeps its written order, which is what makes answers exact.
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
+    outer, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE_FOLDER)
+    try:
+        return cast(Function, jit(function))
+    finally:
+        numba.config.CACHE_DIR = outer
+
+
+def kernel(function: Function) -> Function:
+    return _compile(function, parallel=False)
+
+
+def parallel_kernel(function: Function) -> Function:
+    """A kernel whose `prange` loop runs on the thread pool."""
+    return _compile(function, parallel=True)
+
+
+def compile_lock() -> FileLock:
+    """Held during warm-up, so that one replica compiles and the others load its work."""
+    try:
+        _CACHE_FOLDER.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(
+            f"cannot keep compiled kernels in {_CACHE_FOLDER} ({error.strerror}); "
+            "set NUMBA_CACHE_DIR to a writable folder"
+        ) from error
+    return FileLock(_CACHE_FOLDER / "lock", timeout=900)

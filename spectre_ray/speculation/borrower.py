@@ -1,0 +1,194 @@
+"""The target's end of the protocol, for one lease. It has no socket and no clock."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spectre_ray.channel.lease import Lease
+from spectre_ray.channel.messages import Ask, Close, Lost, Message, Open, Reply
+from spectre_ray.controller.breaker import Breaker, BreakerState
+from spectre_ray.controller.deadline import patience_s
+from spectre_ray.controller.estimate import Estimate
+from spectre_ray.engine.generation import Generation
+from spectre_ray.engine.plan import NO_DRAFT, Draft, Proposal
+from spectre_ray.speculation.compression import compress
+from spectre_ray.speculation.settings import Borrowing, Compression, Verification
+
+logger = logging.getLogger(__name__)
+
+RETRY_S = 1.0
+"""Between asking after a session that is in prefill, and before reopening a lost one."""
+
+
+@dataclass(eq=False)
+class _Session:
+    id: int
+    generation: Generation
+    propose: bool
+    confirmed: int  # committed tokens that the drafter is known to have
+    end: int  # the position at which the drafter's window is full
+    ready: bool = False
+    round: int = 0
+    ask: Ask | None = None  # the latest, until its draft is taken or its deadline passes
+    reply: Reply | None = None
+    asked_at: float = 0.0
+    deadline: float = 0.0
+
+    def still_wanted(self) -> bool:
+        """Whether everything that the ask assumed has been committed since."""
+        ask = self.ask
+        return ask is not None and self.generation.tokens[ask.settled : ask.position] == ask.assumed
+
+
+class Borrower:
+    def __init__(self, lease: Lease, settings: Borrowing, send: Callable[[Message], None]) -> None:
+        self.lease = lease
+        self.breaker = Breaker(settings.breaker_misses, settings.breaker_rounds)
+        self.sessions: dict[str, _Session] = {}  # by request id
+        self.draft_step_s = Estimate(memory=64)
+        self.accepted_length = Estimate(memory=256)
+        self.missed_deadlines = 0
+        self._token_latency_s = Estimate(memory=8)
+        self._settings = settings
+        self._send = send
+        self._opened = 0
+        self._full_until = -math.inf
+
+    def has_room(self, now: float) -> bool:
+        return self.breaker.state is not BreakerState.OPEN and now >= self._full_until
+
+    def open(self, generation: Generation, drafting_is_critical: bool, now: float) -> None:
+        """Starts a session, unless the context cannot be made to fit the drafter."""
+        tokens, window, mode = generation.tokens, self.lease.window, self._settings.compression
+        reach = self._reach(generation)
+        if mode is Compression.ON or (
+            mode is Compression.AUTO and (drafting_is_critical or len(tokens) + reach > window)
+        ):
+            context = compress(tokens, window)
+        else:
+            context = list(tokens)
+        if len(context) + reach > window:
+            return
+
+        request = generation.request
+        propose = (
+            self._settings.verification is Verification.REJECTION and not request.sampling.greedy
+        )
+        self._opened += 1
+        session = _Session(
+            self._opened, generation, propose, len(tokens), end=len(tokens) + window - len(context)
+        )
+        self.sessions[generation.id] = session
+        self._send(
+            Open(session.id, context, len(tokens), request.sampling, propose, request.cache_salt)
+        )
+        self._ask(session, [], 0, now)
+
+    def close(self, request_id: str) -> None:
+        self._send(Close(self.sessions.pop(request_id).id))
+
+    def tend(self, now: float) -> None:
+        """Closes sessions whose window is full, and keeps in touch with those in prefill."""
+        for request_id, session in list(self.sessions.items()):
+            generation = session.generation
+            in_prefill = not session.ready or generation.pending > 1
+            if len(generation.tokens) + self._reach(generation) > session.end:
+                self.close(request_id)
+            elif in_prefill and session.ask and now >= session.asked_at + RETRY_S:
+                # The same ask again, so that an answer already on its way still counts.
+                session.asked_at = now
+                self._send(session.ask)
+
+    def ask(
+        self, request_id: str, assumed: list[int], count: int, pass_s: float | None, now: float
+    ) -> None:
+        session = self.sessions[request_id]
+        self._ask(session, assumed, count, now)
+        session.deadline = now + patience_s(count, self._token_latency_s.value, pass_s)
+
+    def receive(self, message: Message, now: float) -> Reply | None:
+        """Returns the message if it is a sound reply to the very ask that is outstanding."""
+        session = next((s for s in self.sessions.values() if s.id == message.session), None)
+        if session is None:
+            return None
+        if isinstance(message, Lost):
+            del self.sessions[session.generation.id]
+            self._full_until = now + RETRY_S
+            return None
+        ask = session.ask
+        if not (isinstance(message, Reply) and ask and not session.reply):
+            return None
+        if not _answers(message, ask, session.propose):
+            return None
+        session.reply, session.ready, session.confirmed = message, True, ask.settled
+        if ask.count:
+            self.breaker.count_reply()
+            self.draft_step_s.add(message.busy_s / ask.count)
+            self._token_latency_s.add(message.latency_s / ask.count)
+        return message
+
+    def deadline(self) -> float | None:
+        """Until when to wait for drafts that are still of use, if any are outstanding."""
+        return max((session.deadline for session in self._awaited()), default=None)
+
+    def expire(self, now: float) -> None:
+        """Gives up on outstanding drafts once their deadline has passed: one miss for them all."""
+        deadline = self.deadline()
+        if deadline is None or now < deadline:
+            return
+        for session in self._awaited():
+            session.ask = None
+        self.missed_deadlines += 1
+        self._token_latency_s = Estimate(memory=8)  # it was wrong, so be patient next time
+        self.breaker.count_miss()
+        if self.breaker.state is BreakerState.OPEN:
+            logger.warning("%s keeps missing deadlines; decoding without it", self.lease.drafter)
+            for request_id in list(self.sessions):
+                self.close(request_id)
+
+    def take(self, request_id: str) -> Draft:
+        """The drafts that continue the committed tokens. None do if the row is rolled back."""
+        session = self.sessions[request_id]
+        reply, wanted = session.reply, session.still_wanted()
+        session.ask = session.reply = None
+        if reply is None or not wanted:
+            return NO_DRAFT
+        bonus = session.generation.tokens[reply.position :]  # empty unless this was a look-ahead
+        return reply.draft[len(bonus) :] if reply.draft.tokens[: len(bonus)] == bonus else NO_DRAFT
+
+    def _reach(self, generation: Generation) -> int:
+        """How far past the committed tokens a draft and its look-ahead can go."""
+        return min(2 * self._settings.gamma, generation.draft_room)
+
+    def _awaited(self) -> list[_Session]:
+        return [
+            session
+            for session in self.sessions.values()
+            if session.ready and session.reply is None and session.still_wanted()
+        ]
+
+    def _ask(self, session: _Session, assumed: list[int], count: int, now: float) -> None:
+        committed = session.generation.tokens[session.confirmed :]
+        session.round += 1
+        session.ask = Ask(session.id, session.round, session.confirmed, committed, assumed, count)
+        session.reply, session.asked_at = None, now
+        self._send(session.ask)
+
+
+def _answers(reply: Reply, ask: Ask, propose: bool) -> bool:
+    draft = reply.draft
+    return (
+        (reply.round, reply.position, len(draft)) == (ask.round, ask.position, ask.count)
+        and len(draft.proposals) == (ask.count if propose else 0)
+        and all(map(_could_draw, draft.proposals, draft.tokens))
+    )
+
+
+def _could_draw(proposal: Proposal, token: int) -> bool:
+    q = dict(zip(proposal.tokens, proposal.probabilities, strict=False))
+    return (
+        len(q) == len(proposal.tokens) == len(proposal.probabilities)
+        and math.isclose(sum(q.values()), 1.0, abs_tol=1e-6)
+        and q.get(token, 0.0) > 0
+    )

@@ -1,0 +1,164 @@
+"""A replica's handle on its engine process."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncGenerator
+
+import zmq
+import zmq.asyncio
+from msgspec import json, msgpack
+
+from spectre_ray.engine.request import Output, Request
+from spectre_ray.speculation.commands import (
+    Cancel,
+    Command,
+    EngineSpec,
+    Event,
+    Failed,
+    Outputs,
+    Submit,
+)
+from spectre_ray.speculation.status import Status
+
+_MAX_FOLDER_CHARS = 70  # a Unix socket's whole path must fit in about 100
+_PING_PERIOD_S = 0.25
+_PING_TIMEOUT_S = 3.0
+_LOAD_TIMEOUT_S = 1800.0
+
+
+class EngineDiedError(RuntimeError):
+    """The engine process failed, exited or froze. Its requests can resume elsewhere."""
+
+
+class EngineClient:
+    """Create it on the event loop that will use it, then await `start`."""
+
+    status: Status
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.failure: EngineDiedError | None = None
+        self._streams: dict[str, asyncio.Queue[Output | EngineDiedError]] = {}
+        self._started = asyncio.Event()
+
+        short = len(tempfile.gettempdir()) <= _MAX_FOLDER_CHARS
+        self._folder = tempfile.mkdtemp(prefix="spectre-", dir=None if short else "/tmp")
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+        self._socket.hwm = self._socket.linger = 0
+        self._socket.bind(f"ipc://{self._folder}/commands")
+        self._lifeline, far_end = socket.socketpair()
+        self._lifeline.setblocking(False)
+        with far_end:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "spectre_ray.speculation.process",
+                    self._folder,
+                    json.encode(spec).decode(),
+                ],
+                stdin=far_end,
+                env=_environment(spec.threads),
+            )
+        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._streams)
+
+    async def start(self) -> None:
+        """Returns once the model is loaded and its kernels are warm."""
+        try:
+            await asyncio.wait_for(self._started.wait(), _LOAD_TIMEOUT_S)
+        except TimeoutError:
+            self.close(f"the model did not load within {_LOAD_TIMEOUT_S:.0f} s")
+        self.check()
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def send(self, command: Command) -> None:
+        if not self.failure:
+            self._socket.send(msgpack.encode(command))  # the queue is unbounded, so never waits
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """Yields an output for each round. Closing it early cancels the request."""
+        self.check()
+        stream = self._streams[request.id] = asyncio.Queue()
+        try:
+            self.send(Submit(request))
+            while True:
+                output = await stream.get()
+                if isinstance(output, EngineDiedError):
+                    raise output
+                yield output
+                if output.finish_reason:
+                    return
+        finally:
+            del self._streams[request.id]
+            self.send(Cancel(request.id))
+
+    def close(self, cause: str = "the replica is shutting down") -> None:
+        if self.failure:
+            return
+        self.failure = EngineDiedError(cause)
+        self._process.kill()
+        for task in self._tasks:
+            task.cancel()
+        for stream in self._streams.values():
+            stream.put_nowait(self.failure)
+        self._started.set()
+        self._socket.close()
+        self._lifeline.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        asyncio.get_running_loop().run_in_executor(None, self._process.wait)
+
+    async def _listen(self) -> None:
+        events: msgpack.Decoder[Event] = msgpack.Decoder(Event)
+        while True:
+            match events.decode(await self._socket.recv()):
+                case Outputs(outputs):
+                    for output in outputs:
+                        if stream := self._streams.get(output.id):
+                            stream.put_nowait(output)
+                case Status() as status:
+                    self.status = status
+                    self._started.set()
+                case Failed(cause):
+                    self.close(cause)
+                    return
+
+    async def _watch(self) -> None:
+        """Silence is counted in our own wake-ups, so that a stall on this side blames no one."""
+        silent_s = 0.0
+        while silent_s < _PING_TIMEOUT_S:
+            with contextlib.suppress(OSError):
+                self._lifeline.send(b".")
+            await asyncio.sleep(_PING_PERIOD_S)
+            if (code := self._process.poll()) is not None:
+                hint = " (killed, perhaps for lack of memory)" if code == -9 else ""
+                self.close(f"the engine process exited with status {code}{hint}")
+                return
+            silent_s += _PING_PERIOD_S * self._started.is_set()
+            with contextlib.suppress(OSError):
+                if self._lifeline.recv(4096):
+                    silent_s = 0.0
+        self.close(f"the engine process has not answered for {_PING_TIMEOUT_S:.0f} s")
+
+
+def _environment(threads: int) -> dict[str, str]:
+    # Kernel threads spin just long enough to bridge two kernels, then sleep, so that a target
+    # and its drafter can take turns on the same cores.
+    defaults = {"GOMP_SPINCOUNT": "10000", "NUMBA_THREADING_LAYER_PRIORITY": "omp tbb workqueue"}
+    pools = {"NUMBA_NUM_THREADS": str(threads), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return defaults | dict(os.environ) | pools | {"TOKENIZERS_PARALLELISM": "false"}

@@ -1,0 +1,52 @@
+"""What a replica and its engine process say to each other."""
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from spectre_ray.channel.lease import Lease
+from spectre_ray.controller.controller import Policy
+from spectre_ray.engine.engine import Limits
+from spectre_ray.engine.request import Output, Request
+from spectre_ray.speculation.settings import Borrowing, Lending
+from spectre_ray.speculation.status import Status
+
+
+class EngineSpec(Struct, frozen=True):
+    """All that an engine process is started with."""
+
+    checkpoint: str  # a folder
+    limits: Limits
+    threads: int
+    borrowing: Borrowing = Borrowing()
+    lending: Lending = Lending()
+    host: str = "127.0.0.1"
+    ports: tuple[int, int] = (27600, 27699)
+
+
+class Submit(Struct, frozen=True, tag=True):
+    request: Request
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    request_id: str
+
+
+class Assign(Struct, frozen=True, tag=True):
+    """The policy to run, and every lease to hold. A replica borrows or lends, never both."""
+
+    policy: Policy
+    borrow: tuple[Lease, ...] = ()
+    lend: tuple[Lease, ...] = ()
+
+
+class Outputs(Struct, frozen=True, tag=True):
+    outputs: list[Output]
+
+
+class Failed(Struct, frozen=True, tag=True):
+    cause: str
+
+
+Command: TypeAlias = Submit | Cancel | Assign
+Event: TypeAlias = Outputs | Status | Failed

@@ -1,0 +1,50 @@
+"""Shares a drafter's steps between its targets and its own users."""
+
+from collections.abc import Collection
+from enum import IntEnum
+
+from spectre_ray.controller.estimate import Estimate
+
+_FREE_TOKENS = 6  # a pass this small is bound by reading the weights, so a smaller one is no faster
+
+
+class Work(IntEnum):
+    """In order of priority. Own decodes are not here, because they ride in every step."""
+
+    DRAFT = 0
+    SESSION_PREFILL = 1
+    OWN_PREFILL = 2
+
+
+class Valve:
+    """Priority goes first, but no work is passed over more than `steps` (K) times in a row."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._passed_over = dict.fromkeys(Work, 0)
+
+    def choose(self, waiting: Collection[Work]) -> Work | None:
+        overdue = [work for work in waiting if self._passed_over[work] >= self._steps]
+        chosen = max(overdue) if overdue else min(waiting, default=None)
+        self._passed_over = {
+            work: count + 1 if work in waiting and work is not chosen else 0
+            for work, count in self._passed_over.items()
+        }
+        return chosen
+
+
+class StepBudget:
+    """Turns a bound on a step's time into one on its tokens, by what tokens have cost."""
+
+    def __init__(self, max_step_s: float) -> None:
+        self._max_step_s = max_step_s
+        self._token_s = Estimate(memory=8)
+
+    def observe(self, tokens: int, step_s: float) -> None:
+        if tokens >= _FREE_TOKENS:
+            self._token_s.add(step_s / tokens)
+
+    def spare_tokens(self, own_decodes: int) -> int:
+        """What may join the own decodes in a step. Never nothing, so that all work moves."""
+        affordable = int(self._max_step_s / self._token_s.value) if self._token_s.value else 0
+        return max(_FREE_TOKENS, affordable - own_decodes)

@@ -1,0 +1,96 @@
+"""The engine process: loads a model, then turns its worker between commands and sockets.
+
+`EngineClient` starts it as `python -m spectre_ray.speculation.process FOLDER SPEC`.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import zmq
+from msgspec import json, msgpack
+
+from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, Keys, Socket, TargetPort
+from spectre_ray.models.architecture import ModelError
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.speculation.commands import Command, EngineSpec, Event, Failed, Outputs
+from spectre_ray.speculation.worker import Worker
+
+logger = logging.getLogger("spectre_ray.speculation.process")
+
+_STATUS_PERIOD_S = 0.2
+_IDLE_WAKE_MS = 1000  # to expire sessions
+
+
+def _hold_lifeline(folder: Path) -> NoReturn:
+    """Echoes the replica's health checks on standard input, and exits when the replica has."""
+    with contextlib.suppress(OSError):
+        while ping := os.read(0, 1):
+            os.write(0, ping)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
+    # Imported only now that the lifeline is held: torch and Numba take seconds.
+    from spectre_ray.engine.loading import load_engine
+    from spectre_ray.kernels.cpu import CpuKernels
+
+    engine = load_engine(Checkpoint(Path(spec.checkpoint)), CpuKernels(spec.threads), spec.limits)
+    keys = Keys.generate()
+    target_port = TargetPort(replica.context, keys)
+    drafter_port = DrafterPort(replica.context, keys, folder, spec.host, spec.ports)
+    worker = Worker(engine, spec.borrowing, spec.lending, target_port, drafter_port, time.monotonic)
+    commands: msgpack.Decoder[Command] = msgpack.Decoder(Command)
+    gc.freeze()  # or a full collection would walk torch's modules in the middle of a round
+
+    reported_at = 0.0
+    while True:
+        for _ in range(MAX_QUEUED_FRAMES):
+            if not replica.poll(0):
+                break
+            worker.obey(commands.decode(replica.recv()))
+        was_busy = worker.has_work
+        if outputs := worker.turn():
+            _tell(replica, Outputs(outputs))
+
+        due_s = reported_at + _STATUS_PERIOD_S - time.monotonic()
+        if due_s <= 0:
+            _tell(replica, worker.status(drafter_port.address))
+            reported_at = time.monotonic()
+        # One turn always follows the last piece of work, to close its sessions.
+        if not was_busy and not worker.has_work:
+            sockets = [(replica, zmq.POLLIN), *drafter_port.poller.sockets]
+            zmq.zmq_poll(sockets, _IDLE_WAKE_MS if due_s <= 0 else int(due_s * 1000) + 1)
+
+
+def _tell(replica: Socket, event: Event) -> None:
+    replica.send(msgpack.encode(event))
+
+
+def main() -> None:
+    folder, spec = Path(sys.argv[1]), json.decode(sys.argv[2], type=EngineSpec)
+    threading.Thread(target=_hold_lifeline, args=(folder,), daemon=True).start()
+    logging.basicConfig(format="%(levelname)s %(asctime)s engine: %(message)s")
+    replica = zmq.Context().socket(zmq.PAIR)
+    replica.hwm = 0  # admission bounds what can be in flight
+    replica.connect(f"ipc://{folder}/commands")
+    try:
+        _serve(spec, folder, replica)
+    except ModelError as error:
+        _tell(replica, Failed(str(error)))
+    except Exception as error:
+        logger.exception("The engine failed")
+        _tell(replica, Failed(f"{type(error).__name__}: {error}"))
+    time.sleep(10)  # the replica ends this process once it has read why
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What an engine process tells its replica about itself."""
+
+from msgspec import Struct
+
+from spectre_ray.channel.lease import Address, Lease
+from spectre_ray.controller.breaker import BreakerState
+from spectre_ray.controller.controller import Mode, Policy
+
+
+class Totals(Struct):
+    """Sums over the rounds that speculated: a difference of two gives T_T, T_D, L and r."""
+
+    rounds: int = 0
+    pass_s: float = 0.0
+    rows: int = 0
+    rollbacks: int = 0
+    drafted_rows: int = 0
+    accepted: int = 0
+    draft_steps: int = 0
+    draft_s: float = 0.0
+
+
+class Borrowed(Struct, frozen=True):
+    """A lease as its target has found it."""
+
+    lease: Lease
+    sessions: int
+    breaker: BreakerState
+    missed_deadlines: int
+    drafted_rows: int
+    accepted_length: float | None
+    draft_step_s: float | None
+
+
+class Status(Struct, frozen=True, tag=True):
+    address: Address
+    running: int
+    waiting: int
+    kv_blocks_used: int
+    draft_sessions: int
+    lent_s: float
+    policy: Policy
+    mode: Mode
+    pass_s: float | None
+    rollback_ratio: float | None
+    r_star: float | None
+    totals: Totals
+    borrowed: list[Borrowed]
+    lent: list[Lease]
