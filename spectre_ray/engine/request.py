@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 FinishReason = Literal["stop", "length"]
@@ -51,3 +52,9 @@ class Output(Struct, frozen=True):
     text: str
     usage: Usage
     finish_reason: FinishReason | None = None
+
+
+def merged(outputs: list[Output]) -> Output:
+    """Consecutive outputs of one request, as one."""
+    tokens = [token for output in outputs for token in output.tokens]
+    return replace(outputs[-1], tokens=tokens, text="".join(output.text for output in outputs))

@@ -37,7 +37,8 @@ class ReferenceKernels:
         kv_heads, head_dim = cache.keys.shape[2:]
         positions = self._index(batch.positions)
         qkv = linear(_normalise(x, layer.norm), layer.qkv).view(len(x), -1, head_dim)
-        q, k, v = qkv.split([layer.heads, kv_heads, kv_heads], dim=1)  # [tokens, heads, head_dim]
+        # Each is [tokens, heads, head_dim].
+        q, k, v = torch.split(qkv, [layer.heads, kv_heads, kv_heads], dim=1)
         q, k = _rotate(q, layer.rope[positions]), _rotate(k, layer.rope[positions])
 
         mixed = torch.empty_like(q)

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
 from spectre_ray.models.architecture import Architecture, ModelError
@@ -38,10 +41,10 @@ class Checkpoint:
             raise ModelError(f"there is no folder {source!r}")
         patterns = _DESCRIPTION_FILES + ["model*.safetensors"] * weights
         try:
-            return cls(Path(snapshot_download(source, revision=revision, allow_patterns=patterns)))
-        except (
-            Exception
-        ) as error:  # the hub client raises its transport's errors as well as its own
+            with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+                found = snapshot_download(source, revision=revision, allow_patterns=patterns)
+            return cls(Path(found))
+        except Exception as error:  # the hub client lets its transport's errors through
             cause = str(error).strip().partition("\n")[0]
             raise ModelError(
                 f"{source!r} is not a folder, and the Hugging Face hub did not give it: {cause}"

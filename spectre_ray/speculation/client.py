@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import AsyncGenerator
 
 import zmq
@@ -45,6 +46,7 @@ class EngineClient:
         self.failure: EngineDiedError | None = None
         self._streams: dict[str, asyncio.Queue[Output | EngineDiedError]] = {}
         self._started = asyncio.Event()
+        self._request_s_offset = 0.0  # the sum of end times, less the sum of start times
 
         short = len(tempfile.gettempdir()) <= _MAX_FOLDER_CHARS
         self._folder = tempfile.mkdtemp(prefix="spectre-", dir=None if short else "/tmp")
@@ -62,7 +64,7 @@ class EngineClient:
                     self._folder,
                     json.encode(spec).decode(),
                 ],
-                stdin=far_end,
+                stdin=far_end.fileno(),
                 env=_environment(spec.threads),
             )
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
@@ -72,8 +74,9 @@ class EngineClient:
         return self._process.pid
 
     @property
-    def in_flight(self) -> int:
-        return len(self._streams)
+    def request_s(self) -> float:
+        """The time that requests have spent here, in all. Its rate is the mean number in flight."""
+        return self._request_s_offset + len(self._streams) * time.monotonic()
 
     async def start(self) -> None:
         """Returns once the model is loaded and its kernels are warm."""
@@ -95,6 +98,7 @@ class EngineClient:
         """Yields an output for each round. Closing it early cancels the request."""
         self.check()
         stream = self._streams[request.id] = asyncio.Queue()
+        self._request_s_offset -= time.monotonic()
         try:
             self.send(Submit(request))
             while True:
@@ -106,6 +110,7 @@ class EngineClient:
                     return
         finally:
             del self._streams[request.id]
+            self._request_s_offset += time.monotonic()
             self.send(Cancel(request.id))
 
     def close(self, cause: str = "the replica is shutting down") -> None:

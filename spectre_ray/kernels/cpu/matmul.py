@@ -12,10 +12,8 @@ from spectre_ray.kernels.jit import kernel, parallel_kernel
 
 PANEL = HOST.panel
 TILE_ROWS = HOST.tile_rows
-import os
-
-_SHARE_PANELS = 4
-_DIV = int(os.environ.get("DIV", 4))
+_SHARE_PANELS = 4  # the widest tile
+_SHARES_PER_THREAD = 4
 
 
 @kernel
@@ -87,6 +85,7 @@ def matmul(x: Floats, weights: Panels, threads: int) -> Floats:
         _work(x, weights, out, len(weights), counter)
     else:
         # Threads claim shares as they go, so one that loses its core holds up little.
-        share = _SHARE_PANELS * max(1, len(weights) // (_SHARE_PANELS * _DIV * threads))
+        tiles = len(weights) // _SHARE_PANELS
+        share = _SHARE_PANELS * max(1, tiles // (_SHARES_PER_THREAD * threads))
         _work_together(x, weights, out, share, counter, threads)
     return out

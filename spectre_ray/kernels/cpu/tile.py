@@ -20,11 +20,9 @@ from spectre_ray.kernels.isa import Isa
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F32 = ir.FloatType()
-import os
-
-_PREFETCH_BYTES = int(os.environ.get("PF", 4096))
-_LOC = int(os.environ.get("LOC", 3))
-_SP = eval(os.environ.get("SP", "{1:4,2:2}"))
+_PREFETCH_BYTES = 4096
+_WIDER_TILES = {1: (4, 2), 2: (2,)}
+"""Panels to take at once, by rows. One panel would leave too few sums to hide an add's latency."""
 
 
 class Operands(NamedTuple):
@@ -38,11 +36,6 @@ class Operands(NamedTuple):
     out_stride: ir.Value
     depth: ir.Value
     accumulate: ir.Value
-
-
-def span(isa: Isa, rows: int) -> int:
-    """Panels to take at once. Few rows alone leave too few chains to hide an add's latency."""
-    return _SP.get(rows, 1)
 
 
 def emit_tiles(
@@ -61,7 +54,7 @@ def emit_tiles(
         case = builder.append_basic_block(f"tile.rows{height}")
         switch.add_case(_I64(height), case)
         builder.position_at_end(case)
-        if (width := span(isa, height)) > 1:
+        for width in _WIDER_TILES.get(height, ()):
             with builder.if_then(builder.icmp_signed(">=", panel_count, _I64(width))):
                 _emit_tile(builder, isa, element, height, width, operands)
                 builder.store(_I64(width), taken)
@@ -139,7 +132,7 @@ def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     ahead = builder.gep(builder.bitcast(pointer, _I8.as_pointer()), [_I64(_PREFETCH_BYTES)])
     signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(prefetch, [ahead, _I32(0), _I32(_LOC), _I32(1)])  # read, keep close, data
+    builder.call(prefetch, [ahead, _I32(0), _I32(3), _I32(1)])  # read, keep close, data
 
 
 def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:

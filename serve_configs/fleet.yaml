@@ -1,0 +1,14 @@
+http_options: {host: 127.0.0.1, port: 8000}
+applications:
+  - name: fleet
+    import_path: spectre_ray:build_fleet
+    args:
+      version: 1
+      models:
+        - name: smollm2-1.7b
+          source: HuggingFaceTB/SmolLM2-1.7B-Instruct
+          speculation: {policy: hybrid, gamma: 5}
+        - name: smollm2-360m
+          source: HuggingFaceTB/SmolLM2-360M-Instruct
+        - name: smollm2-135m
+          source: HuggingFaceTB/SmolLM2-135M-Instruct

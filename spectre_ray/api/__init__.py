@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP surface. It knows the fleet only through `backend.Backend`."""

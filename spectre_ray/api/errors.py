@@ -1,0 +1,28 @@
+"""Errors as OpenAI's clients expect them."""
+
+from typing import Any
+
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """A refusal for the client. It crosses from replica to gateway as a value."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(status, message, param, code)
+        self.status, self.message, self.param, self.code = status, message, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _KINDS.get(self.status, kind)
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def quote(text: str) -> str:
+    """A client's text, made short and printable for a message."""
+    return repr(text if len(text) <= 100 else text[:100] + "...")

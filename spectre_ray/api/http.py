@@ -1,0 +1,114 @@
+"""HTTP plumbing: bounded bodies, hang-ups, and every error in OpenAI's shape."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.routing import APIRoute
+from msgspec import DecodeError, json
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.schemas import MAX_BODY_BYTES
+
+T = TypeVar("T")
+
+_BODY_TIMEOUT_S = 60
+
+
+class _JsonRequest(Request):
+    """Its body is read up front, within limits, as strict JSON: no NaN, no lone surrogates."""
+
+    async def read(self) -> None:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_TIMEOUT_S):
+                async for part in self.stream():
+                    body += part
+                    if len(body) > MAX_BODY_BYTES:
+                        raise ApiError(413, f"the request body is over {MAX_BODY_BYTES} bytes")
+        except TimeoutError:
+            raise ApiError(408, f"the request body took over {_BODY_TIMEOUT_S} s") from None
+        # Browsers send other types across origins without asking, so this also stops forgery.
+        if "json" not in self.headers.get("content-type", "").partition(";")[0].lower():
+            raise ApiError(400, "send a JSON body, with Content-Type: application/json")
+        try:
+            self._body, self._json = bytes(body), json.decode(body)
+        except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ApiError(400, f"the request body is not valid JSON: {error}") from None
+
+
+class JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def read_and_handle(request: Request) -> Response:
+            if request.method == "POST":
+                request = _JsonRequest(request.scope, request.receive)
+                await request.read()
+            return await handle(request)
+
+        return read_and_handle
+
+
+class EventStream(StreamingResponse):
+    """Closes `source` however the response ends, so that a hang-up frees the engine at once."""
+
+    def __init__(
+        self, events: AsyncGenerator[bytes, None], source: AsyncGenerator[Any, None]
+    ) -> None:
+        super().__init__(
+            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
+        )
+        self._source = source
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._source):
+            await unless_hung_up(receive, self.stream_response(send))
+
+
+async def unless_hung_up(receive: Receive, work: Awaitable[T]) -> T | None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(hang_up())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
+    finally:
+        working.cancel()
+        watching.cancel()
+        await asyncio.wait([working, watching])
+
+
+def shape_errors(app: FastAPI) -> None:
+    async def respond(_: Request, error: Exception) -> Response:
+        refusal = _as_api_error(error)
+        headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+        if refusal.status in (429, 503):
+            headers["Retry-After"] = "1"
+        return JSONResponse(refusal.body, refusal.status, headers)
+
+    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, respond)
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.status_code, error.detail)
+        case RequestValidationError():
+            # Of a union's branches, the one that got furthest is the one that was meant.
+            fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
+            steps = [step for step in fault["loc"][1:] if "[" not in str(step) and step != "str"]
+            path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:200]
+            return ApiError(400, f"{path or 'the request body'}: {fault['msg']}", path or None)
+    return ApiError(500, "the gateway failed; its log has the cause")

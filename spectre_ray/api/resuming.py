@@ -1,0 +1,63 @@
+"""Carries a job over the loss of its replica.
+
+An answer depends only on the seed and the tokens before, so another replica that is given both
+goes on with the very same text.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from spectre_ray.api.backend import Backend, ReplicaLostError
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.job import Job
+from spectre_ray.engine.request import Output, Usage
+
+_RETRY_PAUSE_S = 0.25
+
+
+async def run_job(
+    backend: Backend, model: str, job: Job, timeout_s: float
+) -> AsyncGenerator[Output, None]:
+    """Gives up once `timeout_s` have passed since a loss without a new token."""
+    tokens: list[int] = []
+    usage = Usage()
+    lost_at: float | None = None
+    while True:
+        earlier = usage
+        try:
+            async with aclosing(
+                backend.attempt(model, replace(job, resume=list(tokens)))
+            ) as outputs:
+                async for output in outputs:
+                    tokens += output.tokens
+                    usage = _continued(earlier, output.usage)
+                    lost_at = None if output.tokens else lost_at
+                    yield replace(output, usage=usage)
+            return
+        except ReplicaLostError as error:
+            cause = str(error)
+        except ApiError as error:
+            if error.status != 429 or not usage.prompt_tokens:
+                raise
+            cause = error.message  # it was admitted once, so it waits for room
+        lost_at = lost_at or time.monotonic()
+        if time.monotonic() - lost_at >= timeout_s:
+            message = f"no replica of {model} took the request within {timeout_s:g} s: {cause}"
+            raise ApiError(503, message, code="replica_unavailable")
+        await asyncio.sleep(_RETRY_PAUSE_S)
+        if model not in await backend.models():
+            raise ApiError(404, f"{model} has left the fleet", "model", "model_not_found")
+
+
+def _continued(earlier: Usage, usage: Usage) -> Usage:
+    return replace(
+        usage,
+        cached_tokens=earlier.cached_tokens if earlier.completion_tokens else usage.cached_tokens,
+        drafted=earlier.drafted + usage.drafted,
+        accepted=earlier.accepted + usage.accepted,
+        rounds=earlier.rounds + usage.rounds,
+    )

@@ -1,0 +1,59 @@
+"""Renders a checkpoint's chat template, which is untrusted code, in a sandbox."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from spectre_ray.api.errors import ApiError
+from spectre_ray.models.architecture import ModelError
+from spectre_ray.models.checkpoint import Checkpoint
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        # The settings and names that templates on the hub are written against.
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
+        try:
+            self._template = sandbox.from_string(source)
+        except TemplateError as error:
+            raise ModelError(f"the chat template does not parse: {error}") from error
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
+        config = checkpoint.read_json("tokenizer_config.json", required=False)
+        file = checkpoint.folder / "chat_template.jinja"
+        source = file.read_text("utf-8") if file.exists() else config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        return cls(source, special_tokens) if source else None
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True)
+        except Exception as error:  # a template can fail in any way that Python can
+            message = f"the model's chat template refused the messages: {error}"
+            raise ApiError(400, message, "messages") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

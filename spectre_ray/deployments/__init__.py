@@ -1,0 +1,1 @@
+"""The Ray Serve glue. No other package imports Ray."""

@@ -1,0 +1,159 @@
+"""The `args` of a fleet application. docs/configuration.md describes each key."""
+
+import difflib
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from spectre_ray.controller.controller import MAX_GAMMA, Policy
+from spectre_ray.engine.engine import Limits
+from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
+
+
+class ConfigError(Exception):
+    """The message names each key at fault, and the cause."""
+
+
+def unknown_key(section: Iterable[Any], known: Collection[str]) -> str | None:
+    for key in section:
+        if key not in known:
+            close = difflib.get_close_matches(str(key).lower(), known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
+            return f"unknown key {key!r}; {hint}"
+    return None
+
+
+def _word(value: Any) -> Any:
+    """YAML reads a bare `off` or `on` as a boolean."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("use a number")
+    return value
+
+
+def _model_name(name: str) -> str:
+    if not name.isprintable() or name != name.strip() or name == "live":
+        raise ValueError("use printable text with no outer spaces, other than 'live'")
+    return name
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Port = Annotated[Whole, Field(ge=1024, le=65535)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        if fault := unknown_key(section, cls.model_fields):
+            raise ValueError(fault)
+        return {key: value for key, value in section.items() if value is not None}
+
+
+class SpeculationConfig(_Section):
+    policy: Annotated[Policy, BeforeValidator(_word)] = Borrowing.policy
+    gamma: Whole = Field(Borrowing.gamma, ge=2, le=MAX_GAMMA)
+    verification: Annotated[Verification, BeforeValidator(_word)] = Borrowing.verification
+    compression: Annotated[Compression, BeforeValidator(_word)] = Borrowing.compression
+    breaker_misses: Whole = Field(Borrowing.breaker_misses, ge=1, le=1000)
+    breaker_rounds: Whole = Field(Borrowing.breaker_rounds, ge=1, le=1_000_000)
+    drafters: list[str] | None = None
+
+    def borrowing(self) -> Borrowing:
+        return Borrowing(**self.model_dump(exclude={"drafters"}))
+
+
+class DraftingConfig(_Section):
+    fairness_steps: Whole = Field(Lending.fairness_steps, ge=1, le=1000)
+    max_step_s: Number = Field(Lending.max_step_s, gt=0, le=60)
+    session_idle_s: Number = Field(Lending.session_idle_s, ge=2, le=3600)
+    max_own_requests: Number = Field(3.0, gt=0)
+    max_targets: Whole = Field(4, ge=1, le=64)
+    targets: list[str] | None = None
+
+    def lending(self) -> Lending:
+        return Lending(self.fairness_steps, self.max_step_s, self.session_idle_s)
+
+
+class ModelConfig(_Section):
+    name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
+    source: str = Field(min_length=1)
+    revision: str | None = None
+    replicas: Whole = Field(1, ge=1, le=1000)
+    threads: Whole | None = Field(None, ge=1, le=1024)
+    num_cpus: Number = Field(0, ge=0)
+    resources: dict[str, Annotated[Number, Field(gt=0)]] = {}
+    max_model_len: Whole | None = Field(None, ge=2)
+    kv_cache_gib: Number | None = Field(None, gt=0, le=1e6)
+    max_running_requests: Whole = Field(Limits.max_running_requests, ge=1, le=256)
+    max_queued_requests: Whole = Field(64, ge=0, le=4096)
+    max_batch_tokens: Whole = Field(Limits.max_batch_tokens, ge=2, le=16384)
+    speculation: SpeculationConfig = SpeculationConfig()
+    drafting: DraftingConfig = DraftingConfig()
+
+    @model_validator(mode="after")
+    def _budget_covers_a_batch(self) -> Self:
+        if self.max_batch_tokens <= self.max_running_requests:
+            raise ValueError(
+                f"max_batch_tokens ({self.max_batch_tokens}) must be above "
+                f"max_running_requests ({self.max_running_requests})"
+            )
+        return self
+
+
+class FleetConfig(_Section):
+    version: Literal[1] = 1
+    models: list[ModelConfig] = Field(min_length=1, max_length=1000)
+    join: str | None = None
+    channel_ports: tuple[Port, Port] = (27600, 27699)
+    resume_timeout_s: Number = Field(120, ge=0, le=3600)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        name, count = Counter(model.name for model in self.models).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{count} models have the name {name!r}; give each its own")
+        if self.channel_ports[0] > self.channel_ports[1]:
+            raise ValueError("channel_ports is [first, last]; put the lower one first")
+        return self
+
+    @classmethod
+    def parse(cls, args: Any) -> "FleetConfig":
+        try:
+            return cls.model_validate(args)
+        except ValidationError as error:
+            raise ConfigError(explain(error, "args")) from None
+
+
+def explain(error: ValidationError, root: str) -> str:
+    lines = []
+    for fault in error.errors():
+        key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in fault["loc"])[1:] or root
+        cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+        if fault["type"] == "missing":
+            lines.append(f"{key} is missing")
+        elif isinstance(fault["input"], dict | list):
+            lines.append(f"{key}: {cause}")
+        else:
+            lines.append(f"{key} is {fault['input']!r}; {cause}")
+    return "\n".join(lines)

@@ -1,0 +1,72 @@
+"""Finds a fleet's models at run time. It asks Serve, so requests never need the router."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import Any, NamedTuple
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.deployments.names import model_of
+
+logger = logging.getLogger(__name__)
+
+_FRESH_S = 0.5
+_PATIENCE_S = 1.0
+
+
+class _Entry(NamedTuple):
+    application: str
+    handle: DeploymentHandle[Any]
+    ready: bool
+
+
+class Directory:
+    def __init__(self, fleet: str, own_models: list[str]) -> None:
+        self._fleet = fleet
+        self._own_models = own_models
+        self._entries: dict[str, _Entry] = {}
+        self._read_at = -math.inf
+        self._reading: asyncio.Task[None] | None = None
+
+    async def readiness(self) -> dict[str, bool]:
+        """At most half a second old. While Serve's controller is away, the last known."""
+        now = time.monotonic()
+        if not self._reading or (self._reading.done() and now > self._read_at + _FRESH_S):
+            self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
+        if not self._reading.done():
+            await asyncio.wait([self._reading], timeout=max(0, self._read_at + _PATIENCE_S - now))
+        found = {model: entry.ready for model, entry in self._entries.items()}
+        return dict.fromkeys(self._own_models, False) | found
+
+    def handle(self, model: str) -> DeploymentHandle[Any]:
+        if model not in self._entries:
+            raise ReplicaLostError("the model has no deployment")
+        return self._entries[model].handle
+
+    def _read(self) -> None:
+        try:
+            applications = serve.status().applications
+            entries: dict[str, _Entry] = {}
+            # Of two models with one name, the fleet's own wins.
+            for application in sorted(applications, key=lambda name: (name != self._fleet, name)):
+                for deployment, state in applications[application].deployments.items():
+                    model = model_of(deployment, application, self._fleet)
+                    is_leaving = applications[application].status == "DELETING"
+                    if model is not None and model not in entries and not is_leaving:
+                        ready = any(kind == "RUNNING" for kind in state.replica_states)
+                        handle = self._find(model, deployment, application)
+                        entries[model] = _Entry(application, handle, ready)
+            self._entries = entries
+        except Exception as error:  # whatever Ray raises, the last answer is still the best
+            logger.warning("Cannot read Serve's status: %s", error)
+
+    def _find(self, model: str, deployment: str, application: str) -> DeploymentHandle[Any]:
+        known = self._entries.get(model)
+        if known and known.application == application:
+            return known.handle
+        handle: DeploymentHandle[Any] = serve.get_deployment_handle(deployment, application)
+        return handle.options(method_name="generate", stream=True)

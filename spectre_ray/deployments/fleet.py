@@ -1,0 +1,75 @@
+"""Builds the Serve application that a fleet config describes."""
+
+import os
+from typing import Any
+
+from ray import serve
+
+from spectre_ray.deployments.config import FleetConfig
+from spectre_ray.deployments.gateway import Gateway, Member
+from spectre_ray.deployments.names import PLACEMENT, deployment_name
+from spectre_ray.deployments.placement import PlacementRouter
+from spectre_ray.deployments.replica import ModelReplica
+from spectre_ray.deployments.sizing import Footprint, survey
+
+DRAIN_S = 300
+"""How long a stopping replica may go on with the requests it has."""
+
+_MAX_HTTP_REQUESTS = 8192
+
+
+def build_fleet(args: dict[str, Any]) -> serve.Application:
+    """The application builder: `args` is a fleet config. See docs/configuration.md."""
+    config = FleetConfig.parse(args)
+    footprints = survey(config)
+    models = [_model(config, footprints, index) for index in range(len(footprints))]
+    if config.join:
+        return _deployment(Member, "member").bind(*models)
+    router = _deployment(PlacementRouter, PLACEMENT, max_ongoing_requests=4096).bind()
+    gateway = _deployment(
+        Gateway,
+        "gateway",
+        max_ongoing_requests=_MAX_HTTP_REQUESTS,
+        max_queued_requests=_MAX_HTTP_REQUESTS,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        health_check_timeout_s=30,  # replacing it cuts streams, so never for a mere stall
+    )
+    return gateway.bind(config, router, *models)
+
+
+def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve.Application:
+    model = fleet.models[index]
+    # Tokens stay out: a runtime environment shows in the dashboard. Workers inherit their node's.
+    hub = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("HF_") and "TOKEN" not in name
+    }
+    return _deployment(
+        ModelReplica,
+        deployment_name(model.name, fleet.join),
+        num_replicas=model.replicas,
+        ray_actor_options={
+            "num_cpus": model.num_cpus,
+            "resources": model.resources,
+            "runtime_env": {"env_vars": hub},
+        },
+        max_ongoing_requests=_MAX_HTTP_REQUESTS,  # the replica keeps its own queue, and its limit
+        graceful_shutdown_timeout_s=DRAIN_S,
+        request_router_config={
+            "request_router_class": "spectre_ray.deployments.routing.LendingAwareRouter",
+            "request_routing_stats_period_s": 1.0,
+        },
+    ).bind(fleet, footprints, index)
+
+
+def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:
+    defaults: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": 0},
+        "health_check_period_s": 1,
+        "health_check_timeout_s": 3,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "max_constructor_retry_count": 3,
+        "logging_config": {"enable_access_log": False},
+    }
+    return serve.deployment(kind).options(name=name, **defaults | options)

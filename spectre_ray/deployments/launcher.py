@@ -1,0 +1,115 @@
+"""`spectre serve`: `serve run` on a local cluster, with progress, failures and a drain."""
+
+import logging
+import re
+import signal
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from spectre_ray.deployments.config import ConfigError
+from spectre_ray.deployments.fleet import DRAIN_S
+from spectre_ray.deployments.replica import ReplicaStartError
+from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.deployments.sizing import GIB
+from spectre_ray.models.architecture import ModelError
+from spectre_ray.models.checkpoint import Checkpoint
+
+_START_TIMEOUT_S = 1800
+_REMINDER_S = 20
+_OBJECT_STORE_BYTES = 256 << 20  # only requests and their text pass through it
+
+
+def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
+    say(f"Checking {path}")
+    file = ServeFile.read(path)
+    for model in file.check_machine():
+        config = model.config
+        say(f"Fetching {config.name} from {config.source} ({model.weight_bytes / GIB:.1f} GiB)")
+        try:
+            Checkpoint.fetch(config.source, config.revision, weights=True)
+        except ModelError as error:
+            raise ConfigError(f"the source of {config.name}: {error}") from None
+
+    say("Starting Ray")
+    cluster = ray.init(
+        "local", object_store_memory=_OBJECT_STORE_BYTES, logging_level=logging.ERROR
+    )
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):  # only now, because Ray sets its own
+        signal.signal(number, lambda *_: stop.set())
+    try:
+        _deploy(file)
+        if _await_running(file, stop, say):
+            http = file.schema.http_options
+            host = f"[{http.host}]" if ":" in http.host else http.host
+            say(
+                f"Listening on http://{host}:{http.port}/v1 (Ray dashboard: http://{cluster.dashboard_url})"
+            )
+            stop.wait()
+            stop.clear()
+            say(f"Draining for up to {DRAIN_S} s; press Ctrl-C again to stop now")
+            _drain(stop)
+    finally:
+        ray.shutdown()
+    say("Stopped")
+
+
+def _deploy(file: ServeFile) -> None:
+    schema = file.schema
+    serve.start(
+        proxy_location=schema.proxy_location,
+        http_options=schema.http_options.model_dump(),
+        grpc_options=schema.grpc_options.model_dump(),
+        logging_config={"log_level": "WARNING"},
+    )
+    # As `serve run` does. `serve.run` would not leave a config for `serve deploy` to amend.
+    client = _get_global_client()
+    assert client is not None
+    client.deploy_apps(schema)
+
+
+def _await_running(file: ServeFile, stop: threading.Event, say: Callable[[str], None]) -> bool:
+    started, said, said_at = time.monotonic(), "", 0.0
+    while not stop.wait(0.25):
+        applications = serve.status().applications
+        waiting = []
+        for name in (application.name for application in file.schema.applications):
+            status = applications[name]
+            messages = [status.message, *(d.message for d in status.deployments.values())]
+            if cause := re.search(rf"{ReplicaStartError.__name__}: (.*)", "\n".join(messages)):
+                raise ConfigError(f"a replica cannot start: {cause[1]}")
+            if status.status == "DEPLOY_FAILED":
+                raise ConfigError(
+                    f"application {name} failed: " + "\n".join(filter(None, messages))
+                )
+            if status.status != "RUNNING":
+                unready = [key for key, d in status.deployments.items() if d.status != "HEALTHY"]
+                waiting += sorted(unready) or [name]
+        if not waiting:
+            return True
+        now, line = time.monotonic(), f"Waiting for {', '.join(waiting)}"
+        if now > started + _START_TIMEOUT_S:
+            raise ConfigError(f"{', '.join(waiting)} did not start within {_START_TIMEOUT_S} s")
+        if line != said:
+            say(line)
+        elif now > said_at + _REMINDER_S:
+            say(f"{line} (loading weights; the first start also compiles kernels)")
+        else:
+            continue
+        said, said_at = line, now
+    return False
+
+
+def _drain(stop: threading.Event) -> None:
+    """Deleting an application lets its streams finish, where shutting Serve down cuts them."""
+    for name in serve.status().applications:
+        serve.delete(name, _blocking=False)
+    deadline = time.monotonic() + DRAIN_S + 10
+    while serve.status().applications and time.monotonic() < deadline and not stop.wait(0.25):
+        pass

@@ -1,0 +1,53 @@
+"""The environment for a Ray cluster that contacts this machine only. Imports no Ray itself."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or Ray reports that reporting is off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
+}
+_TUNING = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # an idle controller takes less of a core
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica has nothing to drain
+}
+
+
+@contextlib.contextmanager
+def local_ray_environment() -> Iterator[None]:
+    """Enter it before Ray is imported, and stay in it while the cluster runs.
+
+    A Ray head asks cloud metadata addresses where it is, whatever its settings, unless
+    ~/ray_bootstrap_config.yaml exists. So Ray gets a home that has one, and links to all else.
+    """
+    home, before = Path.home(), dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="spectre-home-") as folder:
+        (Path(folder) / "ray_bootstrap_config.yaml").write_text("{}\n")
+        token: dict[str, str] = {}
+        with contextlib.suppress(OSError):  # a home may be read-only, or not there
+            (home / ".cache").mkdir(exist_ok=True)
+            token = {"RAY_AUTH_TOKEN_PATH": str(_auth_token(home))}
+        for entry in home.glob("*"):
+            if entry.name not in ("ray_bootstrap_config.yaml", ".ray"):
+                (Path(folder) / entry.name).symlink_to(entry)
+        os.environ.update(_TUNING | token | before | _QUIET | {"HOME": folder})
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+
+def _auth_token(home: Path) -> Path:
+    """Kept in the real home, where the `serve` command and the dashboard's users look for it."""
+    path = home / ".ray" / "auth_token"
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        path.touch(mode=0o600)
+        path.write_text(secrets.token_hex(32))
+    return path

@@ -1,0 +1,61 @@
+"""What this machine, or this container's share of it, has to offer."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+import pynvml
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """Empty where there is no such limit."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def total_memory_bytes() -> int:
+    limits = _cgroup_numbers("memory.max") + _cgroup_numbers("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def available_memory_bytes() -> int:
+    return min(psutil.virtual_memory().available, total_memory_bytes())
+
+
+def usable_cores() -> int:
+    """Physical ones: a second thread on a core adds neither bandwidth nor multipliers."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if sys.platform == "linux":
+        limits.append(len(os.sched_getaffinity(0)))
+    if quota := _cgroup_numbers("cpu.max"):
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def gpu_load(devices: Sequence[int | str]) -> tuple[float, float] | None:
+    """The highest utilisation and memory share among GPUs, by index or UUID. None without NVML."""
+    if not devices:
+        return None
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = [
+                pynvml.nvmlDeviceGetHandleByIndex(int(device))
+                if str(device).isdigit()
+                else pynvml.nvmlDeviceGetHandleByUUID(device)
+                for device in devices
+            ]
+            busy = max(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100 for gpu in handles)
+            full = max(m.used / m.total for m in map(pynvml.nvmlDeviceGetMemoryInfo, handles))
+            return busy, full
+        finally:
+            pynvml.nvmlShutdown()
+    return None

@@ -1,0 +1,78 @@
+"""Carries a job's outputs over a Serve handle, with a pulse that tells slow from frozen."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import TypeAlias
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentResponseGenerator
+
+from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.errors import ApiError
+from spectre_ray.engine.request import Output, merged
+
+Relayed: TypeAlias = Output | ApiError | ReplicaLostError | None
+"""Errors travel as values, which spares the logs a traceback for every refusal. None is a pulse."""
+
+PULSE_S = 2.0
+SILENCE_S = 3 * PULSE_S
+
+
+async def relay(
+    outputs: AsyncGenerator[Output, None], merge: bool
+) -> AsyncGenerator[Relayed, None]:
+    """The replica's end. With `merge`, tokens wait for the next pulse or the end."""
+    backlog: list[Output] = []
+    due = asyncio.Event()
+
+    async def pump() -> ApiError | ReplicaLostError | None:
+        try:
+            async with aclosing(outputs):
+                async for output in outputs:
+                    backlog.append(output)
+                    if not merge or not output.tokens:
+                        due.set()
+        except (ApiError, ReplicaLostError) as error:
+            return error
+        return None
+
+    pumping = asyncio.create_task(pump())
+    pumping.add_done_callback(lambda _: due.set())
+    try:
+        while backlog or not pumping.done():
+            timer = asyncio.get_running_loop().call_later(PULSE_S, due.set)
+            if not pumping.done():
+                await due.wait()
+            timer.cancel()
+            due.clear()
+            parts, backlog[:] = list(backlog), []
+            if parts or not pumping.done():
+                yield merged(parts) if parts else None
+        if error := pumping.result():
+            yield error
+    finally:
+        pumping.cancel()
+
+
+async def receive(stream: DeploymentResponseGenerator[Relayed]) -> AsyncGenerator[Output, None]:
+    """The gateway's end."""
+    finished = False
+    try:
+        while not finished:
+            try:
+                async with asyncio.timeout(SILENCE_S):
+                    item = await anext(stream)
+            except TimeoutError:
+                raise ReplicaLostError(f"no replica answered for {SILENCE_S:g} s") from None
+            except (RayError, RayServeException) as error:
+                raise ReplicaLostError(type(error).__name__) from error
+            if isinstance(item, Exception):
+                raise item
+            if item:
+                finished = item.finish_reason is not None
+                yield item
+    finally:
+        if not finished:
+            stream.cancel()

@@ -1,0 +1,116 @@
+"""A model replica: tokenises jobs for its engine process, and streams the answers back."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import ray
+from ray import serve
+
+from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.job import Job
+from spectre_ray.api.prompts import PromptEncoder
+from spectre_ray.deployments import machine
+from spectre_ray.deployments.config import FleetConfig
+from spectre_ray.deployments.leases import LeaseKeeper
+from spectre_ray.deployments.logs import log_to_stderr
+from spectre_ray.deployments.relay import Relayed, relay
+from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
+from spectre_ray.engine.request import Output, Usage
+from spectre_ray.models.architecture import ModelError
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.router.reports import Profile
+from spectre_ray.speculation.client import EngineClient, EngineDiedError
+from spectre_ray.speculation.commands import EngineSpec
+
+
+class ReplicaStartError(Exception):
+    """`spectre serve` looks for this name in a deployment's status."""
+
+
+class ModelReplica:
+    async def __init__(self, fleet: FleetConfig, models: list[Footprint], index: int) -> None:  # type: ignore[misc]
+        log_to_stderr()
+        self._config = models[index].config
+        self._admitted = 0
+        try:
+            await self._start(fleet, models, models[index])
+        except (ModelError, EngineDiedError) as error:
+            raise ReplicaStartError(f"models[{index}] ({self._config.name}): {error}") from None
+
+    async def _start(self, fleet: FleetConfig, models: list[Footprint], model: Footprint) -> None:
+        config = model.config
+        limits = model.limits(default_kv_tokens(models, machine.total_memory_bytes()))
+        needed, available = model.memory_bytes(limits), machine.available_memory_bytes()
+        if needed > available:
+            raise ModelError(
+                f"too little memory: it needs {needed / GIB:.1f} GiB and this node has "
+                f"{available / GIB:.1f} GiB available; lower its kv_cache_gib or max_model_len"
+            )
+        checkpoint = Checkpoint.fetch(config.source, config.revision, weights=True)
+        self._encoder = PromptEncoder(checkpoint, limits.max_model_len)
+        spec = EngineSpec(
+            checkpoint=str(checkpoint.folder),
+            limits=limits,
+            threads=config.threads or machine.usable_cores(),
+            borrowing=config.speculation.borrowing(),
+            lending=config.drafting.lending(),
+            host=ray.util.get_node_ip_address(),
+            ports=fleet.channel_ports,
+        )
+        self._engine = EngineClient(spec)
+        await self._engine.start()
+
+        context = serve.get_replica_context()
+        drafters, targets = config.speculation.drafters, config.drafting.targets
+        profile = Profile(
+            id=f"{config.name}#{context.replica_id.unique_id}",
+            model=config.name,
+            node=ray.get_runtime_context().get_node_id(),
+            pid=self._engine.pid,
+            vocabulary=checkpoint.vocabulary_digest(),
+            weight_bytes=model.weight_bytes,
+            window=limits.max_model_len,
+            borrowing=spec.borrowing,
+            drafters=None if drafters is None else frozenset(drafters),
+            targets=None if targets is None else frozenset(targets),
+            max_own_requests=config.drafting.max_own_requests,
+            max_targets=config.drafting.max_targets,
+        )
+        self._leases = LeaseKeeper(self._engine, profile, fleet.join or context.app_name)
+
+    async def generate(self, job: Job) -> AsyncGenerator[Relayed, None]:
+        async with aclosing(relay(self._run(job), merge=not job.stream)) as items:
+            async for item in items:
+                yield item
+
+    async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
+        config = self._config
+        if self._admitted >= config.max_running_requests + config.max_queued_requests:
+            raise ApiError(429, f"the queue of {config.name} is full", code="queue_full")
+        self._admitted += 1
+        try:
+            self._engine.check()
+            request = await asyncio.to_thread(self._encoder.request, job)
+            yield Output(request.id, [], "", Usage(len(request.prompt), 0, len(job.resume)))
+            async with aclosing(self._engine.generate(request)) as outputs:
+                async for output in outputs:
+                    yield output
+        except EngineDiedError as error:
+            raise ReplicaLostError(str(error)) from None
+        finally:
+            self._admitted -= 1
+
+    async def check_health(self) -> None:
+        self._engine.check()
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return {"lent": self._leases.is_lent, "failed": self._engine.failure is not None}
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_leases"):  # Serve calls this after a failed start too
+            await self._leases.hand_back()
+        if hasattr(self, "_engine"):
+            self._engine.close()

@@ -1,0 +1,38 @@
+"""Plugs `router.requests` into Serve's choice of replica."""
+
+from collections import Counter
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from spectre_ray.api.job import Job
+from spectre_ray.router.requests import Candidate, rank
+
+
+class LendingAwareRouter(RequestRouter):
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        prefix = b""
+        if pending_request:
+            pending_request.routing_context.should_backoff = True
+            prefix = next((arg.prefix for arg in pending_request.args if isinstance(arg, Job)), b"")
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        candidates = [
+            Candidate(id_, self._in_flight[id_], **replica.routing_stats)
+            for id_, replica in replicas.items()
+        ]
+        return [[replicas[candidate.id]] for candidate in rank(candidates, prefix)]
+
+    def initialize_state(self, **_: Any) -> None:
+        self._in_flight: Counter[str] = Counter()
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
+    ) -> None:
+        self._in_flight += Counter([replica_id.unique_id])
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self._in_flight -= Counter([replica_id.unique_id])

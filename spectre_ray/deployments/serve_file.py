@@ -1,0 +1,103 @@
+"""Reads a Serve config file, and checks the fleets in it before anything starts."""
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+from spectre_ray.deployments import machine
+from spectre_ray.deployments.config import ConfigError, FleetConfig, explain, unknown_key
+from spectre_ray.deployments.sizing import Footprint, check_memory, survey
+
+_BUILDERS = ("spectre_ray:build_fleet", "spectre_ray.build_fleet")
+_MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ServeFile:
+    schema: ServeDeploySchema
+    fleets: dict[str, FleetConfig]  # by application name
+
+    @classmethod
+    def read(cls, path: Path) -> "ServeFile":
+        document = _load(path)
+        _refuse_unknown_keys(document, ServeDeploySchema, "the file")
+        # Serve would listen on every interface, and its port has no authentication of its own.
+        if isinstance(http := document.get("http_options") or {}, dict):
+            _refuse_unknown_keys(http, HTTPOptionsSchema, "http_options")
+            document["http_options"] = {"host": "127.0.0.1"} | http
+        if isinstance(applications := document.get("applications"), list):
+            for index, application in enumerate(applications):
+                _refuse_unknown_keys(application, ServeApplicationSchema, f"applications[{index}]")
+        try:
+            schema = ServeDeploySchema.model_validate(document)
+        except ValidationError as error:
+            raise ConfigError(explain(error, "the file")) from None
+
+        ours = [app for app in schema.applications if app.import_path in _BUILDERS]
+        fleets = {app.name: FleetConfig.parse(app.args) for app in ours}
+        hosts = [name for name, fleet in fleets.items() if not fleet.join]
+        if not hosts:
+            raise ConfigError(f"no application is a fleet (import_path: {_BUILDERS[0]}, no join)")
+        for fleet in fleets.values():
+            if fleet.join and fleet.join not in hosts:
+                raise ConfigError(f"join is {fleet.join!r}; use {' or '.join(map(repr, hosts))}")
+        return cls(schema, fleets)
+
+    def check_machine(self) -> list[Footprint]:
+        """Checks the port, the models' sources and the memory. Returns every model."""
+        http = self.schema.http_options
+        try:
+            family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
+            socket.create_server((http.host, http.port), family=family).close()
+        except (OSError, OverflowError) as error:
+            raise ConfigError(
+                f"http_options: cannot listen on {http.host}:{http.port}: {error}"
+            ) from None
+        models, available = [], machine.available_memory_bytes()
+        for fleet in self.fleets.values():
+            footprints = survey(fleet)
+            available -= check_memory(footprints, machine.total_memory_bytes(), available)
+            models += footprints
+        return models
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise ConfigError(
+                        f"line {key.start_mark.line + 1} repeats the key {key.value!r}"
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+        if len(content) > _MAX_FILE_BYTES:
+            raise ConfigError(f"the file is over {_MAX_FILE_BYTES} bytes")
+        document = yaml.load(content, _Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read the file: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"the file is not valid YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise ConfigError("the file must be a mapping with an `applications` list")
+    return document
+
+
+def _refuse_unknown_keys(section: Any, schema: Any, where: str) -> None:
+    """Serve ignores them, which would turn a misspelling into a default."""
+    if isinstance(section, dict) and (fault := unknown_key(section, schema.model_fields)):
+        raise ConfigError(f"{where}: {fault}")

@@ -1,0 +1,1 @@
+"""Fleet policies: who drafts for whom, and which replica gets a request. No Ray, no clock."""

@@ -1,0 +1,44 @@
+"""Who may draft for whom. Each check returns the reason against, or nothing."""
+
+from spectre_ray.controller.controller import Policy
+from spectre_ray.router.overrides import Overrides
+from spectre_ray.router.reports import Load, Profile
+
+_GPU_BUSY = 0.8
+_GPU_FULL = 0.98
+
+
+def cannot_borrow(target: Profile, overrides: Overrides) -> str | None:
+    if overrides.is_paused(target.model):
+        return "speculation is paused"
+    if overrides.policy(target.model, target.borrowing.policy) is Policy.OFF:
+        return "its policy is off"
+    return None
+
+
+def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Overrides) -> str | None:
+    if drafter.id in overrides.cordoned:
+        return "is cordoned"
+    # It is taken back above its limit, and offered again only below half of it.
+    if load.requests > drafter.max_own_requests * (1 if is_lent else 0.5):
+        return "is busy with its own users"
+    # Drafting shows in a GPU's figures too, so they can only speak against starting.
+    if not is_lent and (load.gpu_utilization or 0) > _GPU_BUSY:
+        return "is on a busy GPU"
+    if not is_lent and (load.gpu_memory or 0) > _GPU_FULL:
+        return "is on a full GPU"
+    return None
+
+
+def cannot_pair(target: Profile, drafter: Profile) -> str | None:
+    if target.drafters is None and drafter.weight_bytes >= target.weight_bytes:
+        return "is not smaller"
+    if target.drafters is not None and drafter.model not in target.drafters:
+        return "is not in its speculation.drafters"
+    if drafter.targets is not None and target.model not in drafter.targets:
+        return "does not have it in drafting.targets"
+    if drafter.vocabulary != target.vocabulary:
+        return "has another vocabulary"
+    if drafter.protocol != target.protocol:
+        return f"speaks channel version {drafter.protocol}, not {target.protocol}"
+    return None

@@ -1,0 +1,128 @@
+"""The placement router's soft state: reports in, leases out. All of it is rebuilt from reports."""
+
+import logging
+import math
+import secrets
+
+from msgspec.structs import replace
+
+from spectre_ray.channel.lease import Lease
+from spectre_ray.controller.breaker import BreakerState
+from spectre_ray.router.overrides import Overrides
+from spectre_ray.router.placement import Experience, Pair, Placement, Snapshot, place
+from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Report
+from spectre_ray.speculation.commands import Assign
+
+logger = logging.getLogger(__name__)
+
+SETTLE_S = 4 * REPORT_PERIOD_S
+"""A new router only listens for this long, or it would undo pairings it has not yet heard of."""
+
+_DECISION_PERIOD_S = REPORT_PERIOD_S / 2
+_TRUSTED_ROWS = 100
+_EXPERIENCE_TTL_S = 600.0  # after which a drafter that once did poorly gets another try
+_FAILURE_TTL_S = 60.0
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.reports: dict[str, Report] = {}
+        self.leases: dict[Pair, Lease] = {}
+        self.placement = Placement({}, {})
+        self.overrides = Overrides()
+        self._heard_at: dict[str, float] = {}
+        self._first_heard_at = math.inf
+        self._decided_at = -math.inf
+        self._experience: dict[Pair, tuple[Experience, float]] = {}
+        self._failed_at: dict[Pair, float] = {}
+
+    def is_settled(self, now: float) -> bool:
+        return now >= self._first_heard_at + SETTLE_S
+
+    def report(self, report: Report, now: float) -> Orders | None:
+        """Returns the replica's orders, or none if it should keep those it has."""
+        profile = report.profile
+        self.reports[profile.id], self._heard_at[profile.id] = report, now
+        self._first_heard_at = min(self._first_heard_at, now)
+        if report.overrides.revision > self.overrides.revision:
+            self.overrides = report.overrides
+        self._learn(report, now)
+        if not self.is_settled(now):
+            self.leases |= {Pair(held.target, held.drafter): held for held in report.status.lent}
+            return None
+        if now >= self._decided_at + _DECISION_PERIOD_S:
+            self.decide(now)
+
+        lend = tuple(lease for pair, lease in self.leases.items() if pair.drafter == profile.id)
+        offered = (
+            self._offer(lease) for pair, lease in self.leases.items() if pair.target == profile.id
+        )
+        policy = self.overrides.policy(profile.model, profile.borrowing.policy)
+        return Orders(Assign(policy, tuple(filter(None, offered)), lend), self.overrides)
+
+    def leave(self, replica_id: str, now: float) -> None:
+        self._heard_at[replica_id] = -math.inf
+        self.decide(now)
+
+    def decide(self, now: float) -> None:
+        self._forget(now)
+        if not self.is_settled(now):
+            return
+        snapshot = Snapshot(
+            profiles={id_: report.profile for id_, report in self.reports.items()},
+            loads={id_: report.load for id_, report in self.reports.items()},
+            overrides=self.overrides,
+            experience={pair: experience for pair, (experience, _) in self._experience.items()},
+            failing=self._failed_at.keys(),
+        )
+        self.placement, self._decided_at = place(snapshot, self.leases), now
+        for pair in self.leases.keys() - self.placement.pairings.keys():
+            logger.info("%s no longer drafts for %s", pair.drafter, pair.target)
+        self.leases = {
+            pair: self.leases.get(pair) or self._grant(pair) for pair in self.placement.pairings
+        }
+
+    def _grant(self, pair: Pair) -> Lease:
+        logger.info(
+            "%s drafts for %s: %s", pair.drafter, pair.target, self.placement.pairings[pair]
+        )
+        target, drafter = self.reports[pair.target], self.reports[pair.drafter]
+        return Lease(
+            id=secrets.token_hex(16),
+            target=pair.target,
+            drafter=pair.drafter,
+            transport="ipc" if target.profile.node == drafter.profile.node else "tcp",
+            target_key=target.status.address.public_key,
+            drafter_key=drafter.status.address.public_key,
+            window=drafter.profile.window,
+        )
+
+    def _offer(self, lease: Lease) -> Lease | None:
+        """A target gets its lease only once the drafter holds it, so it is never turned away."""
+        drafter = self.reports.get(lease.drafter)
+        if drafter is None or lease not in drafter.status.lent:
+            return None
+        address = drafter.status.address
+        endpoint = address.ipc if lease.transport == "ipc" else address.tcp
+        return replace(lease, endpoint=endpoint) if endpoint else None
+
+    def _learn(self, report: Report, now: float) -> None:
+        for borrowed in report.status.borrowed:
+            pair = Pair(borrowed.lease.target, borrowed.lease.drafter)
+            if borrowed.breaker is BreakerState.OPEN:
+                self._failed_at[pair] = now
+            drafter, pass_s = self.reports.get(pair.drafter), report.status.pass_s
+            length, step_s = borrowed.accepted_length, borrowed.draft_step_s
+            if drafter and length and step_s and pass_s and borrowed.drafted_rows >= _TRUSTED_ROWS:
+                models = Pair(report.profile.model, drafter.profile.model)
+                self._experience[models] = Experience(length, step_s / pass_s), now
+
+    def _forget(self, now: float) -> None:
+        self._heard_at = {id_: at for id_, at in self._heard_at.items() if now < at + REPORT_TTL_S}
+        self.reports = {id_: self.reports[id_] for id_ in self._heard_at}
+        self._failed_at = {p: at for p, at in self._failed_at.items() if now < at + _FAILURE_TTL_S}
+        self._experience = {
+            pair: entry
+            for pair, entry in self._experience.items()
+            if now < entry[1] + _EXPERIENCE_TTL_S
+        }

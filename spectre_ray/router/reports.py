@@ -1,0 +1,53 @@
+"""What replicas tell the placement router, and what it answers."""
+
+from msgspec import Struct
+
+from spectre_ray.channel.messages import PROTOCOL_VERSION
+from spectre_ray.router.overrides import Overrides
+from spectre_ray.speculation.commands import Assign
+from spectre_ray.speculation.settings import Borrowing
+from spectre_ray.speculation.status import Status
+
+REPORT_PERIOD_S = 0.5
+REPORT_TTL_S = 3.0
+LEASE_TTL_S = 20.0
+"""Long enough for a router to restart without any pairing noticing."""
+
+
+class Profile(Struct, frozen=True):
+    """What stays the same for a replica's whole life."""
+
+    id: str
+    model: str
+    node: str
+    pid: int
+    vocabulary: str
+    weight_bytes: int
+    window: int
+    borrowing: Borrowing = Borrowing()
+    drafters: frozenset[str] | None = None  # allow-lists of models; none allows by size
+    targets: frozenset[str] | None = None
+    max_own_requests: float = 3.0
+    max_targets: int = 4
+    protocol: int = PROTOCOL_VERSION
+
+
+class Load(Struct, frozen=True):
+    """Averaged over the last second or so."""
+
+    requests: float = 0.0  # its own, running or waiting
+    lent_share: float = 0.0  # of its time
+    gpu_utilization: float | None = None
+    gpu_memory: float | None = None
+
+
+class Report(Struct, frozen=True):
+    profile: Profile
+    load: Load
+    status: Status
+    overrides: Overrides
+
+
+class Orders(Struct, frozen=True):
+    assign: Assign
+    overrides: Overrides

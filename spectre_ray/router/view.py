@@ -1,0 +1,79 @@
+"""The body of `GET /fleet/status`. Lease ids and keys stay out of it."""
+
+from typing import Any
+
+from msgspec import to_builtins
+
+from spectre_ray.router.eligibility import cannot_lend
+from spectre_ray.router.overrides import Overrides
+from spectre_ray.router.placement import Pair
+from spectre_ray.router.registry import Registry
+from spectre_ray.router.reports import Report
+from spectre_ray.speculation.status import Borrowed
+
+
+def fleet_status(registry: Registry) -> dict[str, Any]:
+    """Lists a pairing once its target holds the lease."""
+    reports = sorted(registry.reports.values(), key=lambda report: report.profile.id)
+    reasons = registry.placement.pairings
+    return {
+        "replicas": [_replica(report, registry) for report in reports],
+        "pairings": [
+            _pairing(report, borrowed, reason)
+            for report in reports
+            for borrowed in report.status.borrowed
+            if (reason := reasons.get(Pair(borrowed.lease.target, borrowed.lease.drafter)))
+        ],
+        "overrides": overrides_view(registry.overrides),
+    }
+
+
+def overrides_view(overrides: Overrides) -> dict[str, Any]:
+    return {
+        "paused": overrides.paused,
+        "paused_models": sorted(overrides.paused_models),
+        "policies": to_builtins(overrides.policies),
+        "cordoned": sorted(overrides.cordoned),
+    }
+
+
+def _replica(report: Report, registry: Registry) -> dict[str, Any]:
+    profile, status = report.profile, report.status
+    return {
+        "id": profile.id,
+        "model": profile.model,
+        "pid": profile.pid,
+        "node": profile.node,
+        "running": status.running,
+        "waiting": status.waiting,
+        "kv_blocks_used": status.kv_blocks_used,
+        "draft_sessions": status.draft_sessions,
+        "max_model_len": profile.window,
+        "policy": status.policy.value,
+        "gamma": profile.borrowing.gamma,
+        "verification": profile.borrowing.verification.value,
+        "load": to_builtins(report.load),
+        "totals": to_builtins(status.totals),
+        "unpaired_reason": registry.placement.unpaired.get(profile.id),
+        "withheld_reason": cannot_lend(profile, report.load, bool(status.lent), registry.overrides),
+    }
+
+
+def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
+    lease, status = borrowed.lease, target.status
+    return {
+        "target": lease.target,
+        "drafter": lease.drafter,
+        "transport": lease.transport,
+        "mode": status.mode.value,
+        "gamma": target.profile.borrowing.gamma,
+        "rollback_ratio": status.rollback_ratio,
+        "r_star": status.r_star,
+        "accepted_length": borrowed.accepted_length,
+        "pass_s": status.pass_s,
+        "draft_step_s": borrowed.draft_step_s,
+        "sessions": borrowed.sessions,
+        "breaker": borrowed.breaker.value,
+        "missed_deadlines": borrowed.missed_deadlines,
+        "reason": reason,
+    }
