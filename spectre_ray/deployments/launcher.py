@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import serve
@@ -37,9 +38,14 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
             raise ConfigError(f"the source of {config.name}: {error}") from None
 
     say("Starting Ray")
-    cluster = ray.init(
-        "local", object_store_memory=_OBJECT_STORE_BYTES, logging_level=logging.ERROR
+    cluster: Any = ray.init(
+        "local",
+        object_store_memory=_OBJECT_STORE_BYTES,
+        logging_level=logging.ERROR,
+        log_to_driver=False,
     )
+    logging.getLogger("ray.serve").disabled = True
+    say(f"Logs are in {cluster.address_info['session_dir']}/logs")
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):  # only now, because Ray sets its own
         signal.signal(number, lambda *_: stop.set())

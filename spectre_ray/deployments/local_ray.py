@@ -13,6 +13,7 @@ _QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address loopback
 }
 _TUNING = {
+    "RAY_worker_niceness": "0",  # engines inherit it, and would yield to every Ray daemon
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # an idle controller takes less of a core
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica has nothing to drain
 }

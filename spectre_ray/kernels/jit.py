@@ -27,23 +27,14 @@ def _cache_folder() -> Path:
 _CACHE_FOLDER = _cache_folder()
 
 
-def _compile(function: Function, *, parallel: bool) -> Function:
+def kernel(function: Function) -> Function:
     # No fastmath: every sum keeps its written order, which is what makes answers exact.
-    jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy")
     outer, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE_FOLDER)
     try:
         return cast(Function, jit(function))
     finally:
         numba.config.CACHE_DIR = outer
-
-
-def kernel(function: Function) -> Function:
-    return _compile(function, parallel=False)
-
-
-def parallel_kernel(function: Function) -> Function:
-    """A kernel whose `prange` loop runs on the thread pool."""
-    return _compile(function, parallel=True)
 
 
 def compile_lock() -> FileLock:

@@ -31,6 +31,11 @@ _MAX_FOLDER_CHARS = 70  # a Unix socket's whole path must fit in about 100
 _PING_PERIOD_S = 0.25
 _PING_TIMEOUT_S = 3.0
 _LOAD_TIMEOUT_S = 1800.0
+_NO_OTHER_THREAD_POOLS = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
 class EngineDiedError(RuntimeError):
@@ -65,7 +70,7 @@ class EngineClient:
                     json.encode(spec).decode(),
                 ],
                 stdin=far_end.fileno(),
-                env=_environment(spec.threads),
+                env=os.environ | _NO_OTHER_THREAD_POOLS,
             )
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
 
@@ -159,11 +164,3 @@ class EngineClient:
                 if self._lifeline.recv(4096):
                     silent_s = 0.0
         self.close(f"the engine process has not answered for {_PING_TIMEOUT_S:.0f} s")
-
-
-def _environment(threads: int) -> dict[str, str]:
-    # Kernel threads spin just long enough to bridge two kernels, then sleep, so that a target
-    # and its drafter can take turns on the same cores.
-    defaults = {"GOMP_SPINCOUNT": "10000", "NUMBA_THREADING_LAYER_PRIORITY": "omp tbb workqueue"}
-    pools = {"NUMBA_NUM_THREADS": str(threads), "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    return defaults | dict(os.environ) | pools | {"TOKENIZERS_PARALLELISM": "false"}

@@ -6,14 +6,11 @@ queries [kv_heads, tokens · group, head_dim], so that a group shares each load 
 """
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
 from spectre_ray.kernels.cpu.matmul import PANEL, TILE_ROWS, multiply, scratch
 from spectre_ray.kernels.cpu.simd import (
     LANES,
     at,
-    claim,
     exp,
     lane_max,
     lane_sum,
@@ -22,8 +19,9 @@ from spectre_ray.kernels.cpu.simd import (
     splat,
     store,
 )
+from spectre_ray.kernels.cpu.threads import Board, job_of, run_all
 from spectre_ray.kernels.interface import BLOCK_TOKENS, Floats, Ints
-from spectre_ray.kernels.jit import kernel, parallel_kernel
+from spectre_ray.kernels.jit import kernel
 
 KEY_PANELS = BLOCK_TOKENS // PANEL
 
@@ -131,43 +129,20 @@ def _attend_head(
 
 
 @kernel
-def _work(
-    queries: Floats, cache: Cache, layout: Layout, out: Floats, counter: NDArray[np.int64]
-) -> None:
-    tables = layout[2]
-    scores = scratch(TILE_ROWS, tables.shape[1] * BLOCK_TOKENS)
+def _attend_task(queries: Floats, cache: Cache, layout: Layout, out: Floats, task: int) -> None:
+    scores = scratch(TILE_ROWS, layout[2].shape[1] * BLOCK_TOKENS)
     mixed = scratch(TILE_ROWS, queries.shape[2] + PANEL)
-    task = claim(counter)
-    while task < len(tables) * len(queries):
-        sequence, head = divmod(task, len(queries))
-        _attend_head(queries, cache, layout, sequence, head, scores, mixed, out)
-        task = claim(counter)
+    sequence, head = divmod(task, len(queries))
+    _attend_head(queries, cache, layout, sequence, head, scores, mixed, out)
 
 
-@parallel_kernel
-def _work_together(
-    queries: Floats,
-    keys: Floats,
-    values: Floats,
-    positions: Ints,
-    starts: Ints,
-    tables: Ints,
-    out: Floats,
-    counter: NDArray[np.int64],
-    threads: int,
-) -> None:
-    for _ in prange(threads):  # Numba cannot carry a tuple of arrays into this loop
-        _work(queries, (keys, values), (positions, starts, tables), out, counter)
+_attending = job_of(_attend_task)
 
 
 @kernel
-def attend(queries: Floats, cache: Cache, layout: Layout, threads: int) -> Floats:
+def attend(queries: Floats, cache: Cache, layout: Layout, board: Board) -> Floats:
     """Returns `scratch` rows of each token's heads, side by side."""
-    tokens = len(layout[0])
+    tokens, sequences = len(layout[0]), len(layout[2])
     out = scratch(tokens, queries.size // tokens)
-    counter = np.zeros(1, np.int64)
-    if threads == 1:
-        _work(queries, cache, layout, out, counter)
-    else:
-        _work_together(queries, *cache, *layout, out, counter, threads)
+    run_all(board, _attending((queries, cache, layout, out)), sequences * len(queries))
     return out

@@ -1,6 +1,5 @@
 """The `Kernels` interface over the compiled blocks."""
 
-import numba
 import numpy as np
 from torch import Tensor
 
@@ -8,6 +7,7 @@ from spectre_ray.kernels.cpu.attention import KEY_PANELS
 from spectre_ray.kernels.cpu.blocks import attention_block, mlp_block, norm_and_project
 from spectre_ray.kernels.cpu.matmul import PANEL
 from spectre_ray.kernels.cpu.packing import Arena, Panels, lazy_zeros, pack, unpack_rows
+from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import (
     BLOCK_TOKENS,
     Attention,
@@ -22,8 +22,7 @@ from spectre_ray.kernels.interface import (
 
 class CpuKernels:
     def __init__(self, threads: int = 1) -> None:
-        """The thread pool is the process's: `NUMBA_NUM_THREADS` sizes it, and caps `threads`."""
-        self._threads = min(threads, numba.get_num_threads())
+        self._pool = ThreadPool(threads)
         self._arena = Arena()
 
     def matrix(self, weight: Tensor) -> Panels:
@@ -53,12 +52,14 @@ class CpuKernels:
             layer.rope,
             (cache.keys, cache.values),
             (batch.positions, batch.starts, batch.block_tables),
-            self._threads,
+            self._pool.board,
         )
 
     def mlp(self, x: Floats, layer: Mlp) -> Floats:
         norm = layer.norm
-        return mlp_block(x, norm.weight, norm.eps, layer.gate_up, layer.down, self._threads)
+        return mlp_block(x, norm.weight, norm.eps, layer.gate_up, layer.down, self._pool.board)
 
     def logits(self, x: Floats, rows: Ints, norm: Norm, head: Panels, vocab_size: int) -> Floats:
-        return norm_and_project(x[rows], norm.weight, norm.eps, head, self._threads)[:, :vocab_size]
+        return norm_and_project(x[rows], norm.weight, norm.eps, head, self._pool.board)[
+            :, :vocab_size
+        ]

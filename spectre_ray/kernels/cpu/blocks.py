@@ -6,6 +6,7 @@ from spectre_ray.kernels.cpu.attention import Cache, Layout, attend, rotate_and_
 from spectre_ray.kernels.cpu.matmul import matmul, scratch
 from spectre_ray.kernels.cpu.packing import Panels
 from spectre_ray.kernels.cpu.simd import LANES, at, exp, lane_sum, load, splat, store
+from spectre_ray.kernels.cpu.threads import Board
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.jit import kernel
 
@@ -38,8 +39,8 @@ def _gate(gate_up: Floats, width: int, out: Floats) -> None:
 
 
 @kernel
-def norm_and_project(x: Floats, norm: Floats, eps: float, weights: Panels, threads: int) -> Floats:
-    return matmul(_normalise(x, norm, eps), weights, threads)
+def norm_and_project(x: Floats, norm: Floats, eps: float, weights: Panels, board: Board) -> Floats:
+    return matmul(_normalise(x, norm, eps), weights, board)
 
 
 @kernel
@@ -53,18 +54,18 @@ def attention_block(
     rope: Floats,
     cache: Cache,
     layout: Layout,
-    threads: int,
+    board: Board,
 ) -> Floats:
-    projected = norm_and_project(x, norm, eps, qkv, threads)
+    projected = norm_and_project(x, norm, eps, qkv, board)
     queries = rotate_and_cache(projected, heads, rope, cache, layout)
-    return matmul(attend(queries, cache, layout, threads), output, threads)[:, : x.shape[1]]
+    return matmul(attend(queries, cache, layout, board), output, board)[:, : x.shape[1]]
 
 
 @kernel
 def mlp_block(
-    x: Floats, norm: Floats, eps: float, gate_up: Panels, down: Panels, threads: int
+    x: Floats, norm: Floats, eps: float, gate_up: Panels, down: Panels, board: Board
 ) -> Floats:
     width = down.shape[1]
     hidden = scratch(len(x), width)
-    _gate(norm_and_project(x, norm, eps, gate_up, threads), width, hidden)
-    return matmul(hidden, down, threads)[:, : x.shape[1]]
+    _gate(norm_and_project(x, norm, eps, gate_up, board), width, hidden)
+    return matmul(hidden, down, board)[:, : x.shape[1]]

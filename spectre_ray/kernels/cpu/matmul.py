@@ -1,19 +1,18 @@
 """The product of fp32 rows and packed weights."""
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
 from spectre_ray.kernels.cpu.packing import Panels
-from spectre_ray.kernels.cpu.simd import LANES, Pointer, advance, at, claim, run_tile
+from spectre_ray.kernels.cpu.simd import LANES, Pointer, advance, at, run_tile
+from spectre_ray.kernels.cpu.threads import THREADS, Board, job_of, run_all
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.isa import HOST
-from spectre_ray.kernels.jit import kernel, parallel_kernel
+from spectre_ray.kernels.jit import kernel
 
 PANEL = HOST.panel
 TILE_ROWS = HOST.tile_rows
 _SHARE_PANELS = 4  # the widest tile
-_SHARES_PER_THREAD = 4
+_SHARES_PER_THREAD = 8
 
 
 @kernel
@@ -45,12 +44,13 @@ def multiply(
 
 
 @kernel
-def _multiply_panels(x: Floats, weights: Panels, first: int, count: int, out: Floats) -> None:
+def _multiply_share(x: Floats, weights: Panels, out: Floats, share: int, task: int) -> None:
     rows, depth = len(x), weights.shape[1]
+    first, end = task * share, min((task + 1) * share, len(weights))
     tiles = -(-rows // TILE_ROWS)
     # With several tiles, each panel stays in cache while all the rows pass over it.
-    stride = count if tiles == 1 else 1
-    for panel in range(first, first + count, stride):
+    stride = end - first if tiles == 1 else 1
+    for panel in range(first, end, stride):
         for tile in range(tiles):
             top, bottom = tile * rows // tiles, (tile + 1) * rows // tiles
             source, target = at(x, (top,)), at(out, (top, panel * PANEL))
@@ -60,32 +60,14 @@ def _multiply_panels(x: Floats, weights: Panels, first: int, count: int, out: Fl
             )  # fmt: skip
 
 
-@kernel
-def _work(x: Floats, weights: Panels, out: Floats, share: int, counter: NDArray[np.int64]) -> None:
-    first = claim(counter) * share
-    while first < len(weights):
-        _multiply_panels(x, weights, first, min(share, len(weights) - first), out)
-        first = claim(counter) * share
-
-
-@parallel_kernel
-def _work_together(
-    x: Floats, weights: Panels, out: Floats, share: int, counter: NDArray[np.int64], threads: int
-) -> None:
-    for _ in prange(threads):
-        _work(x, weights, out, share, counter)
+_multiplying = job_of(_multiply_share)
 
 
 @kernel
-def matmul(x: Floats, weights: Panels, threads: int) -> Floats:
+def matmul(x: Floats, weights: Panels, board: Board) -> Floats:
     """Returns `scratch` rows of x · weightsᵀ."""
     out = scratch(len(x), len(weights) * PANEL)
-    counter = np.zeros(1, np.int64)
-    if threads == 1:
-        _work(x, weights, out, len(weights), counter)
-    else:
-        # Threads claim shares as they go, so one that loses its core holds up little.
-        tiles = len(weights) // _SHARE_PANELS
-        share = _SHARE_PANELS * max(1, tiles // (_SHARES_PER_THREAD * threads))
-        _work_together(x, weights, out, share, counter, threads)
+    tiles = len(weights) // _SHARE_PANELS
+    share = _SHARE_PANELS * max(1, tiles // (_SHARES_PER_THREAD * board[THREADS]))
+    run_all(board, _multiplying((x, weights, out, share)), -(-len(weights) // share))
     return out

@@ -32,7 +32,7 @@ _POINTER = types.CPointer(types.float32)
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
 
-def _primitive(signature: Any, emit: Callable[..., ir.Value | None]) -> Any:
+def primitive(signature: Any, emit: Callable[..., ir.Value | None]) -> Any:
     """A function of fixed signature, for use in kernels; `emit(builder, *arguments)` is its IR."""
 
     def name() -> None:
@@ -42,7 +42,7 @@ def _primitive(signature: Any, emit: Callable[..., ir.Value | None]) -> Any:
         result = emit(builder, *arguments)
         return context.get_dummy_value() if signature.return_type == types.void else result
 
-    typers = (lambda a: signature, lambda a, b: signature)
+    typers = (lambda a: signature, lambda a, b: signature, lambda a, b, c: signature)
     type_callable(name)(lambda context: typers[len(signature.args) - 1])
     lower_builtin(name, *signature.args)(lower)
     return name
@@ -93,16 +93,16 @@ _operator(operator.sub, ir.IRBuilder.fsub)
 _operator(operator.mul, ir.IRBuilder.fmul)
 _operator(operator.truediv, ir.IRBuilder.fdiv)
 
-advance = _primitive(_POINTER(_POINTER, types.int64), lambda b, p, count: b.gep(p, [count]))
-load = _primitive(_VECTOR(_POINTER), lambda b, p: b.load(_vector_at(b, p), align=4))
-store = _primitive(
+advance = primitive(_POINTER(_POINTER, types.int64), lambda b, p, count: b.gep(p, [count]))
+load = primitive(_VECTOR(_POINTER), lambda b, p: b.load(_vector_at(b, p), align=4))
+store = primitive(
     types.void(_POINTER, _VECTOR), lambda b, p, v: b.store(v, _vector_at(b, p), align=4)
 )
-splat = _primitive(_VECTOR(types.float32), lambda b, x: tile.splat(b, x, LANES))
-exp = _primitive(_VECTOR(_VECTOR), _exp)
-maximum = _primitive(_VECTOR(_VECTOR, _VECTOR), _larger)
-lane_max = _primitive(types.float32(_VECTOR), lambda b, v: _fold(b, v, _larger))
-lane_sum = _primitive(types.float32(_VECTOR), lambda b, v: _fold(b, v, ir.IRBuilder.fadd))
+splat = primitive(_VECTOR(types.float32), lambda b, x: tile.splat(b, x, LANES))
+exp = primitive(_VECTOR(_VECTOR), _exp)
+maximum = primitive(_VECTOR(_VECTOR, _VECTOR), _larger)
+lane_max = primitive(types.float32(_VECTOR), lambda b, v: _fold(b, v, _larger))
+lane_sum = primitive(types.float32(_VECTOR), lambda b, v: _fold(b, v, ir.IRBuilder.fadd))
 
 
 def _at(_: Any, array: Any, index: Any) -> Any:
@@ -135,16 +135,5 @@ def _run_tile(_: Any, rows: Any, panel_count: Any, operands: Any) -> Any:
     return types.int64(types.int64, types.int64, operands), lower
 
 
-def _claim(_: Any, counter: Any) -> Any:
-    """`claim(counter)`: atomically adds one to `counter[0]`, and returns what it was."""
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
-        data = context.make_array(counter)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), lower
-
-
 at: Any = intrinsic(_at)
 run_tile: Any = intrinsic(_run_tile)
-claim: Any = intrinsic(_claim)

@@ -1,0 +1,1 @@
+"""What the tests share: tiny checkpoints, engines wired together in memory, and real fleets."""
