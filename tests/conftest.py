@@ -1,10 +1,19 @@
 import pytest
+import torch
 from hypothesis import settings
 
+from spectre_ray.deployments.local_ray import local_ray_environment
 from tests.support.checkpoints import write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Before any test module imports Ray, so that no cluster contacts another machine."""
+    environment = local_ray_environment()
+    environment.__enter__()
+    config.add_cleanup(lambda: environment.__exit__(None, None, None))
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +32,14 @@ def fair(tmp_path_factory):
 def poor(tmp_path_factory):
     """A drafter that is nearly always wrong."""
     return write_checkpoint(tmp_path_factory.mktemp("poor"), seed=1, num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def steady(tmp_path_factory):
+    """A target slow enough to interrupt, and a drafter that is its weights rounded to bf16."""
+    folder = tmp_path_factory.mktemp("steady")
+    shape = {"hidden_size": 256, "intermediate_size": 2048, "max_position_embeddings": 4096}
+    return {
+        "target": str(write_checkpoint(folder / "target", dtype=torch.float32, **shape)),
+        "drafter": str(write_checkpoint(folder / "drafter", **shape)),
+    }

@@ -1,0 +1,170 @@
+"""Drives a running fleet over HTTP, as its users would."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def eventually(condition, timeout_s=90):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Fleet:
+    def __init__(self, port, api_key=None):
+        self.url = f"http://127.0.0.1:{port}"
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=self.url, timeout=150, headers=headers)
+
+    def status(self):
+        response = self.http.get("/fleet/status")
+        return response.json() if response.is_success else {"replicas": [], "pairings": []}
+
+    def replicas(self, model):
+        return [replica for replica in self.status()["replicas"] if replica["model"] == model]
+
+    def replica(self, model):
+        return eventually(lambda: self.replicas(model))[0]
+
+    def pairings(self, target=None):
+        pairings = self.status()["pairings"]
+        return [each for each in pairings if target in (None, model_of(each["target"]))]
+
+    def drafters(self, target):
+        return {model_of(pairing["drafter"]) for pairing in self.pairings(target)}
+
+    def is_idle(self):
+        replicas = self.status()["replicas"]
+        counts = ("running", "waiting", "kv_blocks_used", "draft_sessions")
+        return replicas and not any(replica[count] for replica in replicas for count in counts)
+
+    def change(self, action, **body):
+        return self.http.post(f"/fleet/{action}", json=body).raise_for_status().json()
+
+    def complete(self, model, **fields):
+        response = self.http.post("/v1/completions", json=_body(model, fields))
+        assert response.is_success, response.text
+        return response.json()
+
+    def text(self, model, **fields):
+        return self.complete(model, **fields)["choices"][0]["text"]
+
+    def events(self, model, **fields):
+        fields = {"stream": True, "stream_options": {"include_usage": True}} | fields
+        with self.http.stream("POST", "/v1/completions", json=_body(model, fields)) as response:
+            for line in response.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line.removeprefix("data: "))
+
+    def interrupted(self, model, fault, **fields):
+        """Streams an answer, calling `fault` early in it. Returns the text and the last event."""
+        text, struck_at = "", None
+        for event in self.events(model, **fields):
+            text += "".join(choice["text"] for choice in event.get("choices", []))
+            if struck_at is None and len(text) > 40:
+                struck_at = len(text)
+                fault()
+        assert "error" in event or struck_at < len(text) / 2, "the fault came too late to matter"
+        return text, event
+
+    @contextlib.contextmanager
+    def load(self, model, concurrency, **fields):
+        """Keeps `concurrency` requests in flight, and fails if any of them does."""
+        stop = threading.Event()
+
+        def user():
+            while not stop.is_set():
+                self.complete(model, **fields)
+
+        with ThreadPoolExecutor(concurrency) as pool:
+            users = [pool.submit(user) for _ in range(concurrency)]
+            try:
+                yield
+            finally:
+                stop.set()
+        for finished in users:
+            finished.result()
+
+
+def model_of(replica_id):
+    return replica_id.partition("#")[0]
+
+
+def _body(model, fields):
+    usual = {"prompt": "Once upon a time", "max_tokens": 64, "temperature": 0, "ignore_eos": True}
+    return {"model": model} | usual | fields
+
+
+class Served(Fleet):
+    """`spectre serve`, or another launcher, in a process of its own."""
+
+    def __init__(self, folder, args, command=("spectre", "serve"), env=None, api_key=None):
+        port = free_port()
+        super().__init__(port, api_key)
+        application = {"name": "fleet", "import_path": "spectre_ray:build_fleet", "args": args}
+        config = {
+            "http_options": {"host": "127.0.0.1", "port": port},
+            "applications": [application],
+        }
+        (folder / "fleet.yaml").write_text(yaml.safe_dump(config))
+        self._log = folder / "serve.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [Path(sys.executable).with_name(command[0]), *command[1:], folder / "fleet.yaml"],
+                stdout=log,
+                stderr=log,
+                env=env,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_until_healthy(self):
+        def healthy():
+            assert self.process.poll() is None, self.output
+            with contextlib.suppress(httpx.TransportError):
+                return self.http.get("/health").status_code == 200
+
+        eventually(healthy, 240)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(60)
+            self.process.kill()
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
