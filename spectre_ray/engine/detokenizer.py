@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _CONTEXT_TOKENS = 4  # some decoders drop or add a space according to the token before
+_CHARACTER_BYTES = 4
 _INCOMPLETE = "\ufffd"
 
 
@@ -15,7 +16,7 @@ class Detokenizer:
         self.stopped = False
         self._tokenizer = tokenizer
         self._stop = stop
-        self._context = prompt[-_CONTEXT_TOKENS:]
+        self._context = _tail(tokenizer, prompt)
         self._unread: list[int] = []
         self._held = ""
 
@@ -50,3 +51,10 @@ class Detokenizer:
         )
         self._held = text[start:]
         return text[:start]
+
+
+def _tail(tokenizer: Tokenizer, prompt: list[int]) -> list[int]:
+    """Starts on a whole character: byte fallback garbles all of a run of bytes that does not."""
+    tails = [prompt[-(_CONTEXT_TOKENS + extra) :] for extra in range(_CHARACTER_BYTES)]
+    whole = (tail for tail in tails if not tokenizer.decode(tail).startswith(_INCOMPLETE))
+    return next(whole, tails[0])

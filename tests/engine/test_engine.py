@@ -1,0 +1,209 @@
+"""Scheduling, caching and drafts change how a request runs, and never its answer."""
+
+import pytest
+from msgspec.structs import replace
+
+from spectre_ray.engine.plan import Draft
+from spectre_ray.engine.request import Request, Sampling
+from tests.engine.driving import advance, answers
+from tests.kernels.passes import random_tokens
+from tests.support.checkpoints import VOCAB_SIZE, write_checkpoint
+from tests.support.memory_fleet import make_engine
+
+SEEDED = Sampling(temperature=0.8, seed=7)
+
+
+def requests(*lengths, max_tokens=20):
+    return [
+        Request(f"r{i}", prompt, max_tokens, SEEDED, ignore_eos=True)
+        for i, prompt in enumerate(random_tokens(*lengths))
+    ]
+
+
+def alone(folder, request):
+    return answers(make_engine(folder), request)[request.id]
+
+
+def foreseeing(tokens, right=4, wrong=0):
+    """Drafts the next `right` of `tokens`, then `wrong` that differ."""
+
+    def draft(generation):
+        ahead = tokens[generation.usage.completion_tokens :][: right + wrong]
+        return Draft(ahead[:right] + [(token + 1) % VOCAB_SIZE for token in ahead[right:]])
+
+    return draft
+
+
+def decoding(engine, *started):
+    for request in started:
+        engine.add(request)
+    while len(engine.scheduler.decoding) < len(started):
+        advance(engine)
+    return engine
+
+
+def size(plan):
+    return sum(len(row.tokens) + len(row.draft) for row in plan)
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_with_one_pick_at_the_end(tiny):
+    (request,), plans = requests(40, max_tokens=1), []
+    answer = answers(make_engine(tiny, max_batch_tokens=16), request, watch=plans.append)["r0"]
+
+    chunks = [(row.start, len(row.tokens), row.pick is not None) for (row,) in plans]
+    assert chunks == [(0, 16, False), (16, 16, False), (32, 8, True)]
+    assert answer == alone(tiny, request)
+
+
+def test_decodes_drafts_and_prefill_share_one_budget(tiny):
+    batch, plans = requests(3, 5, 90, 33), []
+    engine = make_engine(tiny, max_batch_tokens=16)
+    results = answers(engine, *batch, draft=lambda _: Draft([5] * 9), watch=plans.append)
+
+    assert max(map(size, plans)) == 16
+    assert any(plan[0].draft and plan[-1].pick is None for plan in plans)
+    for request in batch:
+        assert results[request.id].tokens == alone(tiny, request).tokens
+
+
+def test_every_decode_gets_its_row_even_past_the_budget(tiny):
+    engine = decoding(make_engine(tiny), *requests(3, 3, 3))
+
+    plan = engine.scheduler.plan(2, {"r0": Draft([5, 5])})
+
+    assert len(plan) == size(plan) == 3
+
+
+def test_ragged_drafts_are_never_padded(tiny):
+    engine = decoding(make_engine(tiny), *requests(3, 3, 3))
+
+    plan, _ = advance(engine, {"r0": Draft([5, 6, 7]), "r2": Draft([8])})
+
+    assert [row.draft.tokens for row in plan] == [[5, 6, 7], [], [8]]
+    assert size(plan) == 7
+
+
+def test_no_more_than_max_running_run_and_the_rest_start_in_order(tiny):
+    plans, engine = [], make_engine(tiny, max_running_requests=2)
+    results = answers(engine, *requests(4, 4, 4, 4, 4), watch=plans.append)
+
+    assert max(map(len, plans)) == 2
+    assert list(results) == ["r0", "r1", "r2", "r3", "r4"]
+
+
+@pytest.mark.parametrize("draft", [None, lambda _: Draft([5, 6, 7])], ids=["plain", "drafted"])
+def test_preemption_in_a_tiny_pool_leaves_answers_unchanged(tiny, draft):
+    batch, preempted = requests(20, 25, 30, max_tokens=70), set()
+    engine = make_engine(tiny, max_model_len=128, kv_blocks=4)
+
+    def watch(_):
+        preempted.update(g.id for g in engine.scheduler.waiting if g.usage.completion_tokens)
+
+    results = answers(engine, *batch, draft=draft, watch=watch)
+
+    assert preempted == {"r1", "r2"}
+    assert engine.pool.used == 0
+    for request in batch:
+        answer, expected = results[request.id], alone(tiny, request)
+        assert (answer.tokens, answer.text) == (expected.tokens, expected.text)
+        assert answer.usage.cached_tokens == 0
+
+
+@pytest.mark.parametrize(("state", "passes"), [("waiting", 0), ("prefilling", 1), ("decoding", 4)])
+def test_cancelling_frees_the_kv_and_spares_the_others(tiny, state, passes):
+    kept, cancelled = requests(5, 40)
+    engine = decoding(make_engine(tiny, max_batch_tokens=16), kept)
+    engine.add(cancelled)
+    for _ in range(passes):
+        advance(engine)
+    assert engine.generations["r1"] in getattr(engine.scheduler, state)
+
+    engine.remove("r1")
+    engine.remove("r1")  # a hang-up can race with the end
+
+    assert engine.pool.used == 1
+    rest = answers(engine)
+    assert list(rest) == ["r0"]
+    assert rest["r0"].tokens == alone(tiny, kept).tokens[1 + passes :]
+    assert engine.pool.used == 0
+
+
+@pytest.mark.parametrize(("salt", "cached"), [(b"", 64), (b"another key", 0)])
+def test_a_prefix_hit_is_reported_skips_its_work_and_changes_nothing(tiny, salt, cached):
+    (request,), engine, plans = requests(70), make_engine(tiny), []
+    first = answers(engine, request)["r0"]
+    second = answers(engine, replace(request, cache_salt=salt), watch=plans.append)["r0"]
+
+    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, cached)
+    assert size(plans[0]) == 70 - cached
+    assert second.tokens == first.tokens
+
+
+def test_rejected_drafts_never_enter_the_prefix_cache(tiny):
+    (request,) = requests(29)
+    first, *rest = alone(tiny, request).tokens
+    wrong = [(token + 1) % VOCAB_SIZE for token in rest[:4]]
+    engine = decoding(make_engine(tiny), request)
+    (row,), (output,) = advance(engine, {"r0": Draft(wrong)})  # fills the first block
+    assert (row.draft.tokens, output.tokens) == (wrong, rest[:1])
+    engine.remove("r0")
+
+    for tail in (wrong, [rest[0], *wrong[1:]], rest[:4]):
+        follow_up = replace(request, prompt=[*request.prompt, first, *tail])
+        assert answers(engine, follow_up)["r0"] == alone(tiny, follow_up)
+
+
+def test_an_answer_written_over_rejected_drafts_serves_the_next_turn_from_cache(tiny):
+    (request,), engine = requests(20, max_tokens=50), make_engine(tiny)
+    tokens = alone(tiny, request).tokens
+    usage = answers(engine, request, draft=foreseeing(tokens, right=2, wrong=3))["r0"].usage
+    follow_up = replace(request, prompt=request.prompt + tokens)
+    answer = answers(engine, follow_up)["r0"]
+
+    assert 0 < usage.accepted < usage.drafted
+    assert answer.usage.cached_tokens == 64
+    assert answer.tokens == alone(tiny, follow_up).tokens
+
+
+def test_no_draft_is_placed_past_the_context_limit(tiny):
+    (request,), plans = requests(20, max_tokens=12), []
+    tokens = alone(tiny, replace(request, max_tokens=30)).tokens
+    engine = make_engine(tiny, max_model_len=32, kv_blocks=1)
+    answer = answers(engine, request, draft=foreseeing(tokens), watch=plans.append)["r0"]
+
+    assert (answer.tokens, answer.finish_reason) == (tokens[:12], "length")
+    assert answer.usage.accepted == answer.usage.drafted > 0
+    assert max(plan[0].start + size(plan) for plan in plans) == 31
+
+
+def test_an_end_token_inside_an_accepted_run_ends_the_answer_there(tiny, tmp_path):
+    (request,) = requests(10)
+    tokens = alone(tiny, request).tokens
+    engine = make_engine(write_checkpoint(tmp_path, eos_token_id=tokens[3]))
+    answer = answers(engine, replace(request, ignore_eos=False), draft=foreseeing(tokens, 6))["r0"]
+
+    assert (answer.tokens, answer.finish_reason) == (tokens[:4], "stop")
+    assert (answer.usage.completion_tokens, answer.usage.accepted) == (4, 3)
+
+
+def test_a_draft_beyond_the_vocabulary_is_rejected(tiny):
+    (request,) = requests(10)
+    answer = answers(make_engine(tiny), request, draft=lambda _: Draft([2**31 - 1, 5]))["r0"]
+
+    assert answer.tokens == alone(tiny, request).tokens
+    assert answer.usage.drafted > answer.usage.accepted == 0
+
+
+def test_another_engine_resumes_a_seeded_answer_from_any_token(tiny):
+    (request,) = requests(25)
+    whole = alone(tiny, request)
+
+    for cut in range(1, 20):
+        before = make_engine(tiny)
+        before.add(request)
+        sent = [output for _ in range(cut) for output in advance(before)[1]]
+        rest = alone(tiny, replace(request, resume=whole.tokens[:cut]))
+
+        assert rest.tokens == whole.tokens[cut:]
+        assert "".join(output.text for output in sent) + rest.text == whole.text
+        assert (rest.usage, rest.finish_reason) == (whole.usage, "length")

@@ -1,0 +1,109 @@
+"""From tokens to streamed text: whole characters, stop strings and resuming."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from spectre_ray.engine.detokenizer import Detokenizer
+from spectre_ray.engine.generation import Generation
+from spectre_ray.engine.request import Request
+from tests.support.checkpoints import END_TOKEN, byte_tokenizer
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: a space belongs to the next word, and rare characters fall back to bytes."""
+    pieces = ["<s>", "▁", "a", "b", "▁a", "ab", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("a", "b")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    tokenizer.add_special_tokens(["<s>"])
+    return tokenizer
+
+
+BYTES, PIECES = byte_tokenizer(), sentencepiece_tokenizer()
+either_tokenizer = pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "pieces"])
+
+
+def stream(text, stop=(), tokenizer=BYTES, prompt="b"):
+    """The text emitted for each token up to a stop, then the flush."""
+    detokenizer, pieces = Detokenizer(tokenizer, tokenizer.encode(prompt).ids, stop), []
+    for token in tokenizer.encode(text).ids:
+        if not detokenizer.stopped:
+            pieces.append(detokenizer.push(token))
+    return [*pieces, detokenizer.flush()]
+
+
+@either_tokenizer
+def test_a_split_character_is_emitted_whole_with_its_last_byte(tokenizer):
+    assert stream("🙂語", tokenizer=tokenizer) == ["", "", "", "🙂", "", "", "語", ""]
+
+
+@either_tokenizer
+@pytest.mark.parametrize("prompt", ["日本", "🙂é", "🙂\n", "🙂語"])
+def test_an_answer_is_whole_after_a_prompt_that_ends_in_split_characters(tokenizer, prompt):
+    assert "".join(stream("語a", tokenizer=tokenizer, prompt=prompt)) == "語a"
+
+
+def test_a_character_cut_short_by_the_end_is_dropped():
+    detokenizer = Detokenizer(BYTES, [], ())
+    pieces = [detokenizer.push(token) for token in BYTES.encode("a🙂").ids[:-1]]
+
+    assert "".join(pieces) + detokenizer.flush() == "a"
+
+
+def test_a_words_leading_space_survives_a_decoder_that_strips_the_first():
+    assert stream(" a a", tokenizer=PIECES) == [" a", " a", ""]
+    assert "".join(stream("b<s> a", tokenizer=PIECES)) == "b a"
+
+
+def test_no_part_of_a_stop_string_that_spans_tokens_is_emitted():
+    assert stream("aENDb", stop=["END"]) == ["a", "", "", "", ""]
+
+
+def test_held_text_is_released_once_it_cannot_be_a_stop_string():
+    assert stream("ENxEN", stop=["END"]) == ["", "", "ENx", "", "", "EN"]
+
+
+def test_a_stop_string_inside_a_token_keeps_the_text_before_the_earliest():
+    assert stream("bab", stop=["ab"], tokenizer=PIECES) == ["b", "", ""]
+    assert stream(" ab", stop=["a"], tokenizer=PIECES) == [" ", ""]
+    assert stream("ab", stop=["b", "a"], tokenizer=PIECES) == ["", ""]
+
+
+def texts(**sizes):
+    return st.text("ab \né語🙂", **sizes)
+
+
+@either_tokenizer
+@settings(max_examples=300)
+@given(prompt=texts(min_size=1), text=texts(), stop=st.none() | texts(min_size=1, max_size=3))
+def test_the_pieces_join_to_the_whole_text_up_to_its_stop(tokenizer, prompt, text, stop):
+    pieces = stream(text, [stop] if stop else [], tokenizer, prompt)
+
+    assert "".join(pieces) == (text.partition(stop)[0] if stop else text)
+
+
+def test_resuming_amid_held_stop_text_or_a_split_character_continues_the_same_text():
+    tokens = BYTES.encode("a EN🙂語 ENEND never").ids
+    request = Request("r", BYTES.encode("go").ids, max_tokens=50, stop=("END",))
+
+    def commit(request, tokens):
+        return Generation(request, BYTES, frozenset([END_TOKEN])).commit(tokens, drafted=0)
+
+    whole = commit(request, tokens)
+    assert (whole.text, whole.finish_reason) == ("a EN🙂語 EN", "stop")
+    for cut in range(1, len(whole.tokens)):
+        rest = commit(replace(request, resume=tokens[:cut]), tokens[cut:])
+
+        assert commit(request, tokens[:cut]).text + rest.text == whole.text
+        assert (rest.usage, rest.finish_reason) == (whole.usage, "stop")
