@@ -80,8 +80,12 @@ class _Deal:
         self._targets_of: defaultdict[str, list[Profile]] = defaultdict(list)
         self._snapshot = snapshot
         self._held: defaultdict[str, set[str]] = defaultdict(set)
+        self._holders: defaultdict[str, list[Profile]] = defaultdict(list)
         for pair in current:
             self._held[pair.target].add(pair.drafter)
+            holder = snapshot.profiles.get(pair.target)
+            if holder and not cannot_borrow(holder, snapshot.overrides):
+                self._holders[pair.drafter].append(holder)
         self._was_lent = {pair.drafter for pair in current}
         self._withheld = {
             id_: cannot_lend(
@@ -99,12 +103,13 @@ class _Deal:
     def wants_another(self, target: Profile) -> bool:
         """Each drafter needs a request of its own to work on."""
         count = len(self.drafters_of[target.id])
-        threshold = _STILL_BUSY_REQUESTS if self._is_keeping(target) else _BUSY_REQUESTS
-        return self._demand(target) > count + threshold
+        if self._is_keeping(target):
+            return self._demand(target) > count + _STILL_BUSY_REQUESTS
+        return self._demand(target) > count * _INCUMBENCY + _BUSY_REQUESTS
 
     def claim(self, target: Profile) -> float:
-        share = self._demand(target) / (len(self.drafters_of[target.id]) + 1)
-        return share * (_INCUMBENCY if self._is_keeping(target) else 1)
+        is_incumbent = self._is_keeping(target) and not self._is_guest(target)
+        return self._need(target) * (_INCUMBENCY if is_incumbent else 1)
 
     def give(self, target: Profile, reason: str, *, shared: bool = False) -> bool:
         if self._targets_of[target.id]:
@@ -141,6 +146,27 @@ class _Deal:
         load = self._snapshot.loads[target.id]
         return load.requests * (1 + (load.gpu_utilization or 0))
 
+    def _need(self, target: Profile) -> float:
+        return self._demand(target) / (len(self.drafters_of[target.id]) + 1)
+
+    def _is_guest(self, target: Profile) -> bool:
+        """Whether all it has is a share in a drafter that was dealt to a target with several."""
+        held = self._held[target.id]
+        return len(held) == 1 and any(
+            len(self._held[holder.id]) > 1 for id_ in held for holder in self._holders[id_]
+        )
+
+    def _is_defended(self, target: Profile, drafter: Profile) -> bool:
+        """Trading up needs a wide margin, or two targets would swap on every ripple of load."""
+        margin = _INCUMBENCY if self._is_keeping(target) else 1
+        return any(
+            self._is_keeping(holder)
+            and self.wants_another(holder)
+            and self.claim(holder) * margin > self._need(target)
+            and not self._obstacle(holder, drafter)
+            for holder in self._holders[drafter.id]
+        )
+
     def _is_keeping(self, target: Profile) -> bool:
         """Whether one more drafter would be no more than it has now."""
         return len(self.drafters_of[target.id]) < len(self._held[target.id])
@@ -161,7 +187,7 @@ class _Deal:
             is_slower = drafter.weight_bytes > _SLOWER_TOLERATED * first.weight_bytes
             if is_slower or Pair(target.id, drafter.id) in self._snapshot.failing:
                 return False
-        return sharers == 0
+        return sharers == 0 and (is_held or not self._is_defended(target, drafter))
 
     def _expect(self, target: Profile, drafter: Profile) -> Experience:
         length = sum(_PRIOR_ACCEPTANCE**i for i in range(target.borrowing.gamma))

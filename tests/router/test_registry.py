@@ -1,0 +1,193 @@
+import json
+from dataclasses import dataclass, field
+
+import pytest
+
+from spectre_ray.channel.lease import Address
+from spectre_ray.controller.breaker import BreakerState
+from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.router.meter import Meter
+from spectre_ray.router.overrides import Overrides
+from spectre_ray.router.registry import SETTLE_S, Registry
+from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Load, Orders, Profile, Report
+from spectre_ray.router.view import fleet_status
+from spectre_ray.speculation.commands import Assign
+from spectre_ray.speculation.status import Borrowed, Status, Totals
+from tests.router.profiles import profile
+
+
+@dataclass
+class Replica:
+    """Follows its orders at once, and reports what it holds."""
+
+    profile: Profile
+    requests: float = 0
+    obeys: bool = True
+    found: dict = field(default_factory=dict)  # fields of `Borrowed`, by drafter
+    meter: Meter = field(default_factory=lambda: Meter(0))
+    orders: Orders = field(default_factory=lambda: Orders(Assign(Policy.HYBRID), Overrides()))
+
+    def report(self, now):
+        id_, assign = self.profile.id, self.orders.assign
+        lent = list(assign.lend) if self.obeys else []
+        tcp = f"tcp://{id_}" if any(lease.transport == "tcp" for lease in lent) else None
+        status = Status(
+            address=Address(f"ipc://{id_}", tcp, f"key-of-{id_}"),
+            running=2,
+            waiting=1,
+            kv_blocks_used=7,
+            draft_sessions=3,
+            lent_s=0,
+            policy=assign.policy,
+            mode=Mode.PARALLEL,
+            pass_s=0.1,
+            rollback_ratio=0.5,
+            r_star=0.4,
+            totals=Totals(),
+            borrowed=[self._borrowed(lease) for lease in assign.borrow],
+            lent=lent,
+        )
+        load = Load(self.meter.hold(self.requests, now))
+        return Report(self.profile, load, status, self.orders.overrides)
+
+    def _borrowed(self, lease):
+        usual = {
+            "sessions": 1,
+            "breaker": BreakerState.CLOSED,
+            "missed_deadlines": 0,
+            "drafted_rows": 0,
+            "accepted_length": 3.0,
+            "draft_step_s": 0.008,
+        }
+        return Borrowed(lease, **usual | self.found.get(lease.drafter, {}))
+
+
+class Fleet:
+    def __init__(self, *replicas):
+        profiles = [profile(r) if isinstance(r, str) else r for r in replicas]
+        self.replicas = {p.id: Replica(p) for p in profiles}
+        self.registry, self.now = Registry(), 0.0
+
+    def __getitem__(self, id_):
+        return self.replicas[id_]
+
+    def run(self, seconds=SETTLE_S + 4 * REPORT_PERIOD_S):
+        for _ in range(round(seconds / REPORT_PERIOD_S)):
+            for replica in self.replicas.values():
+                self.now += REPORT_PERIOD_S / len(self.replicas)
+                orders = self.registry.report(replica.report(self.now), self.now)
+                replica.orders = orders or replica.orders
+        return self
+
+    def drafters(self, target):
+        return {lease.drafter for lease in self[target].orders.assign.borrow}
+
+    def orders(self):
+        return [replica.orders for replica in self.replicas.values()]
+
+    def stays_undisturbed(self, seconds):
+        before, ticks = self.orders(), round(seconds / REPORT_PERIOD_S)
+        return all(self.run(REPORT_PERIOD_S).orders() == before for _ in range(ticks))
+
+
+def test_a_target_is_offered_a_lease_only_once_the_drafter_holds_it():
+    fleet = Fleet("1.7b", "135m")
+    fleet["135m"].obeys = False
+    (lent,) = fleet.run()["135m"].orders.assign.lend
+    assert not fleet.drafters("1.7b")
+    assert fleet_status(fleet.registry)["pairings"] == []
+
+    fleet["135m"].obeys = True
+    (borrowed,) = fleet.run()["1.7b"].orders.assign.borrow
+    assert borrowed.id == lent.id
+    assert (borrowed.target_key, borrowed.drafter_key) == ("key-of-1.7b", "key-of-135m")
+
+
+@pytest.mark.parametrize(("node", "transport"), [("here", "ipc"), ("there", "tcp")])
+def test_the_transport_follows_the_node(node, transport):
+    (lease,) = Fleet("1.7b", profile("135m", node=node)).run()["1.7b"].orders.assign.borrow
+    assert (lease.transport, lease.endpoint) == (transport, f"{transport}://135m")
+
+
+def test_a_silent_drafter_expires_and_is_replaced():
+    fleet = Fleet("1.7b", "360m", "135m").run()
+    del fleet.replicas["135m"]
+    assert fleet.run(REPORT_TTL_S - 1).drafters("1.7b") == {"135m"}
+    assert fleet.run(3).drafters("1.7b") == {"360m"}
+    assert "135m" not in fleet.registry.reports
+
+
+def test_a_target_that_leaves_frees_its_drafter_at_once():
+    fleet = Fleet("1.7b", "135m").run()
+    assert fleet["135m"].orders.assign.lend
+    del fleet.replicas["1.7b"]
+    fleet.registry.leave("1.7b", fleet.now)
+    assert not fleet.run(REPORT_PERIOD_S)["135m"].orders.assign.lend
+
+
+def test_a_new_router_rebuilds_leases_and_overrides_without_disturbing_anyone():
+    fleet = Fleet("1.7b-a", "1.7b-b", "135m-a", profile("135m-b", node="there"), "135m-c")
+    overrides = Overrides().changed("cordon", "135m-c", None)
+    fleet.registry.overrides = overrides.changed("policy", "1.7b", Policy.ORDINARY)
+    old = fleet.run().registry
+    assert len(old.leases) == 2
+    assert fleet["1.7b-a"].orders.assign.policy is Policy.ORDINARY
+
+    fleet.registry = Registry()
+    assert fleet.stays_undisturbed(10)
+    assert (fleet.registry.leases, fleet.registry.overrides) == (old.leases, old.overrides)
+
+
+def test_a_replica_with_stale_overrides_is_brought_up_to_date():
+    fleet = Fleet("1.7b", "135m")
+    fleet["1.7b"].orders = Orders(Assign(Policy.OFF), Overrides(revision=2, paused=True))
+    fleet["135m"].orders = Orders(Assign(Policy.HYBRID), Overrides(revision=1))
+    assert fleet.run()["135m"].orders.overrides == Overrides(revision=2, paused=True)
+
+
+def test_drafters_follow_the_load_within_five_seconds_and_steady_load_changes_no_lease():
+    fleet = Fleet("1.7b-a", "1.7b-b", "135m-a", "135m-b").run()
+    for busy, idle in [("1.7b-a", "1.7b-b"), ("1.7b-b", "1.7b-a")] * 2:
+        fleet[busy].requests, fleet[idle].requests = 4, 0
+        assert fleet.run(5).drafters(busy) == {"135m-a", "135m-b"}
+        fleet.run(5)
+        assert not fleet.drafters(idle)
+        assert fleet.stays_undisturbed(30)
+
+
+@pytest.mark.parametrize(("rows", "drafter"), [(10, "135m"), (1000, "360m")])
+def test_poor_acceptance_counts_only_over_enough_rows(rows, drafter):
+    fleet = Fleet("1.7b", "360m", "135m").run()
+    fleet["1.7b"].found["135m"] = {"accepted_length": 1.1, "drafted_rows": rows}
+    assert fleet.run().drafters("1.7b") == {drafter}
+
+
+def test_a_drafter_that_trips_the_breaker_is_replaced_and_later_tried_again():
+    fleet = Fleet("1.7b", "360m", "135m").run()
+    fleet["1.7b"].found["135m"] = {"breaker": BreakerState.OPEN}
+    assert fleet.run().drafters("1.7b") == {"360m"}
+    fleet["1.7b"].found.clear()
+    assert fleet.run(30).drafters("1.7b") == {"360m"}
+    assert fleet.run(40).drafters("1.7b") == {"135m"}
+
+
+def test_the_status_has_the_public_fields_and_the_reasons():
+    fleet = Fleet("1.7b", "135m", profile("360m", vocabulary="other")).run()
+    status = json.loads(json.dumps(fleet_status(fleet.registry)))
+    target, _, stranger = status["replicas"]
+    (pairing,) = status["pairings"]
+    identity = {"id": "1.7b", "model": "1.7b", "pid": 1, "node": "here"}
+    load = {"running": 2, "waiting": 1, "kv_blocks_used": 7, "draft_sessions": 3}
+    ends = {"target": "1.7b", "drafter": "135m", "transport": "ipc", "mode": "parallel"}
+    figures = {"gamma": 5, "rollback_ratio": 0.5, "r_star": 0.4, "accepted_length": 3.0}
+    assert target.items() >= (identity | load).items()
+    assert pairing.items() >= (ends | figures).items()
+    assert "ahead of load" in pairing["reason"]
+    assert "another vocabulary" in stranger["unpaired_reason"]
+
+
+def test_the_status_gives_away_no_lease_id_key_or_endpoint():
+    registry = Fleet("1.7b", "135m").run().registry
+    (lease,) = registry.leases.values()
+    text = json.dumps(fleet_status(registry))
+    assert not [secret for secret in (lease.id, "key-of", "ipc://") if secret in text]
