@@ -46,6 +46,11 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _digits(value: Any) -> Any:
+    """Pydantic reads quoted numbers everywhere but in a `Literal`."""
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 def _model_name(name: str) -> str:
     if not name.isprintable() or name != name.strip() or name == "live":
         raise ValueError("use printable text with no outer spaces, other than 'live'")
@@ -122,7 +127,7 @@ class ModelConfig(_Section):
 
 
 class FleetConfig(_Section):
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], BeforeValidator(_digits)] = 1
     models: list[ModelConfig] = Field(min_length=1, max_length=1000)
     join: str | None = None
     channel_ports: tuple[Port, Port] = (27600, 27699)

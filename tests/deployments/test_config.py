@@ -1,0 +1,81 @@
+import re
+
+import pytest
+import yaml
+
+from spectre_ray.controller.controller import Policy
+from spectre_ray.deployments.config import ConfigError, FleetConfig
+from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
+
+
+def parse(model="", fleet=""):
+    text = f"models: [{{name: a, source: ./a}}, {{name: b, source: ./b, {model}}}]\n{fleet}"
+    return FleetConfig.parse(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize("keys", ["", "speculation: , drafting: , replicas: "])
+def test_a_name_and_a_source_are_enough(keys):
+    model = parse(keys).models[1]
+    assert (model.speculation.borrowing(), model.drafting.lending()) == (Borrowing(), Lending())
+    assert model.replicas == 1
+
+
+def test_a_bare_off_or_on_is_a_word():
+    speculation = parse("speculation: {policy: off, compression: on}").models[1].speculation
+    assert (speculation.policy, speculation.compression) == (Policy.OFF, Compression.ON)
+
+
+def test_settings_reach_the_engine():
+    model = parse(
+        "speculation: {policy: Parallel, gamma: 3, verification: rejection, drafters: [a]}, "
+        "drafting: {fairness_steps: 4, max_step_s: 0.2, session_idle_s: 9}"
+    ).models[1]
+    assert model.speculation.borrowing() == Borrowing(Policy.PARALLEL, 3, Verification.REJECTION)
+    assert model.drafting.lending() == Lending(fairness_steps=4, max_step_s=0.2, session_idle_s=9)
+
+
+def test_quoted_numbers_are_numbers():
+    assert parse("replicas: '2'", "version: '1'") == parse("replicas: 2", "version: 1")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("replica: 2", "models[1]: unknown key 'replica'; did you mean 'replicas'?"),
+        ("speculation: {gama: 2}", "models[1].speculation: unknown key 'gama'; did you mean 'gam"),
+        ("drafting: {zzz: 1}", "models[1].drafting: unknown key 'zzz'; use fairness_steps, "),
+        ("speculation: {gamma: 0}", "models[1].speculation.gamma is 0; it must be greater than"),
+        ("speculation: {gamma: 17}", "gamma is 17; it must be less than or equal to 16"),
+        ("speculation: {gamma: 2.5}", "models[1].speculation.gamma is 2.5; it must be a valid int"),
+        ("speculation: {policy: fast}", "policy is 'fast'; it must be 'off', 'ordinary'"),
+        ("replicas: yes", "models[1].replicas is True; use a number"),
+        ("kv_cache_gib: .nan", "models[1].kv_cache_gib is nan; it must be a finite number"),
+        ("max_batch_tokens: 8", "max_batch_tokens (8) must be above max_running_requests"),
+        ("source: ", "models[1].source is missing"),
+        ("name: a", "2 models have the name 'a'"),
+        ("name: live", "models[1].name is 'live'; use printable text"),
+    ],
+)
+def test_a_bad_model_is_refused_with_the_key_and_the_cause(keys, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        parse(keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("models: ", "models is missing"),
+        ("models: []", "models: List should have at least 1 item"),
+        ("version: 2", "version is 2; it must be 1"),
+        ("channel_ports: [3000, 2000]", "channel_ports is [first, last]"),
+        ("channel_ports: [80, 2000]", "channel_ports[0] is 80; it must be greater"),
+    ],
+)
+def test_a_bad_fleet_is_refused_with_the_key_and_the_cause(keys, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        parse(fleet=keys)
+
+
+def test_all_faults_are_listed_at_once():
+    with pytest.raises(ConfigError, match=r"replicas is 0.*\n.*threads is 0"):
+        parse("replicas: 0, threads: 0")

@@ -1,0 +1,103 @@
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from spectre_ray.controller.controller import Policy
+from spectre_ray.deployments import machine
+from spectre_ray.deployments.config import ConfigError
+from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.deployments.sizing import GIB
+
+EXAMPLE = """\
+http_options: {host: 127.0.0.1, port: 8000}
+applications:
+  - name: fleet
+    import_path: spectre_ray:build_fleet
+    args:
+      models:
+        - name: smollm2-1.7b                              # the OpenAI "model"
+          source: HuggingFaceTB/SmolLM2-1.7B-Instruct     # hub id or folder
+          speculation: {policy: hybrid, gamma: 5}
+        - name: smollm2-135m
+          source: HuggingFaceTB/SmolLM2-135M-Instruct
+          drafting: {fairness_steps: 10}
+"""
+JOINER = """\
+  - name: extra
+    import_path: spectre_ray:build_fleet
+    route_prefix: null
+    args: {join: fleet, models: [{name: c, source: HuggingFaceTB/SmolLM2-360M-Instruct}]}
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (path := tmp_path / "fleet.yaml").write_bytes(text.encode(encoding))
+        return ServeFile.read(path)
+
+    return read
+
+
+def local(text, source, port=0):
+    return re.sub(r"HuggingFaceTB/[\w.-]+", str(source), text.replace("8000", str(port)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_documented_example_is_read_however_it_was_saved(read, encoding):
+    large, small = read(EXAMPLE.replace("\n", "\r\n"), encoding).fleets["fleet"].models
+    assert (large.name, small.name) == ("smollm2-1.7b", "smollm2-135m")
+    assert (large.speculation.policy, large.speculation.gamma) == (Policy.HYBRID, 5)
+
+
+def test_the_shipped_config_serves_three_models():
+    file = ServeFile.read(Path(__file__).parents[2] / "serve_configs" / "fleet.yaml")
+    names = {model.name for model in file.fleets["fleet"].models}
+    assert names == {"smollm2-1.7b", "smollm2-360m", "smollm2-135m"}
+
+
+@pytest.mark.parametrize("options", ["", "http_options:", "http_options: {port: 9000}"])
+def test_the_host_is_loopback_unless_given(read, options):
+    text = options + "\n" + EXAMPLE.partition("\n")[2]
+    assert read(text).schema.http_options.host == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("applications", "aplications", "unknown key 'aplications'; did you mean 'applications'?"),
+        ("port:", "prot:", "http_options: unknown key 'prot'; did you mean 'port'?"),
+        ("args:", "arg:", "applications[0]: unknown key 'arg'; did you mean 'args'?"),
+        ("8000", "web", "http_options.port is 'web'"),
+        ("gamma: 5", "gamma: 1", "models[0].speculation.gamma is 1"),
+        ("gamma: 5", "gamma: 5, gamma: 4", "line 9 repeats the key 'gamma'"),
+        ("    args", "\targs", "line 5"),
+        ("spectre_ray:build_fleet", "other:app", "no application is a fleet"),
+        ("join: fleet", "join: flete", "join is 'flete'; use 'fleet'"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_place_and_the_cause(read, old, new, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        read((EXAMPLE + JOINER).replace(old, new))
+
+
+@pytest.mark.parametrize(("size", "message"), [(0, "must be a mapping"), (2 << 20, "is over")])
+def test_an_empty_or_huge_file_is_refused(read, size, message):
+    with pytest.raises(ConfigError, match=message):
+        read("#" * size)
+
+
+def test_a_busy_port_is_refused(read, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(ConfigError, match=f"http_options: cannot listen on 127.0.0.1:{port}"):
+            read(local(EXAMPLE, tiny, port)).check_machine()
+
+
+def test_all_applications_must_fit_in_memory_together(read, tiny, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory_bytes", lambda: int(1.25 * GIB))
+    assert len(read(local(EXAMPLE, tiny)).check_machine()) == 2
+    with pytest.raises(ConfigError, match=r"too little memory.*models\[0\] \(c\)"):
+        read(local(EXAMPLE + JOINER, tiny)).check_machine()

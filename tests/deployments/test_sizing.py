@@ -1,0 +1,81 @@
+import json
+import shutil
+
+import pytest
+
+from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
+from spectre_ray.deployments.sizing import GIB, Footprint, check_memory, default_kv_tokens, survey
+from spectre_ray.kernels.interface import BLOCK_TOKENS
+
+
+def smollm2(**largest):
+    return [
+        Footprint(ModelConfig(name="135m", source="./a"), 269_000_000, 46_080, 8192),
+        Footprint(ModelConfig(name="360m", source="./b"), 724_000_000, 81_920, 8192),
+        Footprint(ModelConfig(name="1.7b", source="./c", **largest), 3_423_000_000, 393_216, 8192),
+    ]
+
+
+def surveyed(source, **keys):
+    return survey(FleetConfig.parse({"models": [{"name": "a", "source": str(source)} | keys]}))[0]
+
+
+@pytest.mark.parametrize(("gib", "window"), [(8, 2048), (16, 8192), (24, 8192)])
+def test_the_defaults_fit_the_machine_and_leave_room(gib, window):
+    fleet = smollm2()
+    assert check_memory(fleet, gib * GIB, gib * GIB) < 0.85 * gib * GIB
+    for model in fleet:
+        limits = model.limits(default_kv_tokens(fleet, gib * GIB))
+        assert limits.kv_blocks * BLOCK_TOKENS >= limits.max_model_len == window
+
+
+@pytest.mark.parametrize("keys", [{"replicas": 2}, {"kv_cache_gib": 8}])
+def test_what_one_model_takes_comes_out_of_the_default_pools(keys):
+    needed = check_memory(smollm2(**keys), 24 * GIB, 24 * GIB)
+    assert needed == pytest.approx(check_memory(smollm2(), 24 * GIB, 24 * GIB), rel=0.01)
+
+
+def test_a_configured_length_gets_a_pool_that_holds_it():
+    limits = smollm2(max_model_len=5000)[2].limits(2048)
+    assert limits.kv_blocks * BLOCK_TOKENS >= limits.max_model_len == 5000
+
+
+def test_a_configured_pool_bounds_the_length():
+    assert smollm2(kv_cache_gib=0.375)[2].limits(100_000).max_model_len == 1024
+
+
+def test_too_little_memory_names_the_largest_model_and_the_way_out():
+    message = r"too little memory.* 4\.0 GiB is available\. models\[2\] \(1\.7b\).*kv_cache_gib"
+    with pytest.raises(ConfigError, match=message):
+        check_memory(smollm2(), 16 * GIB, 4 * GIB)
+
+
+def test_a_survey_needs_no_weights(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "a", ignore=shutil.ignore_patterns("*.safetensors"))
+    footprint, on_disk = surveyed(folder), (tiny / "model.safetensors").stat().st_size
+    assert footprint.weight_bytes == pytest.approx(on_disk, rel=0.05)
+    assert (footprint.token_bytes, footprint.max_positions) == (512, 512)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"max_model_len": 513}, r"models\[0\]\.max_model_len is 513; the model has 512"),
+        ({"kv_cache_gib": 1e-7}, r"models\[0\]\.kv_cache_gib is 1e-07; \d+ tokens take"),
+        ({"kv_cache_gib": 1e-4, "max_model_len": 512}, r"512 tokens take 0\.000244 GiB"),
+    ],
+)
+def test_limits_that_the_model_cannot_meet_are_refused(tiny, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        surveyed(tiny, **keys)
+
+
+def test_a_missing_model_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"models\[0\]\.source: there is no folder .*absent"):
+        surveyed(tmp_path / "absent")
+
+
+def test_an_unsupported_architecture_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    with pytest.raises(ConfigError, match=r"models\[0\]\.source: .*model_type 'gpt2'"):
+        surveyed(tmp_path)
