@@ -50,7 +50,7 @@ def _post(url: str, action: str, body: dict[str, Any]) -> None:
         _fail(f"no fleet answers at {url} ({error}); is `spectre serve` running?")
     try:
         answer = response.json()
-        if response.is_error:
+        if not response.is_success:
             _fail(answer["error"]["message"])
     except (ValueError, LookupError, TypeError):
         _fail(f"{url} is not a spectre-ray fleet: it answered {response.status_code}")
