@@ -55,8 +55,8 @@ class Architecture:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-            rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000))),
+            norm_eps=_number(config, "rms_norm_eps", 1e-6),
+            rope_theta=_number(config | rope, "rope_theta", 10_000),
             max_positions=_size(config, "max_position_embeddings", 2048),
             tied_embeddings=bool(config.get("tie_word_embeddings", False)),
         )
@@ -77,3 +77,10 @@ def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
     if type(value) is not int or value < 1:
         raise ModelError(f"config.json has {key} {value!r}; it must be a positive integer")
     return value
+
+
+def _number(config: dict[str, Any], key: str, default: float) -> float:
+    value = default if config.get(key) is None else config[key]
+    if type(value) not in (int, float) or not value > 0:
+        raise ModelError(f"config.json has {key} {value!r}; it must be a positive number")
+    return float(value)

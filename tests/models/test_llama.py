@@ -1,0 +1,73 @@
+"""Our decoder computes what transformers computes in fp32."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from spectre_ray.engine.request import Request
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.reference import ReferenceKernels
+from spectre_ray.models.checkpoint import Checkpoint
+from tests.engine.driving import answers
+from tests.kernels.passes import ODD_SIZES, load, logits_of, random_tokens
+from tests.support.checkpoints import write_checkpoint
+from tests.support.memory_fleet import make_engine
+
+VARIANTS = {
+    "untied": {},
+    "tied": {"tie_word_embeddings": True},
+    "sharded": {"shards": 3},
+    "odd sizes": ODD_SIZES | {"hidden_size": 78},
+    "rope_theta and eps": {"rope_theta": 500.0, "rms_norm_eps": 0.01},
+    "rope_parameters": {"rope_parameters": {"rope_type": "default", "rope_theta": 130_000.0}},
+}
+QUESTIONS = [
+    "Why does bread go stale?",
+    "Write a Python function that counts the vowels in a word, and explain each of its lines.",
+    "Translate into French: the harbour is quiet tonight. 🌙",
+]
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """Torch's threads wait for one another, which is very slow on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tmp_path, variant):
+    folder, sequences = write_checkpoint(tmp_path, **VARIANTS[variant]), random_tokens(70)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        expected = theirs(torch.tensor(sequences)).logits
+
+    for kernels in (CpuKernels(), ReferenceKernels()):
+        np.testing.assert_allclose(logits_of(load(folder, kernels), sequences), expected, atol=2e-4)
+
+
+@pytest.mark.weights
+def test_real_weights_give_the_greedy_tokens_of_transformers_alone_and_batched():
+    folder = Checkpoint.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True).folder
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    requests, expected = [], {}
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": question}]
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        prompt = inputs["input_ids"][0].tolist()
+        generated = theirs.generate(**inputs, do_sample=False, max_new_tokens=20)
+        expected[question] = generated[0, len(prompt) :].tolist()
+        requests.append(Request(question, prompt, max_tokens=20))
+
+    batched = answers(make_engine(folder), *requests)
+    engine = make_engine(folder)
+    for request in requests:
+        alone = answers(engine, request)[request.id]
+        assert alone.tokens == batched[request.id].tokens == expected[request.id]
+        assert alone.text == tokenizer.decode(alone.tokens, skip_special_tokens=True)
