@@ -92,9 +92,9 @@ class TargetPort(_Port):
                 socket.connect(lease.endpoint)
 
     def send(self, lease_id: str, message: Message) -> None:
-        with contextlib.suppress(zmq.Again):
-            frames = [lease_id.encode(), encode(message)]
-            self._sockets[lease_id].send_multipart(frames, zmq.NOBLOCK)
+        if socket := self._sockets.get(lease_id):
+            with contextlib.suppress(zmq.Again):
+                socket.send_multipart([lease_id.encode(), encode(message)], zmq.NOBLOCK)
 
     def receive(self, timeout_s: float = 0) -> list[tuple[str, Message]]:
         lease_of = {socket: self._leases[lease_id] for lease_id, socket in self._sockets.items()}

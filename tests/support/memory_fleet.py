@@ -7,13 +7,14 @@ and a target that waits for drafts lets its drafters run meanwhile.
 import random
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 
 from spectre_ray.channel.lease import Address, Lease
 from spectre_ray.channel.messages import FrameError, decode, encode
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.loading import load_engine
-from spectre_ray.engine.request import merged
+from spectre_ray.engine.request import Request, merged
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.commands import Assign, Submit
@@ -26,6 +27,12 @@ _TICK_S = 1e-4
 def make_engine(folder, threads=1, **limits):
     limits = {"max_model_len": 256, "kv_blocks": 128} | limits
     return load_engine(Checkpoint(folder), CpuKernels(threads), Limits(**limits))
+
+
+def make_request(number=0, max_tokens=60, prompt_tokens=10, **fields):
+    """Request "r<number>". Its prompt is its own from the first token, and it runs to its limit."""
+    prompt = [3 + (17 * number + i * (i + 1) // 2) % 251 for i in range(prompt_tokens)]
+    return Request(f"r{number}", prompt, max_tokens, **{"ignore_eos": True} | fields)
 
 
 @dataclass
@@ -113,6 +120,17 @@ class MemoryFleet:
 
     def answer(self, request_id):
         return merged(self.outputs[request_id])
+
+    def messages(self, kind):
+        return [message for _, message in self.sent if isinstance(message, kind)]
+
+    def run_to(self, request_id, tokens):
+        """Runs until the request has at least this many tokens."""
+        outputs = self.outputs[request_id]
+        self.run(lambda: outputs and outputs[-1].usage.completion_tokens >= tokens)
+
+    def longest_gap_s(self, request_id):
+        return max(later - at for at, later in pairwise(self.output_times[request_id]))
 
     def _grant(self, target, drafter):
         self._granted += 1

@@ -1,0 +1,211 @@
+"""Real ZMQ ports, on IPC and on loopback TCP."""
+
+import socket
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import zmq
+from msgspec.structs import replace
+
+from spectre_ray.channel import transport
+from spectre_ray.channel.lease import Lease
+from spectre_ray.channel.messages import (
+    MAX_FRAME_BYTES,
+    PROTOCOL_VERSION,
+    Close,
+    Lost,
+    Open,
+    encode,
+)
+from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, Keys, TargetPort
+from spectre_ray.engine.request import Sampling
+
+both = pytest.mark.parametrize("kind", ["ipc", "tcp"])
+
+
+class Site:
+    """One drafter's port, and the targets that come to it."""
+
+    def __init__(self, stack, ports):
+        folder = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for a socket
+        self.context, self.leases = zmq.Context(), []
+        stack.callback(self.context.destroy, linger=0)
+        self.drafter = DrafterPort(self.context, Keys.generate(), Path(folder), "127.0.0.1", ports)
+
+    def grant(self, lease_id, kind):
+        keys, drafter_key = Keys.generate(), self.drafter.address.public_key
+        lease = Lease(lease_id, "big", "small", kind, keys.public.decode(), drafter_key, 256)
+        self.leases.append(lease)
+        self.drafter.set_leases(self.leases)
+        return replace(lease, endpoint=getattr(self.drafter.address, kind)), keys
+
+    def connect(self, lease, keys):
+        target = TargetPort(self.context, keys)
+        target.set_leases([lease])
+        return target
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def site(stack):
+    return Site(stack, (28100, 28199))
+
+
+def poll(attempt):
+    deadline = time.monotonic() + 30
+    while not (result := attempt()):
+        assert time.monotonic() < deadline
+    return result
+
+
+def arrivals(port):
+    return poll(lambda: port.receive(0.05))
+
+
+def wait_for_event(site, monitor):
+    """Serves the drafter until the event. Nothing may get through meanwhile."""
+
+    def happened():
+        assert site.drafter.receive(0.01) == []
+        return monitor.poll(0)
+
+    poll(happened)
+
+
+@both
+def test_each_target_gets_the_replies_under_its_own_lease(site, kind):
+    targets = {name: site.connect(*site.grant(name, kind)) for name in "ab"}
+    for session, (name, target) in enumerate(targets.items()):
+        target.send(name, Close(session))
+        assert arrivals(site.drafter) == [(name, Close(session))]
+    for session, (name, target) in enumerate(targets.items()):
+        site.drafter.send(name, Lost(session))
+        assert arrivals(target) == [(name, Lost(session))]
+
+
+def test_tcp_is_bound_only_for_a_lease_that_needs_it(site):
+    site.grant("near", "ipc")
+    assert site.drafter.address.tcp is None
+    site.grant("far", "tcp")
+    assert site.drafter.address.tcp.startswith("tcp://127.0.0.1:281")
+
+
+@pytest.mark.parametrize("encrypted", [True, False], ids=["another key", "no key"])
+def test_a_peer_without_the_leases_key_fails_the_handshake(site, encrypted):
+    lease, _ = site.grant("a", "tcp")
+    peer = site.context.socket(zmq.DEALER)
+    peer.linger = 0
+    if encrypted:
+        peer.curve_publickey, peer.curve_secretkey = Keys.generate()
+        peer.curve_serverkey = lease.drafter_key.encode()
+    monitor = peer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+    peer.connect(lease.endpoint)
+    peer.send_multipart([b"a", encode(Close(1))], zmq.NOBLOCK)
+    wait_for_event(site, monitor)
+    peer.disable_monitor()
+    assert not peer.poll(0)
+
+
+def test_a_peer_cannot_use_another_leases_id(site):
+    owner = site.connect(*site.grant("a", "tcp"))
+    owner.send("a", Close(0))
+    arrivals(site.drafter)
+    other = site.connect(*site.grant("b", "tcp"))
+    other._sockets["b"].send_multipart([b"a", encode(Close(1))])
+    other.send("b", Close(2))  # behind it on the same connection
+    assert arrivals(site.drafter) == [("b", Close(2))]
+
+    site.drafter.send("a", Lost(1))
+    site.drafter.send("b", Lost(2))
+    assert arrivals(owner) == [("a", Lost(1))]
+    assert arrivals(other) == [("b", Lost(2))]
+
+
+@both
+def test_an_ended_lease_carries_nothing_either_way(site, kind):
+    lease, keys = site.grant("old", kind)
+    target = site.connect(lease, keys)
+    target.send("old", Close(0))
+    arrivals(site.drafter)
+
+    site.drafter.set_leases([replace(lease, id="new")])
+    target.send("old", Close(1))
+    site.drafter.send("old", Lost(1))
+    # The new lease's frames follow on the same connection, so nothing is still on its way.
+    target._sockets["old"].send_multipart([b"new", encode(Close(2))])
+    assert arrivals(site.drafter) == [("new", Close(2))]
+    site.drafter.send("new", Lost(2))
+    assert [message for _, message in arrivals(target)] == [Lost(2)]
+
+
+@both
+def test_an_oversize_frame_is_dropped_and_the_channel_recovers(site, kind):
+    target = site.connect(*site.grant("a", kind))
+    monitor = target._sockets["a"].get_monitor_socket(zmq.EVENT_DISCONNECTED)
+    target.send("a", Open(1, [5], 1, Sampling(), False, bytes(MAX_FRAME_BYTES)))
+    wait_for_event(site, monitor)
+    target._sockets["a"].disable_monitor()
+
+    received = poll(lambda: target.send("a", Close(2)) or site.drafter.receive(0.05))
+    assert set(received) == {("a", Close(2))}
+
+
+@both
+def test_full_queues_drop_messages_rather_than_block(site, kind):
+    target = site.connect(*site.grant("a", kind))
+    target.send("a", Close(0))
+    arrivals(site.drafter)
+    bulky, count = Open(1, [5], 1, Sampling(), False, bytes(8192)), 6 * MAX_QUEUED_FRAMES
+
+    def delivered(sender, receiver):
+        for _ in range(count):
+            sender.send("a", bulky)
+        received = []
+        while Close(1) not in received:
+            sender.send("a", Close(1))
+            received += [message for _, message in receiver.receive(0.05)]
+        return received.count(bulky)
+
+    assert 0 < delivered(target, site.drafter) < count
+    assert 0 < delivered(site.drafter, target) < count
+
+
+def test_a_lease_with_no_endpoint_yet_drops_messages_until_it_has_one(site):
+    lease, keys = site.grant("a", "ipc")
+    target = site.connect(replace(lease, endpoint=None), keys)
+    target.send("a", Close(1))
+    target.set_leases([lease])
+    target.send("a", Close(2))
+    assert arrivals(site.drafter) == [("a", Close(2))]
+
+
+def test_a_taken_port_is_skipped_and_a_full_range_is_reported(stack, caplog):
+    taken = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    lease, _ = Site(stack, (taken, taken + 50)).grant("a", "tcp")
+    assert taken < int(lease.endpoint.rpartition(":")[2]) <= taken + 50
+
+    lease, _ = Site(stack, (taken, taken)).grant("a", "tcp")
+    assert lease.endpoint is None
+    assert f"No port from {taken} to {taken} is free" in caplog.text
+
+
+def test_another_version_is_refused_with_one_clear_warning(site, monkeypatch, caplog):
+    target = site.connect(*site.grant("a", "ipc"))
+    with monkeypatch.context() as patch:
+        patch.setattr(transport, "encode", lambda message: b"\x63" + encode(message)[1:])
+        target.send("a", Close(1))
+        target.send("a", Close(2))
+    target.send("a", Close(3))
+
+    assert arrivals(site.drafter) == [("a", Close(3))]
+    [warning] = caplog.messages
+    assert "between big and small" in warning
+    assert f"version 99 and this replica {PROTOCOL_VERSION}" in warning

@@ -1,0 +1,135 @@
+"""Real engine processes, as their replica sees them."""
+
+import asyncio
+import os
+import signal
+import stat
+import subprocess
+import sys
+from contextlib import aclosing, asynccontextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.engine.engine import Limits
+from spectre_ray.engine.request import merged
+from spectre_ray.speculation.client import EngineClient, EngineDiedError
+from spectre_ray.speculation.commands import EngineSpec
+from tests.support.checkpoints import write_checkpoint
+from tests.support.memory_fleet import make_request
+
+WINDOW = 65536
+ENDLESS = make_request(1, max_tokens=WINDOW - 10)
+PARENT = """
+import asyncio, sys
+from spectre_ray.engine.engine import Limits
+from spectre_ray.speculation.client import EngineClient
+from spectre_ray.speculation.commands import EngineSpec
+
+async def main():
+    client = EngineClient(EngineSpec(sys.argv[1], Limits(64, 4), threads=1))
+    await client.start()
+    print(client.pid, client.status.address.ipc, flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """The weights of `tiny`, with room for a request that outlasts any test."""
+    return write_checkpoint(tmp_path_factory.mktemp("roomy"), max_position_embeddings=WINDOW)
+
+
+@asynccontextmanager
+async def started(checkpoint):
+    client = EngineClient(
+        EngineSpec(str(checkpoint), Limits(WINDOW, blocks_for(WINDOW)), threads=1)
+    )
+    try:
+        await client.start()
+        yield client
+    finally:
+        client.close()
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():  # noqa: ASYNC110 (another process gives no event to wait on)
+            await asyncio.sleep(0.02)
+
+
+def has_exited(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_an_engine_streams_frees_what_is_cancelled_and_loads_no_web_stack(
+    roomy, expected, monkeypatch, capfd
+):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")  # lists every import on standard error
+    request = make_request()
+
+    async def scenario():
+        async with started(roomy) as client:
+            async with aclosing(client.generate(ENDLESS)) as endless:
+                await anext(endless)
+                outputs = [output async for output in client.generate(request)]
+                await until(lambda: client.status.kv_blocks_used > 0)
+            await until(lambda: client.status.kv_blocks_used == client.status.running == 0)
+            return outputs
+
+    outputs = asyncio.run(scenario())
+    assert len(outputs) == request.max_tokens
+    assert merged(outputs).text == expected(request).text
+    lines = capfd.readouterr().err.splitlines()
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
+    assert "numba" in imported
+    assert not imported & {"ray", "fastapi", "starlette", "pydantic"}
+
+
+def test_a_bad_checkpoint_fails_the_start_with_its_cause(tmp_path):
+    async def scenario():
+        async with started(write_checkpoint(tmp_path, model_type="mamba")):
+            pass
+
+    with pytest.raises(EngineDiedError, match="mamba"):
+        asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("blow", "cause"), [(signal.SIGKILL, "status -9"), (signal.SIGSTOP, "has not answered")]
+)
+def test_a_killed_or_frozen_engine_fails_its_streams_and_is_cleared_away(roomy, blow, cause):
+    async def scenario():
+        async with started(roomy) as client:
+            process, stream = psutil.Process(client.pid), client.generate(ENDLESS)
+            await anext(stream)
+            os.kill(client.pid, blow)
+            with pytest.raises(EngineDiedError, match=cause):
+                _ = [output async for output in stream]
+            with pytest.raises(EngineDiedError, match=cause):
+                await anext(client.generate(make_request()))
+            await until(lambda: has_exited(process))
+            return Path(client.status.address.ipc.removeprefix("ipc://")).parent
+
+    assert not asyncio.run(scenario()).exists()
+
+
+def test_the_process_and_its_private_folder_go_when_the_parent_dies(tiny):
+    command = [sys.executable, "-c", PARENT, tiny]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as parent:
+        try:
+            pid, endpoint = parent.stdout.readline().split()
+            engine, folder = psutil.Process(int(pid)), Path(endpoint.removeprefix("ipc://")).parent
+            assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        finally:
+            parent.kill()
+    asyncio.run(until(lambda: has_exited(engine)))
+    assert not folder.exists()

@@ -1,0 +1,167 @@
+"""A lent replica drafts first, yet stays a good service to its own users."""
+
+import pytest
+from msgspec.structs import replace
+
+from spectre_ray.channel.messages import Ask, Lost, Open
+from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.engine.request import Sampling
+from spectre_ray.speculation.compression import compress
+from spectre_ray.speculation.settings import Compression, Lending
+from tests.support.memory_fleet import make_engine, make_request, paired
+
+
+def lent(tiny, lending=None, **limits):
+    return paired(make_engine(tiny), make_engine(tiny, **limits), lending=lending)
+
+
+def open_session(fleet, tokens, count=0, session=1, salt=b""):
+    """Speaks for the target: opens a session and asks for `count` drafts."""
+    port, [lease_id] = fleet.nodes["target"].target_port, fleet.leases
+    port.send(lease_id, Open(session, tokens, len(tokens), Sampling(), False, salt))
+    port.send(lease_id, Ask(session, 1, len(tokens), [], [], count))
+
+
+def kinds(plan):
+    return {"lent" if "/" in row.sequence else "own" for row in plan}
+
+
+@pytest.mark.parametrize("k", [3, 10])
+def test_draft_work_goes_first_but_own_prefill_gets_a_step_after_every_k(tiny, k):
+    fleet, _, drafter = lent(tiny, Lending(fairness_steps=k), max_batch_tokens=8)
+    drafter.submit(make_request(prompt_tokens=100))
+    open_session(fleet, [9], count=64)
+    fleet.run(lambda: len(drafter.plans) == 3 * (k + 1))
+    assert [kinds(plan) for plan in drafter.plans] == ([{"lent"}] * k + [{"own"}]) * 3
+
+
+def test_own_decodes_ride_in_draft_steps(tiny):
+    fleet, _, drafter = lent(tiny)
+    drafter.submit(make_request())
+    fleet.run_to("r0", 1)
+    open_session(fleet, [9], count=20)
+    fleet.run()
+    assert [kinds(plan) for plan in drafter.plans].count({"own", "lent"}) == 20
+    assert len(drafter.plans) == 60
+
+
+def test_lending_changes_no_own_answer(tiny, expected):
+    fleet, target, drafter = lent(tiny)
+    requests = [make_request(n, 80, 30, sampling=Sampling(n % 2, seed=n)) for n in range(6)]
+    target.submit(*requests[:3])
+    drafter.submit(*requests[3:])
+    fleet.run()
+
+    assert [fleet.answer(r.id).tokens for r in requests] == [expected(r).tokens for r in requests]
+    assert any(kinds(plan) == {"own", "lent"} for plan in drafter.plans)
+    assert target.status.totals.accepted > 0
+
+
+@pytest.mark.parametrize("max_step_s", [0.03, 0.06])
+def test_max_step_s_bounds_own_users_gaps_while_a_long_session_prefills(tiny, max_step_s):
+    fleet, _, drafter = lent(tiny, Lending(max_step_s=max_step_s))
+    drafter.step_s, drafter.token_s = 0.005, 0.002
+    drafter.submit(make_request())
+    fleet.run_to("r0", 1)
+    open_session(fleet, make_request(1, prompt_tokens=240).prompt)
+    fleet.run()
+    assert 0.7 * max_step_s < fleet.longest_gap_s("r0") <= max_step_s
+
+
+def test_an_idle_session_expires_and_its_target_is_told(tiny):
+    fleet, _, drafter = lent(tiny, Lending(session_idle_s=2))
+    open_session(fleet, [9] * 40)
+    fleet.idle(1.5)
+    assert (drafter.status.draft_sessions, drafter.status.kv_blocks_used) == (1, blocks_for(40))
+    fleet.idle(1)
+    assert (drafter.status.draft_sessions, drafter.status.kv_blocks_used) == (0, 0)
+    assert fleet.messages(Lost) == [Lost(1)]
+
+
+def test_a_session_is_evicted_before_an_own_user_waits_and_is_reopened_later(tiny, expected):
+    fleet, target, drafter = lent(tiny, kv_blocks=blocks_for(256))
+    request = make_request(prompt_tokens=100, max_tokens=120)
+    target.submit(request)
+    fleet.run_to("r0", 10)
+    drafter.submit(make_request(1, prompt_tokens=200, max_tokens=5))
+    drafter.worker.turn()
+    assert (drafter.status.running, drafter.status.waiting) == (1, 0)
+    assert drafter.status.draft_sessions == 0
+
+    fleet.run(lambda: len(fleet.messages(Open)) == 2)
+    accepted = target.status.totals.accepted
+    fleet.run()
+    assert target.status.totals.accepted > accepted
+    assert fleet.answer("r0").tokens == expected(request).tokens
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "salt", "reused"),
+    [
+        ("target", "target", b"key", 64),
+        ("target", "target", b"other", 0),
+        ("target", "drafter", b"key", 0),
+        ("drafter", "target", b"key", 0),
+    ],
+)
+def test_a_draft_prompt_is_reused_only_by_borrowers_with_the_same_salt(
+    tiny, first, second, salt, reused
+):
+    fleet, _, drafter = lent(tiny)
+    request = make_request(prompt_tokens=70, max_tokens=10, cache_salt=b"key")
+    fleet.nodes[first].submit(request)
+    fleet.idle(2)
+    drafter.plans.clear()
+    fleet.nodes[second].submit(replace(request, id="again", cache_salt=salt))
+    fleet.run()
+    assert drafter.plans[0][0].start == reused
+
+
+@pytest.mark.parametrize(
+    ("length", "window", "kept"),
+    [(300, 8192, 300), (2000, 8192, 512), (8000, 8192, 800), (8000, 400, 300)],
+)
+def test_compression_keeps_both_ends_between_a_floor_and_the_window(length, window, kept):
+    tokens = list(range(length))
+    assert compress(tokens, window) == tokens[: kept // 2] + tokens[-kept // 2 :]
+
+
+@pytest.mark.parametrize(
+    ("mode", "draft_step_s", "window", "opened"),
+    [
+        (Compression.AUTO, 0.01, 256, [200]),
+        (Compression.AUTO, 0.03, 256, [192]),
+        (Compression.AUTO, 0.01, 128, [96]),
+        (Compression.ON, 0.01, 256, [192]),
+        (Compression.OFF, 0.03, 256, [200]),
+        (Compression.OFF, 0.01, 128, []),
+    ],
+)
+def test_auto_compresses_only_for_a_slow_drafter_or_a_short_window(
+    tiny, expected, mode, draft_step_s, window, opened
+):
+    engines = make_engine(tiny), make_engine(tiny, max_model_len=window)
+    fleet, target, _ = paired(*engines, draft_step_s=draft_step_s, compression=mode)
+    target.submit(make_request(1, 20))  # to measure T_T and T_D
+    fleet.run()
+    request = make_request(prompt_tokens=200, max_tokens=20)
+    target.submit(request)
+    fleet.run()
+
+    assert [len(message.tokens) for message in fleet.messages(Open)[1:]] == opened
+    assert (fleet.answer("r0").usage.drafted > 0) == bool(opened)
+    assert fleet.answer("r0").tokens == expected(request).tokens
+
+
+def test_a_short_window_reopens_when_full_and_keeps_the_targets_noise(tiny, expected):
+    fleet, target, _ = lent(tiny, max_model_len=64)
+    # So hot that the noise alone picks: drafts hold only if drawn at the target's positions.
+    request = make_request(max_tokens=200, sampling=Sampling(100, seed=3))
+    target.submit(request)
+    fleet.run()
+
+    answer = fleet.answer("r0")
+    assert answer.tokens == expected(request).tokens
+    assert answer.usage.accepted > 120
+    assert len(fleet.messages(Open)) > 3
+    assert not fleet.messages(Lost)
