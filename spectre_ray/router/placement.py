@@ -62,7 +62,7 @@ def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
         target = busy[rank]
         if deal.give(target, "the best free drafter for its load") and deal.wants_another(target):
             heapq.heappush(queue, (-deal.claim(target), rank))
-    for target in sorted(busy, key=deal.claim, reverse=True):
+    for target in sorted(busy, key=lambda target: -deal.claim(target, shared=True)):
         if not deal.drafters_of[target.id]:
             deal.give(target, "shared, as no drafter is free", shared=True)
     for target in targets:
@@ -107,8 +107,8 @@ class _Deal:
             return self._demand(target) > count + _STILL_BUSY_REQUESTS
         return self._demand(target) > count * _INCUMBENCY + _BUSY_REQUESTS
 
-    def claim(self, target: Profile) -> float:
-        is_incumbent = self._is_keeping(target) and not self._is_guest(target)
+    def claim(self, target: Profile, *, shared: bool = False) -> float:
+        is_incumbent = self._is_keeping(target) and (shared or not self._is_guest(target))
         return self._need(target) * (_INCUMBENCY if is_incumbent else 1)
 
     def give(self, target: Profile, reason: str, *, shared: bool = False) -> bool:

@@ -119,6 +119,13 @@ def test_the_busiest_targets_share_a_drafter_up_to_its_limit():
     assert "shared" in placement.pairings[Pair("1.7b-c", "135m")]
 
 
+def test_a_share_in_a_drafter_is_not_lost_to_a_slightly_busier_rival():
+    loads = {"1.7b-a": 30, "1.7b-b": 2, "1.7b-c": 2.5}
+    fleet = [*loads, profile("135m-a", max_targets=1), profile("135m-b", max_targets=2)]
+    current = {("1.7b-a", "135m-a"), ("1.7b-a", "135m-b"), ("1.7b-b", "135m-b")}
+    assert pairs(fleet, loads, current) == current
+
+
 def test_a_drafter_with_no_time_left_keeps_its_targets_and_takes_no_more():
     loads = {"1.7b-a": 1, "1.7b-b": 1, "1.7b-c": 1, "135m": Load(lent_share=0.95)}
     current = {("1.7b-a", "135m"), ("1.7b-b", "135m")}
