@@ -1,0 +1,69 @@
+"""Runs whole sequences through a decoder, in whatever passes a test asks for.
+
+As a program, `passes CHECKPOINT OUT.npz` records what another process computes and compiles.
+"""
+
+import sys
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from numba.core import event
+
+from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.engine.runner import Runner
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.interface import Batch
+from spectre_ray.kernels.isa import HOST
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.llama import Llama
+
+ODD_SIZES = {
+    "vocab_size": 301,
+    "hidden_size": 70,
+    "intermediate_size": 107,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 38,
+}
+
+
+def load(folder, kernels):
+    return Llama(Checkpoint(folder), kernels, max_positions=256)
+
+
+def random_tokens(*lengths):
+    random = np.random.default_rng(0)
+    return [random.integers(259, size=length).tolist() for length in lengths]
+
+
+def logits_of(model, sequences, chunk=256, shuffle=0):
+    """Every token's logits, by sequence. A pass takes `chunk` tokens of each unfinished one."""
+    width = blocks_for(max(map(len, sequences)))
+    blocks = np.random.default_rng(shuffle).permutation(len(sequences) * width)
+    tables, cache = blocks.astype(np.int32).reshape(-1, width), model.new_cache(len(blocks))
+    parts = [[] for _ in sequences]
+    for start in range(0, max(map(len, sequences)), chunk):
+        live = [i for i, tokens in enumerate(sequences) if len(tokens) > start]
+        runs = [sequences[i][start : start + chunk] for i in live]
+        starts = np.array(list(accumulate(map(len, runs), initial=0)), np.int32)
+        positions = np.concatenate([start + np.arange(len(run), dtype=np.int32) for run in runs])
+        batch = Batch(np.concatenate(runs).astype(np.int32), positions, starts, tables[live])
+        logits = model.forward(batch, cache, np.arange(len(positions), dtype=np.int32))
+        for i, part in zip(live, np.split(logits, starts[1:-1]), strict=True):
+            parts[i].append(part)
+    return [np.concatenate(each) for each in parts]
+
+
+def sample_logits(folder):
+    """Of a warm replica, over passes of every height from 1 to beyond the tallest tile."""
+    model = load(folder, CpuKernels(threads=2))
+    Runner(model, kv_blocks=1).warm_up()
+    sequences = random_tokens(70)
+    return np.concatenate([logits_of(model, sequences, chunk)[0] for chunk in range(1, 15)])
+
+
+if __name__ == "__main__":
+    with event.install_recorder("numba:compile") as compiles:
+        sample = sample_logits(Path(sys.argv[1]))
+    np.savez(sys.argv[2], logits=sample, isa=HOST.name, compiles=len(compiles.buffer))

@@ -1,0 +1,105 @@
+"""The CPU backend agrees with plain torch, and a row's logits depend only on its own tokens."""
+
+import numpy as np
+import pytest
+import torch
+
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.cpu.matmul import matmul
+from spectre_ray.kernels.cpu.packing import Arena, pack, unpack_rows
+from spectre_ray.kernels.cpu.threads import ThreadPool
+from spectre_ray.kernels.interface import Batch, Mlp, Norm
+from spectre_ray.kernels.reference import ReferenceKernels
+from tests.kernels.passes import ODD_SIZES, load, logits_of, random_tokens
+from tests.support.checkpoints import write_checkpoint
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+SHAPES = {
+    "even": {},
+    "odd": ODD_SIZES,
+    "ungrouped": {"num_key_value_heads": 4, "head_dim": 64, "tie_word_embeddings": True},
+    "narrow": {"hidden_size": 9, "intermediate_size": 3, "num_key_value_heads": 1, "head_dim": 2},
+}
+RAGGED = random_tokens(1, 31, 32, 33, 64, 65, 100, 7)
+
+
+@pytest.fixture(scope="module", params=DTYPES, ids=str)
+def odd(request, tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("odd"), dtype=request.param, **ODD_SIZES)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_ragged_batches_across_block_boundaries_match_the_reference(tmp_path, dtype, shape):
+    folder = write_checkpoint(tmp_path, dtype=dtype, **SHAPES[shape])
+    expected = logits_of(load(folder, ReferenceKernels()), RAGGED)
+    actual = logits_of(load(folder, CpuKernels()), RAGGED, chunk=21, shuffle=1)
+
+    np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=5e-4)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_weights_keep_every_bit_of_their_checkpoint(dtype):
+    weight = torch.randn(75, 41, generator=torch.Generator().manual_seed(0)).to(dtype)
+    panels, pool = pack(weight, Arena()), ThreadPool(1)
+    product = matmul(np.eye(41, dtype=np.float32), panels, pool.board)
+
+    np.testing.assert_array_equal(product[:, :75], weight.float().T)
+    np.testing.assert_array_equal(unpack_rows(panels, np.arange(75)), weight.float())
+
+
+def test_a_weight_too_large_to_pack_at_once_keeps_its_rows_in_order():
+    weight = torch.randn(2501, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    np.testing.assert_array_equal(
+        unpack_rows(pack(weight, Arena()), np.arange(2501)), weight.float()
+    )
+
+
+def test_the_gate_saturates_on_huge_activations():
+    gates = torch.tensor([-1e4, -100, -61, -1, 0, 1, 61, 100, 1e4])
+
+    def mlp(kernels, x):
+        gate_up = kernels.matrix(torch.cat([gates, torch.ones(9)]).diag().reshape(18, 2, 9).sum(1))
+        norm = Norm(kernels.constant(torch.ones(9)), 0.0)
+        return kernels.mlp(x, Mlp(norm, gate_up, kernels.matrix(torch.eye(9))))
+
+    actual = mlp(CpuKernels(), np.ones((1, 9), np.float32))
+    expected = mlp(ReferenceKernels(), torch.ones(1, 9))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-20)
+
+
+def test_logits_do_not_depend_on_the_batch_or_on_which_blocks_hold_the_kv(odd):
+    model = load(odd, CpuKernels())
+
+    for tokens, batched in zip(RAGGED, logits_of(model, RAGGED, shuffle=1), strict=True):
+        np.testing.assert_array_equal(batched, logits_of(model, [tokens])[0])
+
+
+def test_logits_do_not_depend_on_the_chunking(odd):
+    model, sequences = load(odd, CpuKernels()), random_tokens(100)
+    whole = logits_of(model, sequences)
+
+    for chunk in [*range(1, 15), 31, 32, 33]:
+        np.testing.assert_array_equal(logits_of(model, sequences, chunk), whole)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_logits_do_not_depend_on_the_thread_count(odd, threads):
+    alone = logits_of(load(odd, CpuKernels(1)), RAGGED, chunk=9)
+    shared = logits_of(load(odd, CpuKernels(threads)), RAGGED, chunk=9)
+
+    np.testing.assert_array_equal(np.concatenate(shared), np.concatenate(alone))
+
+
+def test_logits_do_not_depend_on_what_a_block_held_before(tiny):
+    model = load(tiny, CpuKernels())
+    (tokens,) = random_tokens(40)
+    cache, positions = model.new_cache(2), np.arange(40, dtype=np.int32)
+    for layer in cache:
+        layer.keys[:] = layer.values[:] = np.nan
+    batch = Batch(np.int32(tokens), positions, np.int32([0, 40]), np.int32([[1, 0]]))
+
+    np.testing.assert_array_equal(
+        model.forward(batch, cache, positions), logits_of(model, [tokens])[0]
+    )
