@@ -19,7 +19,8 @@ class Session(Sequence):
         super().__init__(f"{lease_id}/{message.session}", list(message.tokens), salt)
         self.lease_id = lease_id
         self.number = message.session
-        self.sampling, self.propose = message.sampling, message.propose
+        self.sampling = message.sampling
+        self.propose = message.propose and not message.sampling.greedy  # it has no distribution
         self.skipped = message.position - len(message.tokens)  # by context compression
         self.settled = len(message.tokens)
         self.round = 0
