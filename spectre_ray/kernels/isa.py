@@ -24,7 +24,7 @@ ISAS = {
     for isa in (
         Isa("avx512", lanes=16, tile_rows=12),
         Isa("avx2", lanes=8, tile_rows=6),
-        Isa("neon", lanes=4, tile_rows=12),
+        Isa("neon", lanes=4, tile_rows=11),
         Isa("generic", lanes=4, tile_rows=5, converts_fp16=False),
     )
 }

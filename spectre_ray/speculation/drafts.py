@@ -19,6 +19,7 @@ class RemoteDrafts:
     ) -> None:
         self.borrowers: dict[str, Borrower] = {}  # by lease id
         self.totals = Totals()
+        self.last_pass_s = 0.0  # stands in for T_T until that is measured
         self._port = port
         self._controller = controller
         self._settings = settings
@@ -67,9 +68,8 @@ class RemoteDrafts:
         """Asks for `count` drafts after `assumed`, superseding the request's last ask."""
         count = min(count, generation.draft_room - len(assumed))
         if count > 0 and (borrower := self.borrower_of(generation)):
-            borrower.ask(
-                generation.id, assumed, count, self._controller.pass_s.value, self._clock()
-            )
+            pass_s = self._controller.pass_s.value or self.last_pass_s
+            borrower.ask(generation.id, assumed, count, pass_s, self._clock())
 
     def collect(self, rows: Sequence[Generation]) -> dict[str, Draft]:
         """Waits, up to their deadlines, for asks still of use. Returns the drafts by row."""

@@ -58,7 +58,7 @@ class Target:
         rows: list[Generation],
         rollbacks: int,
     ) -> None:
-        totals = self.drafts.totals
+        totals, self.drafts.last_pass_s = self.drafts.totals, pass_s
         for borrower in self.drafts.borrowers.values():
             borrower.breaker.count_round()
         for row, outcome in zip(plan, outcomes, strict=True):

@@ -57,10 +57,7 @@ def spills(loops):
 
 @pytest.mark.parametrize("element", ELEMENTS)
 @pytest.mark.parametrize("name", TARGETS)
-def test_every_tile_is_fused_multiply_adds_that_stay_in_registers(request, name, element):
-    if (name, element) == ("neon", "bf16"):
-        reason = "the 12-row tile spills one register on Neoverse N1"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_every_tile_is_fused_multiply_adds_that_stay_in_registers(name, element):
     isa, (triple, cpu, fma) = ISAS[name], TARGETS[name]
     loops = inner_loops(assembly(isa, ELEMENTS[element], triple, cpu), fma)
 
