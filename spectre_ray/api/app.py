@@ -1,5 +1,6 @@
 """The routes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -29,19 +30,17 @@ def create_app(backend: Backend, resume_timeout_s: float) -> FastAPI:
     return app
 
 
-async def _is_ready(backend: Backend, model: str) -> bool:
-    models = await backend.models()
+def _require(model: str, models: Mapping[str, bool]) -> None:
     if model not in models:
         message = f"there is no model {quote(model)}; this fleet serves {', '.join(models)}"
         raise ApiError(404, message, "model", "model_not_found")
-    return models[model]
 
 
 def _openai_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
     async def answer(body: ChatRequest | CompletionRequest) -> Response:
-        await _is_ready(backend, body.model)
+        _require(body.model, await backend.models(unless_known=body.model))
         outputs, writer = run_job(backend, body.model, body.job(), resume_timeout_s), Writer(body)
         if not body.stream:
             return JSONResponse(await writer.whole(outputs))
@@ -62,7 +61,7 @@ def _openai_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        await _is_ready(backend, name)
+        _require(name, await backend.models())
         return {"id": name, "object": "model", "created": 0, "owned_by": "spectre-ray"}
 
     return routes
@@ -85,7 +84,9 @@ def _health_routes(backend: Backend) -> APIRouter:
 
     @routes.get("/{name:path}")
     async def model_health(name: str) -> Response:
-        return report({name: await _is_ready(backend, name)})
+        models = await backend.models()
+        _require(name, models)
+        return report({name: models[name]})
 
     return routes
 
@@ -101,7 +102,7 @@ def _fleet_routes(backend: Backend) -> APIRouter:
         action: Action, model: str | None, policy: Policy | None = None
     ) -> dict[str, Any]:
         if model is not None:
-            await _is_ready(backend, model)
+            _require(model, await backend.models())
         return await backend.change(action, model, policy)
 
     @routes.post("/pause")

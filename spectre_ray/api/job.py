@@ -25,7 +25,8 @@ class Job(Struct, frozen=True):
     @property
     def prefix(self) -> bytes:
         """What jobs that could share cached KV are likely to have in common."""
-        opening: object = self.prompt
         if isinstance(self.prompt, Chat):
             opening = "".join(str(message["content"])[:512] for message in self.prompt.messages[:2])
-        return self.cache_salt + str(opening)[:512].encode()
+        else:
+            opening = str(self.prompt[:512])
+        return self.cache_salt + opening[:512].encode()

@@ -21,6 +21,7 @@ class PromptEncoder:
         self._tokenizer = checkpoint.tokenizer()
         self._literal = checkpoint.tokenizer()
         self._literal.encode_special_tokens = True  # that is, as ordinary text
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {token.content: id_ for id_, token in added.items() if token.special}
         spellings = sorted(self._special, key=len, reverse=True)
@@ -32,14 +33,8 @@ class PromptEncoder:
         if not prompt:
             raise ApiError(400, "the prompt is empty", field)
         room = self._max_model_len - len(prompt)
-        if room < (job.max_tokens or 1):
-            raise ApiError(
-                400,
-                f"this model's maximum context length is {self._max_model_len} tokens, but the "
-                f"prompt has {len(prompt)} and the answer needs {job.max_tokens or 1} more",
-                field,
-                "context_length_exceeded",
-            )
+        if room < (needed := job.max_tokens or len(job.resume) + 1):
+            raise self._too_long(f"{len(prompt)} and the answer needs {needed} more", field)
         return Request(
             id=secrets.token_hex(8),
             prompt=prompt,
@@ -56,6 +51,7 @@ class PromptEncoder:
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt)
         if isinstance(prompt, str):
+            self._check_size(prompt, "prompt")
             return list(self._tokenizer.encode_batch_fast([prompt])[0].ids)
         if (largest := max(prompt, default=0)) >= self._vocab_size:
             message = f"token id {largest} is beyond the vocabulary of {self._vocab_size}"
@@ -66,6 +62,7 @@ class PromptEncoder:
         """Only the template makes special tokens: a message that spells one stays text."""
         if self._template is None:
             raise ApiError(400, "this model has no chat template; use /v1/completions", "messages")
+        self._check_size(self._template.render(chat.messages), "messages")
         mark = secrets.token_hex(16)
         text = self._template.render(self._break_spellings(chat.messages, mark))
         if mark not in text:
@@ -77,6 +74,16 @@ class PromptEncoder:
         for spelling, encoding in zip(pieces[1::2], encodings[1:], strict=True):
             tokens += [self._special[spelling], *encoding.ids]
         return tokens
+
+    def _check_size(self, text: str, field: str) -> None:
+        """Spares the tokeniser a text that could not fit even as the longest tokens."""
+        if (fewest := len(text) // self._longest_token) > self._max_model_len:
+            raise self._too_long(f"at least {fewest}", field)
+
+    def _too_long(self, length: str, field: str) -> ApiError:
+        limit = f"this model's maximum context length is {self._max_model_len} tokens"
+        message = f"{limit}, but the prompt has {length}"
+        return ApiError(400, message, field, "context_length_exceeded")
 
     def _break_spellings(self, value: Any, mark: str) -> Any:
         match value:

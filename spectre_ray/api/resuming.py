@@ -5,6 +5,7 @@ goes on with the very same text.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -17,6 +18,7 @@ from spectre_ray.api.job import Job
 from spectre_ray.engine.request import Output, Usage
 
 _RETRY_PAUSE_S = 0.25
+_MAX_BARREN_LOSSES = 3  # so that a request that kills its replica cannot go through them all
 
 
 async def run_job(
@@ -25,26 +27,30 @@ async def run_job(
     """Gives up once `timeout_s` have passed since a loss without a new token."""
     tokens: list[int] = []
     usage = Usage()
-    lost_at: float | None = None
+    lost_at, barren_losses = math.inf, 0
     while True:
-        earlier = usage
+        earlier, was_taken = usage, False
         try:
-            async with aclosing(
-                backend.attempt(model, replace(job, resume=list(tokens)))
-            ) as outputs:
+            attempt = backend.attempt(model, replace(job, resume=list(tokens)))
+            async with aclosing(attempt) as outputs:
                 async for output in outputs:
                     tokens += output.tokens
-                    usage = _continued(earlier, output.usage)
-                    lost_at = None if output.tokens else lost_at
+                    usage, was_taken = _continued(earlier, output.usage), True
+                    if output.tokens:
+                        lost_at, barren_losses = math.inf, 0
                     yield replace(output, usage=usage)
             return
         except ReplicaLostError as error:
             cause = str(error)
+            barren_losses += was_taken
         except ApiError as error:
             if error.status != 429 or not usage.prompt_tokens:
                 raise
             cause = error.message  # it was admitted once, so it waits for room
-        lost_at = lost_at or time.monotonic()
+
+        lost_at = min(lost_at, time.monotonic())
+        if barren_losses >= _MAX_BARREN_LOSSES:
+            raise ApiError(500, f"{barren_losses} replicas in a row failed on the request: {cause}")
         if time.monotonic() - lost_at >= timeout_s:
             message = f"no replica of {model} took the request within {timeout_s:g} s: {cause}"
             raise ApiError(503, message, code="replica_unavailable")

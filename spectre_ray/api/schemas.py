@@ -25,7 +25,7 @@ def _as_parts(content: Any) -> Any:
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
-    Field(max_length=64),
+    Field(max_length=64, fail_fast=True),
     BeforeValidator(_listed),
 ]
 
@@ -116,7 +116,9 @@ class Message(Body):
     unsupported = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], BeforeValidator(_as_parts)]
+    content: Annotated[
+        list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)
+    ]
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
@@ -124,7 +126,7 @@ class Message(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, max_length=4096)
+    messages: list[Message] = Field(min_length=1, max_length=4096, fail_fast=True)
     max_completion_tokens: TokenCount | None = None
     max_tokens: TokenCount | None = None
 
@@ -134,7 +136,7 @@ class ChatRequest(GenerationRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[Annotated[int, Field(ge=0, strict=True)]]
+    prompt: str | Annotated[list[Annotated[int, Field(ge=0, strict=True)]], Field(fail_fast=True)]
     max_tokens: TokenCount = 16
 
     def job(self) -> Job:

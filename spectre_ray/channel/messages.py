@@ -63,11 +63,15 @@ class Reply(_Message, frozen=True):
     latency_s: Seconds  # that, and its time in the drafter's queue
 
 
+class Pending(_Message, frozen=True):
+    """The session is in prefill. This tells a busy drafter from one that cannot be reached."""
+
+
 class Lost(_Message, frozen=True):
     """The drafter has no such session: it expired, was evicted or never fitted."""
 
 
-Message: TypeAlias = Open | Ask | Close | Reply | Lost
+Message: TypeAlias = Open | Ask | Close | Reply | Pending | Lost
 
 _encoder = msgpack.Encoder()
 _decoder: msgpack.Decoder[Message] = msgpack.Decoder(Message)

@@ -17,6 +17,8 @@ from pydantic import (
 
 from spectre_ray.controller.controller import MAX_GAMMA, Policy
 from spectre_ray.engine.engine import Limits
+from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS
+from spectre_ray.speculation.commands import CHANNEL_PORTS
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 
 
@@ -92,8 +94,8 @@ class DraftingConfig(_Section):
     fairness_steps: Whole = Field(Lending.fairness_steps, ge=1, le=1000)
     max_step_s: Number = Field(Lending.max_step_s, gt=0, le=60)
     session_idle_s: Number = Field(Lending.session_idle_s, ge=2, le=3600)
-    max_own_requests: Number = Field(3.0, gt=0)
-    max_targets: Whole = Field(4, ge=1, le=64)
+    max_own_requests: Number = Field(MAX_OWN_REQUESTS, gt=0)
+    max_targets: Whole = Field(MAX_TARGETS, ge=1, le=64)
     targets: list[str] | None = None
 
     def lending(self) -> Lending:
@@ -130,7 +132,7 @@ class FleetConfig(_Section):
     version: Annotated[Literal[1], BeforeValidator(_digits)] = 1
     models: list[ModelConfig] = Field(min_length=1, max_length=1000)
     join: str | None = None
-    channel_ports: tuple[Port, Port] = (27600, 27699)
+    channel_ports: tuple[Port, Port] = CHANNEL_PORTS
     resume_timeout_s: Number = Field(120, ge=0, le=3600)
 
     @model_validator(mode="after")

@@ -32,12 +32,12 @@ class Directory:
         self._read_at = -math.inf
         self._reading: asyncio.Task[None] | None = None
 
-    async def readiness(self) -> dict[str, bool]:
-        """At most half a second old. While Serve's controller is away, the last known."""
+    async def readiness(self, unless_known: str | None) -> dict[str, bool]:
+        """Waits for news over half a second old, but never long for Serve's controller."""
         now = time.monotonic()
         if not self._reading or (self._reading.done() and now > self._read_at + _FRESH_S):
             self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
-        if not self._reading.done():
+        if not self._reading.done() and unless_known not in self._entries:
             await asyncio.wait([self._reading], timeout=max(0, self._read_at + _PATIENCE_S - now))
         found = {model: entry.ready for model, entry in self._entries.items()}
         return dict.fromkeys(self._own_models, False) | found

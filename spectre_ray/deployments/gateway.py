@@ -39,8 +39,8 @@ class Gateway:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self, self._config.resume_timeout_s)
 
-    async def models(self) -> Mapping[str, bool]:
-        return await self._directory.readiness()
+    async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:
+        return await self._directory.readiness(unless_known)
 
     def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
         stream: Any = self._directory.handle(model).remote(job)

@@ -1,7 +1,7 @@
 """A replica's side of placement: reports its load, and passes its leases to the engine."""
 
 import asyncio
-import contextlib
+import logging
 import time
 from typing import Any
 
@@ -25,6 +25,8 @@ from spectre_ray.router.reports import (
 from spectre_ray.speculation.client import EngineClient
 from spectre_ray.speculation.commands import Assign
 
+logger = logging.getLogger(__name__)
+
 
 class LeaseKeeper:
     """Nothing here is on a request's path: without a router, leases lapse and decoding is plain."""
@@ -34,6 +36,7 @@ class LeaseKeeper:
         self._profile = profile
         self._fleet = fleet
         self._router: DeploymentHandle[Any] | None = None
+        self._router_is_away = False
         self._orders = Orders(Assign(profile.borrowing.policy), Overrides())
         self._gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         self._renewed_at = self._measured_at = now = time.monotonic()
@@ -78,12 +81,19 @@ class LeaseKeeper:
         return Load(self._requests.hold(requests, now), self._lent_share.hold(lent, now), *gpu)
 
     async def _call(self, method: str, argument: object) -> Any:
-        """Returns None when the router is away, whichever of its many errors Ray reports."""
-        with contextlib.suppress(Exception):
+        """Returns None when the router is away."""
+        try:
             if self._router is None:
                 find = asyncio.to_thread(serve.get_deployment_handle, PLACEMENT, self._fleet)
                 self._router = await find
-            return await asyncio.wait_for(
-                getattr(self._router, method).remote(argument), REPORT_TTL_S
-            )
-        return None
+            call = getattr(self._router, method).remote(argument)
+            answer = await asyncio.wait_for(call, REPORT_TTL_S)
+        except Exception as error:  # Ray has many ways to say so
+            if not self._router_is_away:
+                logger.warning(
+                    "No placement router answers in application %r: %r", self._fleet, error
+                )
+            self._router_is_away = True
+            return None
+        self._router_is_away = False
+        return answer

@@ -48,11 +48,13 @@ class PlacementRouter:
         except ValueError as error:
             return ApiError(409, str(error))
         registry.decide(time.monotonic())
-        await self._until(
-            lambda _: all(
-                r.overrides.revision >= overrides.revision for r in registry.reports.values()
-            )
-        )
+
+        def is_held(_: float) -> bool:
+            held = (report.overrides.revision for report in registry.reports.values())
+            return min(held, default=0) >= overrides.revision
+
+        if not await self._until(is_held):
+            return ApiError(503, "the change is made, but not every replica has confirmed it yet")
         return overrides_view(overrides)
 
     async def _until(self, holds: Callable[[float], bool]) -> bool:

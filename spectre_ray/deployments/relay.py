@@ -1,17 +1,20 @@
 """Carries a job's outputs over a Serve handle, with a pulse that tells slow from frozen."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import TypeAlias
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentResponseGenerator
 
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.api.errors import ApiError
 from spectre_ray.engine.request import Output, merged
+
+logger = logging.getLogger(__name__)
 
 Relayed: TypeAlias = Output | ApiError | ReplicaLostError | None
 """Errors travel as values, which spares the logs a traceback for every refusal. None is a pulse."""
@@ -66,6 +69,9 @@ async def receive(stream: DeploymentResponseGenerator[Relayed]) -> AsyncGenerato
                     item = await anext(stream)
             except TimeoutError:
                 raise ReplicaLostError(f"no replica answered for {SILENCE_S:g} s") from None
+            except RayTaskError as error:
+                logger.error("A replica failed on a request: %s", error)
+                raise ApiError(500, "the replica failed; the gateway's log has the cause") from None
             except (RayError, RayServeException) as error:
                 raise ReplicaLostError(type(error).__name__) from error
             if isinstance(item, Exception):

@@ -29,9 +29,9 @@ class LendingAwareRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         self._in_flight: Counter[str] = Counter()
 
-    def on_request_routed(
-        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
-    ) -> None:
+    def on_send_request(self, replica_id: ReplicaID) -> None:
+        """Unlike `on_request_routed`, this comes before the next request of a burst is routed."""
+        super().on_send_request(replica_id)
         self._in_flight += Counter([replica_id.unique_id])
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 
-from spectre_ray.engine.blocks import BlockPool
+from spectre_ray.engine.blocks import BlockPool, blocks_for
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import NO_DRAFT, Draft, Plan
 
@@ -44,7 +44,7 @@ class Scheduler:
                 if not generation.usage.completion_tokens:
                     generation.usage.cached_tokens = generation.computed
                 self.running.append(generation)
-            elif not self.reclaim():
+            elif not self._could_fit(self.waiting[0]) or not self.reclaim():
                 break
 
     def plan(self, budget: int, drafts: Mapping[str, Draft]) -> Plan:
@@ -64,11 +64,20 @@ class Scheduler:
             plan.append(generation.row(1, generation.pick(draft)))
             budget -= len(draft)
 
-        for generation in prefilling:
-            if (count := min(generation.pending, budget)) > 0:
-                plan.append(generation.row(count, generation.pick()))
-                budget -= count
-        return plan
+        # The oldest prompt is sure of half, and the shortest go next: none waits out a long one.
+        counts = dict.fromkeys(prefilling, 0)
+        turns = [(oldest, (budget + 1) // 2) for oldest in prefilling[:1]]
+        turns += [(each, budget) for each in sorted(prefilling, key=lambda each: each.pending)]
+        for generation, limit in turns:
+            count = max(0, min(generation.pending - counts[generation], limit, budget))
+            counts[generation] += count
+            budget -= count
+        return plan + [each.row(count, each.pick()) for each, count in counts.items() if count]
+
+    def _could_fit(self, generation: Generation) -> bool:
+        """If all the KV held outside the scheduler were freed."""
+        held = {block for other in self.running for block in other.blocks}
+        return len(held) + blocks_for(len(generation.tokens)) <= self._pool.size
 
     def _preempt(self, generation: Generation) -> None:
         """It will recompute its KV, less whatever the prefix cache still has by then."""

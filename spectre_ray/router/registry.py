@@ -16,9 +16,11 @@ from spectre_ray.speculation.commands import Assign
 logger = logging.getLogger(__name__)
 
 SETTLE_S = 4 * REPORT_PERIOD_S
-"""A new router only listens for this long, or it would undo pairings it has not yet heard of."""
+"""A router that is new, or has stalled, only listens for this long: its picture is partial."""
 
 _DECISION_PERIOD_S = REPORT_PERIOD_S / 2
+_STALL_S = REPORT_TTL_S - 2 * REPORT_PERIOD_S
+_OFFER_TIMEOUT_S = 10.0
 _TRUSTED_ROWS = 100
 _EXPERIENCE_TTL_S = 600.0  # after which a drafter that once did poorly gets another try
 _FAILURE_TTL_S = 60.0
@@ -31,19 +33,23 @@ class Registry:
         self.placement = Placement({}, {})
         self.overrides = Overrides()
         self._heard_at: dict[str, float] = {}
-        self._first_heard_at = math.inf
+        self._settled_at = math.inf
+        self._last_report_at = -math.inf
+        self._unoffered_since: dict[Pair, float] = {}
         self._decided_at = -math.inf
         self._experience: dict[Pair, tuple[Experience, float]] = {}
         self._failed_at: dict[Pair, float] = {}
 
     def is_settled(self, now: float) -> bool:
-        return now >= self._first_heard_at + SETTLE_S
+        return now >= self._settled_at
 
     def report(self, report: Report, now: float) -> Orders | None:
         """Returns the replica's orders, or none if it should keep those it has."""
         profile = report.profile
         self.reports[profile.id], self._heard_at[profile.id] = report, now
-        self._first_heard_at = min(self._first_heard_at, now)
+        if now >= self._last_report_at + _STALL_S:
+            self._settled_at = now + SETTLE_S
+        self._last_report_at = now
         if report.overrides.revision > self.overrides.revision:
             self.overrides = report.overrides
         self._learn(report, now)
@@ -66,8 +72,16 @@ class Registry:
 
     def decide(self, now: float) -> None:
         self._forget(now)
-        if not self.is_settled(now):
+        if not self.is_settled(now) or now >= self._last_report_at + _STALL_S:
             return
+        self._unoffered_since = {
+            pair: self._unoffered_since.get(pair, now)
+            for pair, lease in self.leases.items()
+            if not self._offer(lease)
+        }
+        for pair, since in self._unoffered_since.items():
+            if now >= since + _OFFER_TIMEOUT_S:
+                self._failed_at[pair] = now
         snapshot = Snapshot(
             profiles={id_: report.profile for id_, report in self.reports.items()},
             loads={id_: report.load for id_, report in self.reports.items()},

@@ -14,6 +14,10 @@ LEASE_TTL_S = 20.0
 """Long enough for a router to restart without any pairing noticing."""
 
 
+MAX_OWN_REQUESTS = 3.0
+MAX_TARGETS = 4
+
+
 class Profile(Struct, frozen=True):
     """What stays the same for a replica's whole life."""
 
@@ -27,8 +31,8 @@ class Profile(Struct, frozen=True):
     borrowing: Borrowing = Borrowing()
     drafters: frozenset[str] | None = None  # allow-lists of models; none allows by size
     targets: frozenset[str] | None = None
-    max_own_requests: float = 3.0
-    max_targets: int = 4
+    max_own_requests: float = MAX_OWN_REQUESTS
+    max_targets: int = MAX_TARGETS
     protocol: int = PROTOCOL_VERSION
 
 

@@ -54,9 +54,16 @@ def _replica(report: Report, registry: Registry) -> dict[str, Any]:
         "verification": profile.borrowing.verification.value,
         "load": to_builtins(report.load),
         "totals": to_builtins(status.totals),
-        "unpaired_reason": registry.placement.unpaired.get(profile.id),
+        "unpaired_reason": _unpaired_reason(report, registry),
         "withheld_reason": cannot_lend(profile, report.load, bool(status.lent), registry.overrides),
     }
+
+
+def _unpaired_reason(report: Report, registry: Registry) -> str | None:
+    awaited = [pair.drafter for pair in registry.leases if pair.target == report.profile.id]
+    if awaited and not report.status.borrowed:
+        return f"waiting for {awaited[0]} to open its channel"
+    return registry.placement.unpaired.get(report.profile.id)
 
 
 def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:

@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 RETRY_S = 1.0
 """Between asking after a session that is in prefill, and before reopening a lost one."""
 
+UNREACHABLE_S = 5.0
+"""A drafter that says nothing at all about its new sessions for this long has missed a deadline."""
+
 
 @dataclass(eq=False)
 class _Session:
@@ -54,6 +57,7 @@ class Borrower:
         self._send = send
         self._opened = 0
         self._full_until = -math.inf
+        self._silent_since = math.inf
 
     def has_room(self, now: float) -> bool:
         return self.breaker.state is not BreakerState.OPEN and now >= self._full_until
@@ -84,6 +88,7 @@ class Borrower:
             Open(session.id, context, len(tokens), request.sampling, propose, request.cache_salt)
         )
         self._ask(session, [], 0, now)
+        self._silent_since = min(self._silent_since, now)
 
     def close(self, request_id: str) -> None:
         self._send(Close(self.sessions.pop(request_id).id))
@@ -99,6 +104,10 @@ class Borrower:
                 # The same ask again, so that an answer already on its way still counts.
                 session.asked_at = now
                 self._send(session.ask)
+                self._silent_since = min(self._silent_since, now)
+        if self.sessions and now >= self._silent_since + UNREACHABLE_S:
+            self._silent_since = math.inf
+            self._count_miss()
 
     def ask(
         self, request_id: str, assumed: list[int], count: int, pass_s: float | None, now: float
@@ -109,6 +118,7 @@ class Borrower:
 
     def receive(self, message: Message, now: float) -> Reply | None:
         """Returns the message if it is a sound reply to the very ask that is outstanding."""
+        self._silent_since = math.inf
         session = next((s for s in self.sessions.values() if s.id == message.session), None)
         if session is None:
             return None
@@ -123,7 +133,8 @@ class Borrower:
             return None
         session.reply, session.ready, session.confirmed = message, True, ask.settled
         if ask.count:
-            self.breaker.count_reply()
+            if not self._awaited():  # a deadline is met only by the last of its replies
+                self.breaker.count_reply()
             self.draft_step_s.add(message.busy_s / ask.count)
             self._token_latency_s.add(message.latency_s / ask.count)
         return message
@@ -139,13 +150,8 @@ class Borrower:
             return
         for session in self._awaited():
             session.ask = None
-        self.missed_deadlines += 1
         self._token_latency_s = Estimate(memory=8)  # it was wrong, so be patient next time
-        self.breaker.count_miss()
-        if self.breaker.state is BreakerState.OPEN:
-            logger.warning("%s keeps missing deadlines; decoding without it", self.lease.drafter)
-            for request_id in list(self.sessions):
-                self.close(request_id)
+        self._count_miss()
 
     def take(self, request_id: str) -> Draft:
         """The drafts that continue the committed tokens. None do if the row is rolled back."""
@@ -156,6 +162,14 @@ class Borrower:
             return NO_DRAFT
         bonus = session.generation.tokens[reply.position :]  # empty unless this was a look-ahead
         return reply.draft[len(bonus) :] if reply.draft.tokens[: len(bonus)] == bonus else NO_DRAFT
+
+    def _count_miss(self) -> None:
+        self.missed_deadlines += 1
+        self.breaker.count_miss()
+        if self.breaker.state is BreakerState.OPEN:
+            logger.warning("%s keeps missing deadlines; decoding without it", self.lease.drafter)
+            for request_id in list(self.sessions):
+                self.close(request_id)
 
     def _reach(self, generation: Generation) -> int:
         """How far past the committed tokens a draft and its look-ahead can go."""

@@ -30,6 +30,7 @@ from spectre_ray.speculation.status import Status
 _MAX_FOLDER_CHARS = 70  # a Unix socket's whole path must fit in about 100
 _PING_PERIOD_S = 0.25
 _PING_TIMEOUT_S = 3.0
+_TURN_TIMEOUT_S = 300.0
 _LOAD_TIMEOUT_S = 1800.0
 _NO_OTHER_THREAD_POOLS = {
     "OMP_NUM_THREADS": "1",
@@ -51,6 +52,7 @@ class EngineClient:
         self.failure: EngineDiedError | None = None
         self._streams: dict[str, asyncio.Queue[Output | EngineDiedError]] = {}
         self._started = asyncio.Event()
+        self._quiet_s = 0.0  # since the last status, which the loop sends between turns
         self._request_s_offset = 0.0  # the sum of end times, less the sum of start times
 
         short = len(tempfile.gettempdir()) <= _MAX_FOLDER_CHARS
@@ -73,6 +75,8 @@ class EngineClient:
                 env=os.environ | _NO_OTHER_THREAD_POOLS,
             )
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
+        for task in self._tasks:
+            task.add_done_callback(self._fail_with)
 
     @property
     def pid(self) -> int:
@@ -133,6 +137,10 @@ class EngineClient:
         shutil.rmtree(self._folder, ignore_errors=True)
         asyncio.get_running_loop().run_in_executor(None, self._process.wait)
 
+    def _fail_with(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            self.close(f"the link to the engine failed: {error!r}")
+
     async def _listen(self) -> None:
         events: msgpack.Decoder[Event] = msgpack.Decoder(Event)
         while True:
@@ -142,7 +150,7 @@ class EngineClient:
                         if stream := self._streams.get(output.id):
                             stream.put_nowait(output)
                 case Status() as status:
-                    self.status = status
+                    self.status, self._quiet_s = status, 0.0
                     self._started.set()
                 case Failed(cause):
                     self.close(cause)
@@ -159,7 +167,12 @@ class EngineClient:
                 hint = " (killed, perhaps for lack of memory)" if code == -9 else ""
                 self.close(f"the engine process exited with status {code}{hint}")
                 return
-            silent_s += _PING_PERIOD_S * self._started.is_set()
+            if self._started.is_set():
+                silent_s += _PING_PERIOD_S
+                self._quiet_s += _PING_PERIOD_S
+            if self._quiet_s > _TURN_TIMEOUT_S:
+                self.close(f"the engine has been in one turn for {_TURN_TIMEOUT_S:g} s")
+                return
             with contextlib.suppress(OSError):
                 if self._lifeline.recv(4096):
                     silent_s = 0.0

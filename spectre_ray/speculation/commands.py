@@ -11,6 +11,8 @@ from spectre_ray.engine.request import Output, Request
 from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.speculation.status import Status
 
+CHANNEL_PORTS = (27600, 27699)
+
 
 class EngineSpec(Struct, frozen=True):
     """All that an engine process is started with."""
@@ -21,7 +23,7 @@ class EngineSpec(Struct, frozen=True):
     borrowing: Borrowing = Borrowing()
     lending: Lending = Lending()
     host: str = "127.0.0.1"
-    ports: tuple[int, int] = (27600, 27699)
+    ports: tuple[int, int] = CHANNEL_PORTS
 
 
 class Submit(Struct, frozen=True, tag=True):

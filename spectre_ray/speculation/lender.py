@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from spectre_ray.channel.messages import Ask, Close, Lost, Message, Open, Reply
+from spectre_ray.channel.messages import Ask, Close, Lost, Message, Open, Pending, Reply
 from spectre_ray.engine.blocks import BlockPool, blocks_for
 from spectre_ray.engine.plan import Draft, Outcome, Pick, Proposal, Row
 from spectre_ray.engine.sequence import Sequence
@@ -113,6 +113,8 @@ class Lender:
         if continues and length <= self._window and self._pool.reserve(session, length):
             session.follow(ask, now)
             self._answer_if_done(session, now)
+            if session.ask and not session.is_drafting:
+                self._send(session.lease_id, Pending(session.number))
         else:
             self._lose(session)
 
