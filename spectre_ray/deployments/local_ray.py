@@ -14,8 +14,12 @@ _QUIET = {
 }
 _TUNING = {
     "RAY_worker_niceness": "0",  # engines inherit it, and would yield to every Ray daemon
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",  # an idle controller takes less of a core
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica has nothing to drain
+    # On a small machine, Ray's polling comes straight out of the engines' time.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
+    "RAY_task_events_report_interval_ms": "0",  # no record of each call
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
 }
 
 
