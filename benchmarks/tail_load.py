@@ -16,7 +16,7 @@ from benchmarks.driver import TAIL, TARGET, Driver, decode_speed, drafters
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.prompts import Prompt
 from spectre_ray.bench.run import rotated
-from spectre_ray.bench.stats import speed_up_interval, token_gaps
+from spectre_ray.bench.stats import decode_work, speed_up_interval, token_gaps
 from spectre_ray.bench.stream import Reply
 
 TARGET_TOKENS, OWN_TOKENS = 40, 48
@@ -57,11 +57,16 @@ async def main(prompts: list[Prompt]) -> None:
     print(f"The tail's capacity is {full:.2f} requests/s")
     head: dict[tuple[float, bool], list[Reply]] = defaultdict(list)
     tail: dict[tuple[float, bool], list[Reply]] = defaultdict(list)
+    totals: dict[float, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for loads, count in SWEEPS:
         arms = [(load, speculation) for load in loads for speculation in (False, True)]
         for index in range(min(count, len(prompts))):
             for load, speculation in rotated(arms, index):
+                before = (await driver.replica(TARGET))["totals"]
                 reply, own = await trial(driver, prompts, index, load * full, speculation)
+                await driver.until(lambda status: not any(r["running"] for r in status["replicas"]))
+                for key, total in (await driver.replica(TARGET))["totals"].items():
+                    totals[load][key] += total - before[key]
                 head[load, speculation].append(reply)
                 tail[load, speculation] += own
         for load in loads:
@@ -76,6 +81,14 @@ async def main(prompts: list[Prompt]) -> None:
                 f"load {load:.0%}: plain {decode_speed(plain):.2f} tokens/s, speed-up {gain:.2f} "
                 f"({low:.2f} to {high:.2f}), {gain / unloaded:.0%} of the unloaded one"
             )
+            if (spent := totals[load])["rounds"]:
+                passes, seconds = sum(len(r.chunks) - 1 for r in fast), decode_work(fast)[1]
+                print(
+                    f"  T_T {1e3 * spent['pass_s'] / spent['rounds']:.0f} ms, "
+                    f"T_D {1e3 * spent['draft_s'] / spent['draft_steps']:.1f} ms, "
+                    f"a round {1e3 * seconds / passes:.0f} ms; {spent['rounds']:.0f} of about "
+                    f"{passes} rounds had a drafter"
+                )
             for speculation, name in ((False, "unlent"), (True, "lent")):
                 if own := tail[load, speculation]:
                     gaps = [gap for reply in own for gap in token_gaps(reply.chunks)]

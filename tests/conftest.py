@@ -3,7 +3,7 @@ import torch
 from hypothesis import settings
 
 from spectre_ray.deployments.local_ray import local_ray_environment
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import HERMES_TEMPLATE, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -39,7 +39,7 @@ def steady(tmp_path_factory):
     """A target slow enough to interrupt, and a drafter that is its weights rounded to bf16."""
     folder = tmp_path_factory.mktemp("steady")
     shape = {"hidden_size": 256, "intermediate_size": 2048, "max_position_embeddings": 4096}
-    return {
-        "target": str(write_checkpoint(folder / "target", dtype=torch.float32, **shape)),
-        "drafter": str(write_checkpoint(folder / "drafter", **shape)),
-    }
+    target = write_checkpoint(
+        folder / "target", dtype=torch.float32, template=HERMES_TEMPLATE, **shape
+    )
+    return {"target": str(target), "drafter": str(write_checkpoint(folder / "drafter", **shape))}

@@ -1,12 +1,19 @@
 """The routes."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 
-from spectre_ray.api.backend import Action, Backend
+from spectre_ray.api.access import Guard, Keys
+from spectre_ray.api.backend import Action, Backend, Question
+from spectre_ray.api.choices import MAX_JOBS_AT_ONCE, run_choices
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
 from spectre_ray.api.responses import Writer
@@ -14,18 +21,33 @@ from spectre_ray.api.resuming import run_job
 from spectre_ray.api.schemas import (
     ChatRequest,
     CompletionRequest,
+    Detokenize,
     ModelChange,
     PolicyChange,
     ReplicaChange,
+    TokenizeChat,
+    TokenizeText,
 )
 from spectre_ray.controller.controller import Policy
 
 
-def create_app(backend: Backend, resume_timeout_s: float) -> FastAPI:
+def create_app(
+    backend: Backend, resume_timeout_s: float, keys: Keys, cors_origins: Sequence[str]
+) -> FastAPI:
     app = FastAPI(title="spectre-ray", docs_url=None, redoc_url=None)  # those pages need a CDN
     shape_errors(app)
+    app.add_middleware(Guard, keys=keys)
+    if cors_origins:  # outermost, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-ID", "Retry-After"],
+        )
     app.include_router(_health_routes(backend))
-    app.include_router(_openai_routes(backend, resume_timeout_s))
+    app.include_router(_generation_routes(backend, resume_timeout_s))
+    app.include_router(_model_routes(backend))
     app.include_router(_fleet_routes(backend))
     return app
 
@@ -36,33 +58,77 @@ def _require(model: str, models: Mapping[str, bool]) -> None:
         raise ApiError(404, message, "model", "model_not_found")
 
 
-def _openai_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
+def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
-    async def answer(body: ChatRequest | CompletionRequest) -> Response:
+    async def answer(body: ChatRequest | CompletionRequest, caller: bytes) -> Response:
         _require(body.model, await backend.models(unless_known=body.model))
-        outputs, writer = run_job(backend, body.model, body.job(), resume_timeout_s), Writer(body)
+        jobs = body.jobs(caller)
+        arrivals = run_choices(jobs, partial(run_job, backend, body.model, resume_timeout_s))
+        writer = Writer(body, jobs)
         if not body.stream:
-            return JSONResponse(await writer.whole(outputs))
-        first = await anext(outputs)  # before any header is sent, so a refusal keeps its status
-        return EventStream(writer.events(first, outputs), outputs)
+            return Response(await writer.whole(arrivals), media_type="application/json")
+        # No header goes out until the first jobs are taken, so that a refusal keeps its status.
+        early, untaken = [], set(range(min(len(jobs), MAX_JOBS_AT_ONCE)))
+        while untaken:
+            early.append(await anext(arrivals))
+            untaken.discard(early[-1][0])
+        return EventStream(writer.events(early, arrivals), arrivals)
+
+    async def respond(body: ChatRequest | CompletionRequest, request: Request) -> Response:
+        response = await unless_hung_up(request.receive, answer(body, request.scope["caller"]))
+        return response or Response(status_code=499)
 
     @routes.post("/chat/completions")
     async def chat(body: ChatRequest, request: Request) -> Response:
-        return await unless_hung_up(request.receive, answer(body)) or Response(status_code=499)
+        return await respond(body, request)
 
     @routes.post("/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
-        return await unless_hung_up(request.receive, answer(body)) or Response(status_code=499)
+        return await respond(body, request)
 
-    @routes.get("/models")
+    return routes
+
+
+def _model_routes(backend: Backend) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
+
+    async def card(name: str, is_ready: bool) -> dict[str, Any]:
+        card = {
+            "id": name,
+            "object": "model",
+            "created": 0,
+            "owned_by": "spectre-ray",
+            "root": name,
+        }
+        with suppress(ApiError):  # a model that cannot answer is listed all the same
+            return card | await backend.query(name, "describe") if is_ready else card
+        return card
+
+    async def query(model: str, question: Question, *arguments: object) -> Response:
+        _require(model, await backend.models(unless_known=model))
+        return JSONResponse(await backend.query(model, question, *arguments))
+
+    @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in await backend.models()]}
+        cards = starmap(card, (await backend.models()).items())
+        return {"object": "list", "data": await asyncio.gather(*cards)}
 
-    @routes.get("/models/{name:path}")
+    @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        _require(name, await backend.models())
-        return {"id": name, "object": "model", "created": 0, "owned_by": "spectre-ray"}
+        models = await backend.models()
+        _require(name, models)
+        return await card(name, models[name])
+
+    @routes.post("/tokenize")
+    async def tokenize(body: TokenizeText | TokenizeChat) -> Response:
+        if isinstance(body, TokenizeChat):
+            return await query(body.model, "tokenize", body.chat(), False)
+        return await query(body.model, "tokenize", body.prompt, body.add_special_tokens)
+
+    @routes.post("/detokenize")
+    async def detokenize(body: Detokenize) -> Response:
+        return await query(body.model, "detokenize", body.tokens)
 
     return routes
 

@@ -7,6 +7,7 @@ from spectre_ray.api.job import Job
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.request import Output
 
+Question = Literal["describe", "tokenize", "detokenize"]
 Action = Literal["pause", "resume", "policy", "cordon", "uncordon"]
 
 
@@ -20,6 +21,9 @@ class Backend(Protocol):
 
     def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
         """Runs a job on one replica. The first output comes as soon as the job is taken."""
+
+    async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
+        """Asks any one of a model's replicas something that needs no pass."""
 
     async def status(self) -> dict[str, Any]: ...
 

@@ -1,6 +1,7 @@
 """HTTP plumbing: bounded bodies, hang-ups, and every error in OpenAI's shape."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any, TypeVar
@@ -14,11 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.schemas import MAX_BODY_BYTES
+from spectre_ray.api.fields import MAX_BODY_BYTES
 
 T = TypeVar("T")
 
 _BODY_TIMEOUT_S = 60
+_BRANCH = re.compile(r"\[|^str$|^[A-Z]")  # how pydantic names the branch of a union
 
 
 class _JsonRequest(Request):
@@ -87,13 +89,19 @@ async def unless_hung_up(receive: Receive, work: Awaitable[T]) -> T | None:
         await asyncio.wait([working, watching])
 
 
+def refusal(error: Exception) -> Response:
+    shaped = _as_api_error(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if shaped.status in (429, 503):
+        headers["Retry-After"] = "1"
+    if shaped.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    return JSONResponse(shaped.body, shaped.status, headers)
+
+
 def shape_errors(app: FastAPI) -> None:
     async def respond(_: Request, error: Exception) -> Response:
-        refusal = _as_api_error(error)
-        headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-        if refusal.status in (429, 503):
-            headers["Retry-After"] = "1"
-        return JSONResponse(refusal.body, refusal.status, headers)
+        return refusal(error)
 
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)
@@ -108,7 +116,8 @@ def _as_api_error(error: Exception) -> ApiError:
         case RequestValidationError():
             # Of a union's branches, the one that got furthest is the one that was meant.
             fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-            steps = [step for step in fault["loc"][1:] if "[" not in str(step) and step != "str"]
+            steps = [step for step in fault["loc"][1:] if not _BRANCH.search(str(step))]
             path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:200]
-            return ApiError(400, f"{path or 'the request body'}: {fault['msg']}", path or None)
+            cause = fault["msg"].removeprefix("Value error, ")
+            return ApiError(400, f"{path or 'the request body'}: {cause}", path or None)
     return ApiError(500, "the gateway failed; its log has the cause")

@@ -1,85 +1,165 @@
-"""Writes a job's outputs as a completion, whole or as server-sent events."""
+"""Writes the outputs of a request's jobs as one completion, whole or as server-sent events."""
 
+import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from msgspec import json
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.schemas import ChatRequest, GenerationRequest
-from spectre_ray.engine.request import FinishReason, Output, Usage
+from spectre_ray.api.job import Chat, Dialect, Job, Json, Taken
+from spectre_ray.api.parsing import AnswerParser
+from spectre_ray.api.schemas import GenerationRequest
+from spectre_ray.engine.request import Output, Score, Usage, merged
 
-Json = dict[str, Any]
+Arrivals = AsyncIterator[tuple[int, Output]]
 
 
 class Writer:
-    def __init__(self, request: GenerationRequest) -> None:
-        self._chat = isinstance(request, ChatRequest)
-        self._options = request.stream_options
-        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+    def __init__(self, request: GenerationRequest, jobs: Sequence[Job]) -> None:
+        self._request = request
+        self._is_chat = isinstance(jobs[0].prompt, Chat)
+        kind = _ChatChoice if self._is_chat else _TextChoice
+        self._choices = [kind(job) for job in jobs]
+        self._usages = [Usage() for _ in jobs]
+        chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
-            "id": ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12),
-            "object": kind if self._chat else "text_completion",
+            "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
+            "object": chat_object if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": request.model,
         }
 
-    async def whole(self, outputs: AsyncIterator[Output]) -> Json:
-        parts = [output async for output in outputs]
-        text = "".join(part.text for part in parts)
-        content = (
-            {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
-        )
-        return self._choice(content, parts[-1].finish_reason) | _totals(parts[-1].usage)
+    async def whole(self, arrivals: Arrivals) -> bytes:
+        parts = defaultdict(list)
+        async for index, output in arrivals:
+            parts[index].append(output)
+
+        def write() -> bytes:
+            choices = [self._read(index, merged(parts[index])) for index in sorted(parts)]
+            return json.encode(self._head | {"choices": choices} | self._totals())
+
+        return await asyncio.to_thread(write)  # logprobs can make it long
 
     async def events(
-        self, first: Output, rest: AsyncIterator[Output]
+        self, early: list[tuple[int, Output]], rest: Arrivals
     ) -> AsyncGenerator[bytes, None]:
-        """One event for each round, however many tokens it committed."""
-        if self._chat:
-            yield _event(self._choice({"delta": {"role": "assistant", "content": ""}}, None))
-        output = first
+        """One event for each round of each choice, however many tokens it committed."""
         try:
-            while not output.finish_reason:
-                if output.text:
-                    yield _event(self._chunk(output))
-                output = await anext(rest)
-            yield _event(self._chunk(output))
+            yield b"".join(self._chunk(index, output) for index, output in early)
+            async for index, output in rest:
+                if chunk := self._chunk(index, output):
+                    yield chunk
         except ApiError as error:
             yield _event(error.body)
         else:
-            if self._options.include_usage:
-                yield _event(self._head | {"choices": []} | _totals(output.usage))
+            if self._request.stream_options.include_usage:
+                yield _event(self._head | {"choices": []} | self._totals())
         yield b"data: [DONE]\n\n"
 
-    def _chunk(self, output: Output) -> Json:
-        content = {"delta": {"content": output.text}} if self._chat else {"text": output.text}
-        chunk = self._choice(content, output.finish_reason)
-        if self._options.continuous_usage_stats:
-            chunk["usage"] = _totals(output.usage)["usage"]
-        return chunk
+    def _chunk(self, index: int, output: Output) -> bytes:
+        choice = self._read(index, output)
+        if not any(choice.get(key) for key in ("delta", "text", "logprobs", "finish_reason")):
+            return b""
+        chunk: Json = self._head | {"choices": [choice]}
+        if self._request.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._totals()["usage"]
+        return _event(chunk)
 
-    def _choice(self, content: Json, finish_reason: FinishReason | None) -> Json:
-        choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
-        return self._head | {"choices": [choice]}
+    def _read(self, index: int, output: Output) -> Json:
+        self._usages[index] = output.usage
+        return {"index": index} | self._choices[index].read(output)
+
+    def _totals(self) -> Json:
+        usages, prompts = self._usages, self._usages[:: self._request.n]  # a prompt counts once
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(usage.completion_tokens for usage in usages)
+        return {
+            "usage": {
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": completion_tokens,
+                "total_tokens": prompt_tokens + completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            },
+            "speculation": {
+                name: sum(getattr(usage, name) for usage in usages)
+                for name in ("drafted", "accepted", "rounds")
+            },
+        }
 
 
-def _totals(usage: Usage) -> Json:
-    return {
-        "usage": {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        },
-        "speculation": {
-            "drafted": usage.drafted,
-            "accepted": usage.accepted,
-            "rounds": usage.rounds,
-        },
-    }
+class _TextChoice:
+    def __init__(self, job: Job) -> None:
+        self._offset = 0
+
+    def read(self, output: Output) -> Json:
+        logprobs = self._logprobs(output.scores) if output.scores else None
+        return {"text": output.text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+
+    def _logprobs(self, scores: list[Score]) -> Json:
+        offsets = []
+        for score in scores:
+            offsets.append(self._offset)
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in score.spelling)  # characters begun
+        return {
+            "tokens": [_name(score) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
+            "top_logprobs": [
+                None
+                if score.logprob is None
+                else {_name(s): s.logprob for s in (*score.top, score)}
+                for score in scores
+            ],
+            "text_offset": offsets,
+        }
+
+
+class _ChatChoice:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._parser: AnswerParser | None = None
+
+    def read(self, output: Output) -> Json:
+        message: Json = {}
+        if self._parser is None:
+            dialect = output.dialect if isinstance(output, Taken) else Dialect()
+            tools = self._job.prompt.callable if isinstance(self._job.prompt, Chat) else None
+            self._parser, message = (
+                AnswerParser(dialect, tools),
+                {"role": "assistant", "content": ""},
+            )
+        earlier_calls = self._parser.calls
+        delta = self._parser.feed(output.text, final=output.finish_reason is not None)
+        if delta.content:
+            message["content"] = delta.content
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls and self._job.stream:
+            calls = enumerate(delta.calls, earlier_calls)
+            message["tool_calls"] = [{"index": index} | call for index, call in calls]
+        elif delta.calls:
+            message |= {"tool_calls": delta.calls, "content": delta.content or None}
+
+        entries = [_entry(s) | {"top_logprobs": list(map(_entry, s.top))} for s in output.scores]
+        has_called = output.finish_reason == "stop" and self._parser.calls
+        return {
+            "delta" if self._job.stream else "message": message,
+            "logprobs": {"content": entries} if entries else None,
+            "finish_reason": "tool_calls" if has_called else output.finish_reason,
+        }
+
+
+def _entry(score: Score) -> Json:
+    return {"token": _name(score), "logprob": score.logprob, "bytes": list(score.spelling)}
+
+
+def _name(score: Score) -> str:
+    try:
+        return score.spelling.decode()
+    except UnicodeDecodeError:  # part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in score.spelling)
 
 
 def _event(data: Json) -> bytes:

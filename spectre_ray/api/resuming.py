@@ -18,16 +18,17 @@ from spectre_ray.api.job import Job
 from spectre_ray.engine.request import Output, Usage
 
 _RETRY_PAUSE_S = 0.25
+_ROOM_TIMEOUT_S = 3600.0
 _MAX_BARREN_LOSSES = 3  # so that a request that kills its replica cannot go through them all
 
 
 async def run_job(
-    backend: Backend, model: str, job: Job, timeout_s: float
+    backend: Backend, model: str, timeout_s: float, job: Job, is_admitted: bool = False
 ) -> AsyncGenerator[Output, None]:
     """Gives up once `timeout_s` have passed since a loss without a new token."""
     tokens: list[int] = []
     usage = Usage()
-    lost_at, barren_losses = math.inf, 0
+    lost_at, refused_at, barren_losses = math.inf, math.inf, 0
     while True:
         earlier, was_taken = usage, False
         try:
@@ -41,19 +42,20 @@ async def run_job(
                     yield replace(output, usage=usage)
             return
         except ReplicaLostError as error:
-            cause = str(error)
-            barren_losses += was_taken
+            lost_at, barren_losses = min(lost_at, time.monotonic()), barren_losses + was_taken
+            if barren_losses >= _MAX_BARREN_LOSSES:
+                message = f"{barren_losses} replicas in a row failed on the request: {error}"
+                raise ApiError(500, message) from error
+            if time.monotonic() - lost_at >= timeout_s:
+                message = f"no replica of {model} took the request within {timeout_s:g} s: {error}"
+                raise ApiError(503, message, code="replica_unavailable") from error
         except ApiError as error:
-            if error.status != 429 or not usage.prompt_tokens:
+            # Once a request is admitted, its jobs wait for room in a full queue.
+            waits = error.status == 429 and (is_admitted or usage.prompt_tokens)
+            refused_at, lost_at = min(refused_at, time.monotonic()), math.inf
+            if not waits or time.monotonic() - refused_at >= _ROOM_TIMEOUT_S:
                 raise
-            cause = error.message  # it was admitted once, so it waits for room
 
-        lost_at = min(lost_at, time.monotonic())
-        if barren_losses >= _MAX_BARREN_LOSSES:
-            raise ApiError(500, f"{barren_losses} replicas in a row failed on the request: {cause}")
-        if time.monotonic() - lost_at >= timeout_s:
-            message = f"no replica of {model} took the request within {timeout_s:g} s: {cause}"
-            raise ApiError(503, message, code="replica_unavailable")
         await asyncio.sleep(_RETRY_PAUSE_S)
         if model not in await backend.models():
             raise ApiError(404, f"{model} has left the fleet", "model", "model_not_found")

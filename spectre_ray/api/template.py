@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from spectre_ray.api.errors import ApiError
+from spectre_ray.api.job import Json, ToolFormat
 from spectre_ray.models.architecture import ModelError
 from spectre_ray.models.checkpoint import Checkpoint
 
@@ -24,6 +25,11 @@ class ChatTemplate:
             self._template = sandbox.from_string(source)
         except TemplateError as error:
             raise ModelError(f"the chat template does not parse: {error}") from error
+        self.tool_format: ToolFormat | None = None
+        if "<tool_call>" in source:
+            self.tool_format = "hermes"
+        elif "ipython" in source and '"parameters"' in source:
+            self.tool_format = "llama3"
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
@@ -31,7 +37,11 @@ class ChatTemplate:
         file = checkpoint.folder / "chat_template.jinja"
         source = file.read_text("utf-8") if file.exists() else config.get("chat_template")
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            named = {entry["name"]: entry["template"] for entry in source}
+            source = named.get("default")
+            if source and "tool_use" in named:
+                uses = "tools or messages | selectattr('tool_calls') | first"
+                source = f"{{% if {uses} %}}{named['tool_use']}{{% else %}}{source}{{% endif %}}"
         special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
@@ -39,12 +49,25 @@ class ChatTemplate:
         }
         return cls(source, special_tokens) if source else None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def render(self, messages: list[Json], variables: Json) -> str:
+        has_used_tools = any(each["role"] == "tool" or "tool_calls" in each for each in messages)
+        if (has_used_tools or "tools" in variables) and not self.tool_format:
+            message = "this model has no tool support: its chat template is not Hermes or Llama 3"
+            raise ApiError(400, message, "messages" if has_used_tools else "tools")
+        if self.tool_format == "llama3":
+            messages = [part for message in messages for part in _one_call_each(message)]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(
+                {"add_generation_prompt": True} | variables, messages=messages
+            )
         except Exception as error:  # a template can fail in any way that Python can
             message = f"the model's chat template refused the messages: {error}"
             raise ApiError(400, message, "messages") from error
+
+
+def _one_call_each(message: Json) -> list[Json]:
+    """Llama 3's templates refuse a message with several calls."""
+    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

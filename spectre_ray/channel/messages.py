@@ -9,12 +9,11 @@ from typing import Annotated, TypeAlias
 from msgspec import DecodeError, Meta, Struct, msgpack
 
 from spectre_ray.engine.plan import Draft
-from spectre_ray.engine.request import Sampling, Token
+from spectre_ray.engine.request import Count, Sampling, Token
 
 PROTOCOL_VERSION = 1
 MAX_FRAME_BYTES = 8 << 20
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
 
 

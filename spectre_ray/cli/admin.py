@@ -1,6 +1,7 @@
-"""Commands that change a running fleet."""
+"""Commands that change a running fleet. They send the key in SPECTRE_ADMIN_KEY, if it is set."""
 
 import json
+import os
 from typing import Annotated, Any, NoReturn
 
 import httpx
@@ -44,8 +45,10 @@ def uncordon(replica: Replica, url: Url = _DEFAULT_URL) -> None:
 
 def _post(url: str, action: str, body: dict[str, Any]) -> None:
     base = url.rstrip("/").removesuffix("/v1")
+    key = os.environ.get("SPECTRE_ADMIN_KEY", "").strip()
+    headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     try:
-        response = httpx.post(f"{base}/fleet/{action}", json=body, timeout=20)
+        response = httpx.post(f"{base}/fleet/{action}", json=body, headers=headers, timeout=20)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         _fail(f"no fleet answers at {url} ({error}); is `spectre serve` running?")
     try:

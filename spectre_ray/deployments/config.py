@@ -132,6 +132,9 @@ class FleetConfig(_Section):
     version: Annotated[Literal[1], BeforeValidator(_digits)] = 1
     models: list[ModelConfig] = Field(min_length=1, max_length=1000)
     join: str | None = None
+    api_keys_env: str | None = None
+    admin_keys_env: str | None = None
+    cors_origins: list[str] = []
     channel_ports: tuple[Port, Port] = CHANNEL_PORTS
     resume_timeout_s: Number = Field(120, ge=0, le=3600)
 
@@ -140,6 +143,8 @@ class FleetConfig(_Section):
         name, count = Counter(model.name for model in self.models).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
+        if self.join and (self.api_keys_env or self.admin_keys_env or self.cors_origins):
+            raise ValueError("keys and cors_origins belong to the application that is joined")
         if self.channel_ports[0] > self.channel_ports[1]:
             raise ValueError("channel_ports is [first, last]; put the lower one first")
         return self

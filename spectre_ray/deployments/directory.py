@@ -69,4 +69,4 @@ class Directory:
         if known and known.application == application:
             return known.handle
         handle: DeploymentHandle[Any] = serve.get_deployment_handle(deployment, application)
-        return handle.options(method_name="generate", stream=True)
+        return handle

@@ -1,27 +1,33 @@
 """The fleet's HTTP ingress: the `api` routes over Serve handles."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from spectre_ray.api.app import create_app
-from spectre_ray.api.backend import Action
+from spectre_ray.api.backend import Action, Question, ReplicaLostError
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job
 from spectre_ray.controller.controller import Policy
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.directory import Directory
+from spectre_ray.deployments.keys import exposure_warning, read_keys
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.relay import receive
 from spectre_ray.engine.request import Output
 
-_ROUTER_TIMEOUT_S = 12.0
+logger = logging.getLogger(__name__)
+
+_CALL_TIMEOUT_S = 12.0
+_NO_ROUTER = "the placement router is restarting; requests are unaffected"
 
 
 @serve.ingress()
@@ -37,34 +43,44 @@ class Gateway:
         self._directory = Directory(serve.get_replica_context().app_name, names)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self, self._config.resume_timeout_s)
+        config, client = self._config, _get_global_client()
+        if client and (warning := exposure_warning(config, client.http_config.host)):
+            logger.warning(warning)
+        return create_app(self, config.resume_timeout_s, read_keys(config), config.cors_origins)
 
     async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:
         return await self._directory.readiness(unless_known)
 
     def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
-        stream: Any = self._directory.handle(model).remote(job)
-        return receive(stream)
+        stream: Any = self._directory.handle(model).options(method_name="generate", stream=True)
+        return receive(stream.remote(job))
+
+    async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
+        try:
+            replica: Any = self._directory.handle(model)
+        except ReplicaLostError as error:
+            raise ApiError(503, f"{model} is not ready") from error
+        return await _answer(
+            replica.query.remote(question, *arguments), f"no replica of {model} answers"
+        )
 
     async def status(self) -> dict[str, Any]:
-        return await self._ask_router("status")
+        return await _answer(self._router.status.remote(), _NO_ROUTER)
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None
     ) -> dict[str, Any]:
-        return await self._ask_router("change", action, subject, policy)
+        return await _answer(self._router.change.remote(action, subject, policy), _NO_ROUTER)
 
-    async def _ask_router(self, method: str, *arguments: object) -> dict[str, Any]:
-        try:
-            call = getattr(self._router, method).remote(*arguments)
-            answer: dict[str, Any] | ApiError = await asyncio.wait_for(call, _ROUTER_TIMEOUT_S)
-        except (TimeoutError, RayError, RayServeException) as error:
-            raise ApiError(
-                503, "the placement router is restarting; requests are unaffected"
-            ) from error
-        if isinstance(answer, ApiError):
-            raise answer
-        return answer
+
+async def _answer(call: Any, otherwise: str) -> dict[str, Any]:
+    try:
+        answer: dict[str, Any] | ApiError = await asyncio.wait_for(call, _CALL_TIMEOUT_S)
+    except (TimeoutError, RayError, RayServeException) as error:
+        raise ApiError(503, otherwise) from error
+    if isinstance(answer, ApiError):
+        raise answer
+    return answer
 
 
 class Member:

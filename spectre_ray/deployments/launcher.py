@@ -15,6 +15,7 @@ from ray.serve.context import _get_global_client
 
 from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.fleet import DRAIN_S
+from spectre_ray.deployments.keys import exposure_warning
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.sizing import GIB
@@ -36,6 +37,10 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
             Checkpoint.fetch(config.source, config.revision, weights=True)
         except ModelError as error:
             raise ConfigError(f"the source of {config.name}: {error}") from None
+
+    for fleet in file.fleets.values():
+        if not fleet.join and (warning := exposure_warning(fleet, file.schema.http_options.host)):
+            say(f"Warning: {warning}")
 
     say("Starting Ray")
     cluster: Any = ray.init(

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
 import ray
 from ray import serve
 
-from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.backend import Question, ReplicaLostError
+from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.job import Job
-from spectre_ray.api.prompts import PromptEncoder
+from spectre_ray.api.job import Job, Json, Taken
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.leases import LeaseKeeper
@@ -25,6 +26,9 @@ from spectre_ray.router.reports import Profile
 from spectre_ray.speculation.client import EngineClient, EngineDiedError
 from spectre_ray.speculation.commands import EngineSpec
 
+_MAX_QUERIES = 256
+_INLINE_SCORES = 64  # more are a prompt's, and spelling them all would hold up other streams
+
 
 class ReplicaStartError(Exception):
     """`spectre serve` looks for this name in a deployment's status."""
@@ -34,7 +38,8 @@ class ModelReplica:
     async def __init__(self, fleet: FleetConfig, models: list[Footprint], index: int) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._config = models[index].config
-        self._admitted = 0
+        self._admitted = self._queries = 0
+        self._query_thread = ThreadPoolExecutor(1)  # its own, so queries hold up no generation
         try:
             await self._start(fleet, models, models[index])
         except (ModelError, EngineDiedError) as error:
@@ -50,7 +55,8 @@ class ModelReplica:
                 f"{available / GIB:.1f} GiB available; lower its kv_cache_gib or max_model_len"
             )
         checkpoint = Checkpoint.fetch(config.source, config.revision, weights=True)
-        self._encoder = PromptEncoder(checkpoint, limits.max_model_len)
+        self._codec = Codec(checkpoint, limits.max_model_len)
+        self._window = limits.max_model_len
         spec = EngineSpec(
             checkpoint=str(checkpoint.folder),
             limits=limits,
@@ -93,15 +99,36 @@ class ModelReplica:
         self._admitted += 1
         try:
             self._engine.check()
-            request = await asyncio.to_thread(self._encoder.request, job)
-            yield Output(request.id, [], "", Usage(len(request.prompt), 0, len(job.resume)))
+            request, dialect = await asyncio.to_thread(self._codec.request, job)
+            usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
+            yield Taken(request.id, [], "", usage, dialect=dialect)
             async with aclosing(self._engine.generate(request)) as outputs:
                 async for output in outputs:
-                    yield output
+                    if len(output.scores) > _INLINE_SCORES:
+                        yield await asyncio.to_thread(self._codec.present, job, output)
+                    else:
+                        yield self._codec.present(job, output)
         except EngineDiedError as error:
             raise ReplicaLostError(str(error)) from None
         finally:
             self._admitted -= 1
+
+    async def query(self, question: Question, *arguments: Any) -> Json | ApiError:
+        if question == "describe":
+            return {"root": self._config.source, "max_model_len": self._window}
+        if self._queries >= _MAX_QUERIES:
+            return ApiError(429, f"{self._config.name} has too much to tokenise", code="queue_full")
+        prompts, run = self._codec.prompts, asyncio.get_running_loop().run_in_executor
+        self._queries += 1
+        try:
+            if question == "detokenize":
+                return {"prompt": await run(self._query_thread, prompts.decode, *arguments)}
+            tokens = await run(self._query_thread, prompts.encode, *arguments)
+            return {"tokens": tokens, "count": len(tokens), "max_model_len": self._window}
+        except ApiError as error:
+            return error
+        finally:
+            self._queries -= 1
 
     async def check_health(self) -> None:
         self._engine.check()

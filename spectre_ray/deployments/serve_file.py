@@ -11,6 +11,7 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import ConfigError, FleetConfig, explain, unknown_key
+from spectre_ray.deployments.keys import read_keys
 from spectre_ray.deployments.sizing import Footprint, check_memory, survey
 
 _BUILDERS = ("spectre_ray:build_fleet", "spectre_ray.build_fleet")
@@ -49,7 +50,7 @@ class ServeFile:
         return cls(schema, fleets)
 
     def check_machine(self) -> list[Footprint]:
-        """Checks the port, the models' sources and the memory. Returns every model."""
+        """Checks the port, the keys, the models' sources and the memory. Returns every model."""
         http = self.schema.http_options
         try:
             family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
@@ -60,6 +61,7 @@ class ServeFile:
             ) from None
         models, available = [], machine.available_memory_bytes()
         for fleet in self.fleets.values():
+            read_keys(fleet)
             footprints = survey(fleet)
             available -= check_memory(footprints, machine.total_memory_bytes(), available)
             models += footprints

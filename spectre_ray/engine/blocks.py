@@ -28,8 +28,7 @@ class BlockPool:
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence its longest cached prefix and room for the rest, or else nothing."""
-        # The last token always runs, since its logits are not cached.
-        for _ in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+        for _ in range(sequence.reusable // BLOCK_TOKENS):
             digest = _next_hash(sequence)
             if (block := self._block_of.get(digest)) is None:
                 break

@@ -1,15 +1,19 @@
 """One model's requests, KV pool and runner, behind admit, plan, step and commit."""
 
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
 from spectre_ray.engine.blocks import BlockPool
 from spectre_ray.engine.generation import Generation
+from spectre_ray.engine.grammar import Grammar, GrammarCompiler
 from spectre_ray.engine.plan import Outcome, Plan
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.engine.scheduler import Scheduler
+
+_COMPILE_WAIT_S = 0.005
 
 
 @dataclass(frozen=True)
@@ -35,24 +39,48 @@ class Engine:
         self.generations: dict[str, Generation] = {}
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
+        self.compiler = GrammarCompiler(tokenizer, end_tokens)
+        self._compiling: dict[str, Future[Grammar]] = {}
 
     def add(self, request: Request) -> None:
         generation = Generation(request, self._tokenizer, self._end_tokens)
         self.generations[request.id] = generation
-        self.scheduler.waiting.append(generation)
+        if request.grammar is None:
+            self.scheduler.waiting.append(generation)
+        else:
+            self._compiling[request.id] = self.compiler.compile(request.grammar, request.resume)
 
     def remove(self, request_id: str) -> None:
-        if generation := self.generations.pop(request_id, None):
+        generation = self.generations.pop(request_id, None)
+        if compiling := self._compiling.pop(request_id, None):
+            compiling.cancel()
+        elif generation:
             self.scheduler.remove(generation)
+
+    def collect_grammars(self) -> list[Output]:
+        """Queues the requests whose grammar has compiled, and ends those whose grammar failed."""
+        if 0 < len(self._compiling) == len(self.generations):  # nothing else to do meanwhile
+            wait(self._compiling.values(), _COMPILE_WAIT_S, FIRST_COMPLETED)
+        failures = []
+        for request_id in [key for key, future in self._compiling.items() if future.done()]:
+            future, generation = self._compiling[request_id], self.generations[request_id]
+            if error := future.exception() or future.result().error:
+                failures.append(
+                    Output(request_id, [], "", generation.usage, "error", [], str(error))
+                )
+                self.remove(request_id)
+            else:
+                generation.grammar = self._compiling.pop(request_id).result()
+                self.scheduler.waiting.append(generation)
+        return failures
 
     def commit(self, plan: Plan, outcomes: list[Outcome]) -> list[Output]:
         """Applies a finished pass to the requests in it."""
         outputs = []
         for row, outcome in zip(plan, outcomes, strict=True):
             generation = self.generations[row.sequence]
-            generation.computed += len(row.tokens)
-            if outcome.tokens:
-                outputs.append(generation.commit(outcome.tokens, drafted=len(row.draft)))
+            if output := generation.advance(row, outcome):
+                outputs.append(output)
             self.pool.publish(generation, len(generation.tokens))
             if generation.finish_reason:
                 self.remove(generation.id)

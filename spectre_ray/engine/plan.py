@@ -4,7 +4,7 @@ from typing import Annotated, TypeAlias
 
 from msgspec import Meta, Struct
 
-from spectre_ray.engine.request import Sampling, Token
+from spectre_ray.engine.request import Sampling, Score, Token
 
 
 class Proposal(Struct, frozen=True, array_like=True):
@@ -35,6 +35,8 @@ class Pick(Struct, frozen=True):
     position: int
     draft: Draft = NO_DRAFT
     propose: bool = False  # draw from a truncated distribution, and return it
+    history: list[int] = []  # the tokens before, if a penalty needs them
+    masks: list[bytes] = []  # what a grammar allows at each position
 
 
 class Row(Struct, frozen=True):
@@ -43,6 +45,8 @@ class Row(Struct, frozen=True):
     tokens: list[int]
     blocks: list[int]
     pick: Pick | None  # none for a chunk that does not finish its prompt
+    logprobs: int | None = None  # alternatives to report, if scores are wanted
+    following: list[int] = []  # the prompt token after each of `tokens`, to be scored
 
     @property
     def draft(self) -> Draft:
@@ -52,6 +56,7 @@ class Row(Struct, frozen=True):
 class Outcome(Struct, frozen=True):
     tokens: list[int] = []  # the accepted drafts, then the bonus
     proposal: Proposal | None = None
+    scores: list[Score] = []  # for the row's `following`, then for `tokens`
 
 
 Plan: TypeAlias = list[Row]

@@ -6,21 +6,37 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
-FinishReason = Literal["stop", "length"]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+FinishReason = Literal["stop", "length", "error"]
+
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class Sampling(Struct, frozen=True):
     """How tokens are picked. The bounds hold for what arrives from another process."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=0)] = 0  # 0 keeps every token
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    top_k: Count = 0  # 0 keeps every token
     seed: int = 0
-    choice: Annotated[int, Meta(ge=0)] = 0
+    choice: Count = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    logit_bias: dict[Token, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    min_tokens: Count = 0
+    # The engine fills these in, so that a drafter can apply the rules above as the target does.
+    answer_start: Count = 0
+    end_tokens: frozenset[Token] = frozenset()
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-5
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 class Request(Struct, frozen=True):
@@ -33,6 +49,10 @@ class Request(Struct, frozen=True):
     speculation: bool = True
     cache_salt: bytes = b""  # requests share cached prefixes only if their salts are equal
     resume: list[Token] = []  # the answer so far, when another replica began it
+    logprobs: int | None = None  # how many alternatives to report with each token's own
+    score_prompt: bool = False
+    grammar: str | None = None  # in llguidance's Lark
+    show_special_tokens: bool = False
 
 
 class Usage(Struct):
@@ -44,6 +64,15 @@ class Usage(Struct):
     rounds: int = 0  # that verified a draft
 
 
+class Score(Struct, frozen=True, array_like=True):
+    """A token's log-probability under the model itself, before any penalty or temperature."""
+
+    token: int
+    logprob: float | None  # none for a prompt's first token
+    top: "list[Score]" = []
+    spelling: bytes = b""  # filled in outside the engine
+
+
 class Output(Struct, frozen=True):
     """What one round added to a request. `usage` is the total so far."""
 
@@ -52,9 +81,19 @@ class Output(Struct, frozen=True):
     text: str
     usage: Usage
     finish_reason: FinishReason | None = None
+    scores: list[Score] = []  # the first output's begin with the prompt's, if those were asked for
+    error: str | None = None
 
 
 def merged(outputs: list[Output]) -> Output:
     """Consecutive outputs of one request, as one."""
-    tokens = [token for output in outputs for token in output.tokens]
-    return replace(outputs[-1], tokens=tokens, text="".join(output.text for output in outputs))
+    last = outputs[-1]
+    return replace(
+        outputs[0],
+        tokens=[token for output in outputs for token in output.tokens],
+        text="".join(output.text for output in outputs),
+        scores=[score for output in outputs for score in output.scores],
+        usage=last.usage,
+        finish_reason=last.finish_reason,
+        error=last.error,
+    )

@@ -5,8 +5,10 @@ from itertools import accumulate
 import numpy as np
 
 from spectre_ray.engine import sampler
+from spectre_ray.engine.adjusting import adjust
 from spectre_ray.engine.plan import Outcome, Pick, Plan, Row
 from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.scoring import score
 from spectre_ray.engine.verifier import verify
 from spectre_ray.kernels.interface import Batch, Floats
 from spectre_ray.kernels.jit import compile_lock
@@ -27,16 +29,15 @@ class Runner:
 
     def step(self, plan: Plan) -> list[Outcome]:
         batch = self._batch(plan)
-        widths = [1 + len(row.draft) if row.pick else 0 for row in plan]
+        wanted = [_wanted_logits(row) for row in plan]
+        starts = batch.starts.tolist()
         scored = [
-            index
-            for end, width in zip(batch.starts[1:].tolist(), widths, strict=True)
-            for index in range(end - width, end)
+            start + index for start, own in zip(starts, wanted, strict=False) for index in own
         ]
         logits = self._model.forward(batch, self._cache, np.array(scored, np.int32))
         return [
-            _choose(logits[end - width : end], row.pick) if row.pick else Outcome()
-            for row, width, end in zip(plan, widths, accumulate(widths), strict=True)
+            _conclude(row, logits[end - len(own) : end])
+            for row, own, end in zip(plan, wanted, accumulate(map(len, wanted)), strict=True)
         ]
 
     def _batch(self, plan: Plan) -> Batch:
@@ -55,8 +56,19 @@ class Runner:
         return Batch(tokens, np.array(positions, np.int32), np.array(starts, np.int32), tables)
 
 
-def _choose(logits: Floats, pick: Pick) -> Outcome:
-    if pick.propose:
-        token, proposal = sampler.propose(logits[0], pick.sampling, pick.position)
+def _wanted_logits(row: Row) -> list[int]:
+    """Which of a row's tokens need the logits after them: to score a prompt, then to pick."""
+    picking = range(len(row.tokens) - 1, len(row.tokens) + len(row.draft)) if row.pick else ()
+    return [*range(len(row.following)), *picking]
+
+
+def _conclude(row: Row, logits: Floats) -> Outcome:
+    pick = row.pick
+    if pick and pick.propose:
+        token, proposal = sampler.propose(adjust(logits[0], pick, 0), pick.sampling, pick.position)
         return Outcome([token], proposal)
-    return Outcome(verify(logits, pick))
+    tokens = verify(logits[len(row.following) :], pick) if pick else []
+    if row.logprobs is None:
+        return Outcome(tokens)
+    scored = zip(logits, row.following + tokens, strict=False)
+    return Outcome(tokens, scores=[score(each, token, row.logprobs) for each, token in scored])

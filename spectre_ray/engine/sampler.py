@@ -1,6 +1,7 @@
 """Picks a token from logits, with randomness that depends only on the seed and the position."""
 
 import hashlib
+import math
 from enum import Enum
 
 import numpy as np
@@ -29,7 +30,7 @@ def noise_key(sampling: Sampling, position: int, draw: Draw) -> np.uint64:
 
 
 def process(logits: Floats, sampling: Sampling) -> Floats:
-    """Applies temperature, then top-k, then top-p. Ties at a cut are all kept."""
+    """Applies temperature, then top-k, top-p and min-p. Ties at a cut are all kept."""
     scores: Floats = (logits - logits.max()) / np.float32(sampling.temperature)
     if 0 < sampling.top_k < len(scores):
         scores[scores < np.partition(scores, -sampling.top_k)[-sampling.top_k]] = -np.inf
@@ -38,6 +39,8 @@ def process(logits: Floats, sampling: Sampling) -> Floats:
         mass = np.cumsum(softmax(ranked))
         last = min(int(np.searchsorted(mass, sampling.top_p)), len(ranked) - 1)
         scores[scores < ranked[last]] = -np.inf
+    if sampling.min_p:
+        scores[scores < math.log(sampling.min_p)] = -np.inf
     return scores
 
 

@@ -61,7 +61,7 @@ class Scheduler:
                 draft = draft[: max(0, min(share, generation.draft_room))]
                 if not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
                     draft = NO_DRAFT
-            plan.append(generation.row(1, generation.pick(draft)))
+            plan.append(generation.next_row(1, draft))
             budget -= len(draft)
 
         # The oldest prompt is sure of half, and the shortest go next: none waits out a long one.
@@ -72,7 +72,7 @@ class Scheduler:
             count = max(0, min(generation.pending - counts[generation], limit, budget))
             counts[generation] += count
             budget -= count
-        return plan + [each.row(count, each.pick()) for each, count in counts.items() if count]
+        return plan + [each.next_row(count) for each, count in counts.items() if count]
 
     def _could_fit(self, generation: Generation) -> bool:
         """If all the KV held outside the scheduler were freed."""

@@ -19,6 +19,11 @@ class Sequence:
         """Tokens to run before the next can be picked: 1 when decoding, more in prefill."""
         return len(self.tokens) - self.computed
 
+    @property
+    def reusable(self) -> int:
+        """Tokens whose KV may come from the prefix cache, which holds no logits."""
+        return len(self.tokens) - 1
+
     def row(self, count: int, pick: Pick | None) -> Row:
         """The next `count` pending tokens. `pick` applies only if they are the last."""
         tokens = self.tokens[self.computed : self.computed + count]

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spectre_ray.engine import sampler
+from spectre_ray.engine.adjusting import adjust
 from spectre_ray.engine.plan import Pick, Proposal
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.sampler import Draw, noise_key
@@ -15,17 +16,17 @@ def verify(logits: Floats, pick: Pick) -> list[int]:
     """Returns the accepted drafts and the bonus. `logits` has a row for each."""
     draft, sampling = pick.draft, pick.sampling
     tokens: list[int] = []
-    for i, guess in enumerate(draft.tokens):
-        if draft.proposals:
-            token = _accept_or_resample(
-                logits[i], guess, draft.proposals[i], sampling, pick.position + i
+    for index, guess in enumerate([*draft.tokens, None]):
+        scores, position = adjust(logits[index], pick, index), pick.position + index
+        if guess is not None and draft.proposals:
+            tokens.append(
+                _accept_or_resample(scores, guess, draft.proposals[index], sampling, position)
             )
         else:
-            token = sampler.pick(logits[i], sampling, pick.position + i)
-        tokens.append(token)
-        if token != guess:
-            return tokens
-    return [*tokens, sampler.pick(logits[-1], sampling, pick.position + len(draft))]
+            tokens.append(sampler.pick(scores, sampling, position))
+        if tokens[-1] != guess:
+            break
+    return tokens
 
 
 def _accept_or_resample(

@@ -85,7 +85,7 @@ class Borrower:
         )
         self.sessions[generation.id] = session
         self._send(
-            Open(session.id, context, len(tokens), request.sampling, propose, request.cache_salt)
+            Open(session.id, context, len(tokens), generation.sampling, propose, request.cache_salt)
         )
         self._ask(session, [], 0, now)
         self._silent_since = min(self._silent_since, now)

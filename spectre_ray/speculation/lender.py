@@ -34,7 +34,9 @@ class Session(Sequence):
         return self.ask is not None and self.ask.count > 0
 
     def next_row(self, budget: int) -> Row:
-        pick = Pick(self.sampling, len(self.tokens) + self.skipped, propose=self.propose)
+        history = list(self.tokens) if self.sampling.penalises else []
+        position = len(self.tokens) + self.skipped
+        pick = Pick(self.sampling, position, propose=self.propose, history=history)
         return self.row(min(self.pending, budget), pick if self.is_drafting else None)
 
     def follow(self, ask: Ask, now: float) -> None:

@@ -44,6 +44,7 @@ def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
     from spectre_ray.kernels.cpu import CpuKernels
 
     engine = load_engine(Checkpoint(Path(spec.checkpoint)), CpuKernels(spec.threads), spec.limits)
+    engine.compiler.warm_up()
     keys = Keys.generate()
     target_port = TargetPort(replica.context, keys)
     drafter_port = DrafterPort(replica.context, keys, folder, spec.host, spec.ports)

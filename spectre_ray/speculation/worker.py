@@ -44,7 +44,8 @@ class Worker:
 
     def turn(self) -> list[Output]:
         self.drafter.listen()
-        return self.drafter.step() if self.drafter.leases else self.target.round()
+        failures = self.engine.collect_grammars()
+        return failures + (self.drafter.step() if self.drafter.leases else self.target.round())
 
     def status(self, address: Address) -> Status:
         controller, drafts = self.target.controller, self.target.drafts

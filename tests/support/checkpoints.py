@@ -14,6 +14,16 @@ TEMPLATE = (
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n"
 )
+HERMES_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n{% if think %}<think>\n{% endif %}"
+)
+LLAMA3_TEMPLATE = (
+    '{% if tools %}Environment: ipython. Answer with "name" and "parameters": {{ tools | tojson }}'
+    "{% endif %}" + TEMPLATE
+)
 
 
 def byte_tokenizer(reverse=False):
@@ -28,7 +38,15 @@ def byte_tokenizer(reverse=False):
 
 
 def write_checkpoint(
-    folder, *, seed=0, noise=0.0, dtype=torch.bfloat16, shards=1, tokenizer=None, **overrides
+    folder,
+    *,
+    seed=0,
+    noise=0.0,
+    dtype=torch.bfloat16,
+    shards=1,
+    tokenizer=None,
+    template=TEMPLATE,
+    **overrides,
 ):
     """Equal seeds give equal weights; `noise` then makes a drafter that is right only sometimes.
 
@@ -57,7 +75,7 @@ def write_checkpoint(
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
     if shards == 1:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})

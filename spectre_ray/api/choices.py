@@ -1,0 +1,50 @@
+"""Runs the jobs of one request side by side, and merges their outputs."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+
+from spectre_ray.api.job import Job
+from spectre_ray.engine.request import Output
+
+MAX_JOBS_AT_ONCE = 16
+"""So that one request cannot fill a model's queue, however many choices it has."""
+
+Run = Callable[[Job, bool], AsyncGenerator[Output, None]]
+
+
+async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int, Output], None]:
+    """Yields (choice index, output). `run(job, is_admitted)` runs one job.
+
+    The first job stands for the request at admission: the rest wait for room rather than fail.
+    They start once it is taken or, if they have its prompt, once that is in the prefix cache.
+    Any job's failure ends them all.
+    """
+    arrivals: asyncio.Queue[tuple[int, Output] | Exception] = asyncio.Queue(MAX_JOBS_AT_ONCE)
+    todo, workers = iter(enumerate(jobs)), list[asyncio.Task[None]]()
+
+    async def work() -> None:
+        try:
+            for index, job in todo:
+                async with aclosing(run(job, index > 0)) as outputs:
+                    async for output in outputs:
+                        await arrivals.put((index, output))
+        except Exception as error:
+            await arrivals.put(error)
+
+    unfinished, has_one_prompt = len(jobs), jobs[0].prompt is jobs[-1].prompt
+    try:
+        workers.append(asyncio.create_task(work()))
+        while unfinished:
+            arrival = await arrivals.get()
+            if isinstance(arrival, Exception):
+                raise arrival
+            output = arrival[1]
+            if output.tokens or output.finish_reason or not has_one_prompt:
+                while len(workers) < min(len(jobs), MAX_JOBS_AT_ONCE):
+                    workers.append(asyncio.create_task(work()))
+            unfinished -= output.finish_reason is not None
+            yield arrival
+    finally:
+        for worker in workers:
+            worker.cancel()

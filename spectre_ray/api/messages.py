@@ -1,0 +1,101 @@
+"""A chat's messages and tools, as clients send them and as templates want them."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from spectre_ray.api.fields import Body, Document, bounded
+from spectre_ray.api.job import Json
+
+MAX_PARTS = 8192
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+
+
+def few_parts(messages: Any) -> Any:
+    """Counted before they are validated, which takes the gateway microseconds for each."""
+    if isinstance(messages, list):
+        fields = (value for each in messages if isinstance(each, dict) for value in each.values())
+        if sum(len(value) for value in fields if isinstance(value, list)) > MAX_PARTS:
+            raise ValueError(f"they have over {MAX_PARTS} content parts and tool calls")
+    return messages
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Call(Body):
+    name: Name
+    arguments: str = "{}"
+
+    def for_template(self) -> Json:
+        """Templates expect the arguments parsed, where they do parse."""
+        try:
+            arguments = json.loads(self.arguments or "{}")
+            return {"name": self.name, "arguments": bounded({"": arguments})[""]}
+        except (ValueError, RecursionError):
+            return {"name": self.name, "arguments": self.arguments}
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Call
+
+
+class Message(Body):
+    unsupported = {"function_call": (), "audio": ()}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)
+    ] = []
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=128, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    def for_template(self) -> Json:
+        message = self.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = "".join(part.text for part in self.content)
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": call.type, "function": call.function.for_template()}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+class Function(Body):
+    name: Name
+    description: str = ""
+    parameters: Document = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: Name
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
