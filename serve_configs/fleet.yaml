@@ -1,3 +1,5 @@
+# With `threads` left out, each model uses every core, and they take turns. On two cores that
+# measures fastest: see docs/performance.md.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: fleet

@@ -13,3 +13,4 @@ applications:
         - name: smollm2-135m
           source: HuggingFaceTB/SmolLM2-135M-Instruct
           threads: 1
+          stream_interval_s: 0.1  # a chunk for each of its tokens would eat into the target's core

@@ -2,11 +2,11 @@
 
 import secrets
 
-from llguidance import LLMatcher
 from msgspec import ValidationError, convert
 from msgspec.structs import replace
 
 from spectre_ray.api.errors import ApiError
+from spectre_ray.api.grammar_check import grammar_fault
 from spectre_ray.api.grammars import write_grammar
 from spectre_ray.api.job import Chat, Dialect, Job, Json
 from spectre_ray.api.prompts import PromptEncoder
@@ -44,7 +44,7 @@ class Codec:
 
         dialect = prompts.dialect(prompt) if chat else Dialect()
         grammar = write_grammar(job.schema, tools, dialect, prompts.added_token)
-        if grammar and (fault := LLMatcher.validate_grammar(grammar)):
+        if grammar and (fault := grammar_fault(grammar)):
             raise _unenforceable(fault, "response_format" if job.schema is not None else "tools")
         request = Request(
             id=secrets.token_hex(8),

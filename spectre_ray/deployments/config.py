@@ -115,6 +115,7 @@ class ModelConfig(_Section):
     max_running_requests: Whole = Field(Limits.max_running_requests, ge=1, le=256)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
     max_batch_tokens: Whole = Field(Limits.max_batch_tokens, ge=2, le=16384)
+    stream_interval_s: Number = Field(0, ge=0, le=1)
     speculation: SpeculationConfig = SpeculationConfig()
     drafting: DraftingConfig = DraftingConfig()
 

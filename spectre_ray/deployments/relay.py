@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TypeAlias
 
 from ray.exceptions import RayError, RayTaskError
@@ -24,9 +24,9 @@ SILENCE_S = 3 * PULSE_S
 
 
 async def relay(
-    outputs: AsyncGenerator[Output, None], merge: bool
+    outputs: AsyncGenerator[Output, None], interval_s: float
 ) -> AsyncGenerator[Relayed, None]:
-    """The replica's end. With `merge`, tokens wait for the next pulse or the end."""
+    """The replica's end. Tokens that come within `interval_s` of the last go out together."""
     backlog: list[Output] = []
     due = asyncio.Event()
 
@@ -35,8 +35,7 @@ async def relay(
             async with aclosing(outputs):
                 async for output in outputs:
                     backlog.append(output)
-                    if not merge or not output.tokens:
-                        due.set()
+                    due.set()
         except (ApiError, ReplicaLostError) as error:
             return error
         return None
@@ -45,14 +44,15 @@ async def relay(
     pumping.add_done_callback(lambda _: due.set())
     try:
         while backlog or not pumping.done():
-            timer = asyncio.get_running_loop().call_later(PULSE_S, due.set)
-            if not pumping.done():
-                await due.wait()
-            timer.cancel()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PULSE_S):
+                    await due.wait()
             due.clear()
             parts, backlog[:] = list(backlog), []
             if parts or not pumping.done():
                 yield merged(parts) if parts else None
+            if interval_s and parts and parts[-1].tokens:
+                await asyncio.wait([pumping], timeout=interval_s)
         if error := pumping.result():
             yield error
     finally:

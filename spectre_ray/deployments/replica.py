@@ -17,7 +17,7 @@ from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
-from spectre_ray.deployments.relay import Relayed, relay
+from spectre_ray.deployments.relay import PULSE_S, Relayed, relay
 from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
 from spectre_ray.engine.request import Output, Usage
 from spectre_ray.models.architecture import ModelError
@@ -88,7 +88,8 @@ class ModelReplica:
         self._leases = LeaseKeeper(self._engine, profile, fleet.join or context.app_name)
 
     async def generate(self, job: Job) -> AsyncGenerator[Relayed, None]:
-        async with aclosing(relay(self._run(job), merge=not job.stream)) as items:
+        interval_s = self._config.stream_interval_s if job.stream else PULSE_S
+        async with aclosing(relay(self._run(job), interval_s)) as items:
             async for item in items:
                 yield item
 
