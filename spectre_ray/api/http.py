@@ -111,6 +111,8 @@ def _as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
+        case HTTPException(status_code=404):
+            return ApiError(404, "there is no such route; OpenAI's begin with /v1")
         case HTTPException():
             return ApiError(error.status_code, error.detail)
         case RequestValidationError():

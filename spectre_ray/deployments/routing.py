@@ -3,13 +3,24 @@
 from collections import Counter
 from typing import Any
 
-from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.request_router import (
+    FIFOMixin,
+    PendingRequest,
+    ReplicaID,
+    RequestRouter,
+    RunningReplica,
+)
 
 from spectre_ray.api.job import Job
 from spectre_ray.router.requests import Candidate, rank
 
 
-class LendingAwareRouter(RequestRouter):
+class LendingAwareRouter(FIFOMixin, RequestRouter):
+    """FIFO, because Serve otherwise matches calls by the id of their HTTP request.
+
+    Choices and resumed jobs share that id, and a second call under it spins the routing loop.
+    """
+
     async def choose_replicas(
         self,
         candidate_replicas: list[RunningReplica],

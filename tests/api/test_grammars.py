@@ -3,6 +3,7 @@
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from spectre_ray.api.grammar_check import grammar_fault
 from spectre_ray.api.grammars import write_grammar
 from spectre_ray.api.job import Dialect, Tools
 from tests.support.checkpoints import END_TOKEN, byte_tokenizer
@@ -37,7 +38,7 @@ def test_a_grammar_allows_just_what_was_asked_for(
     tokenizer.add_tokens(markers)
     vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=END_TOKEN)
     grammar = write_grammar(schema, tools, dialect, tokenizer.token_to_id)
-    assert LLMatcher.validate_grammar(grammar, vocabulary) == ""
+    assert grammar_fault(grammar) == ""
 
     def allows(text):
         matcher = LLMatcher(vocabulary, grammar, log_level=0)

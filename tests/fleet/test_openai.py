@@ -24,6 +24,7 @@ class Weather(pydantic.BaseModel):
 
 
 TOOL = openai.pydantic_function_tool(Weather)
+WEATHER_FORMAT = {"type": "json_schema", "json_schema": {"schema": Weather.model_json_schema()}}
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +121,7 @@ def test_parse_returns_a_pydantic_model(client):
     [
         {"frequency_penalty": 1.5},
         {"logprobs": 2},
-        {"response_format": {"type": "json_object"}, "ignore_eos": False},
+        {"response_format": WEATHER_FORMAT, "ignore_eos": False},
     ],
 )
 def test_a_feature_keeps_its_text_and_its_drafts(fleet, feature):
