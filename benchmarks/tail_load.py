@@ -20,7 +20,7 @@ from spectre_ray.bench.stats import decode_work, speed_up_interval, token_gaps
 from spectre_ray.bench.stream import Reply
 
 TARGET_TOKENS, OWN_TOKENS = 40, 48
-SWEEPS = [((0.0, 0.2), 12), ((0.5, 1.0), 4)]  # shares of capacity, and prompts for each
+SWEEPS = [((0.0, 0.2), 8), ((0.5, 1.0), 4)]  # shares of capacity, and prompts for each
 
 
 async def capacity(driver: Driver, prompts: list[Prompt]) -> float:
