@@ -29,7 +29,7 @@ def test_a_whole_frame_decodes_and_no_part_of_one_does(message):
     [
         Open(1, [], 0, Sampling(), False, b""),
         Open(1, [-1], 1, Sampling(), False, b""),
-        Open(1, [5], 1, Sampling(top_p=0), False, b""),
+        Open(1, [5], 1, Sampling(top_p=1.5), False, b""),
         Ask(1, 1, 0, [2**31], [], 1),
         Ask(1, 1, 0, [], [], 65),
         Reply(1, 1, 0, Draft(), float("nan"), 0),
