@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.driver import Driver, decode_speed, drafters
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.run import rotated
 from spectre_ray.bench.stream import Reply
+from spectre_ray.bench.waves import rotated
 
 PROMPTS, PROMPT_CHARACTERS, TOKENS = 3, 9200, 64
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from benchmarks.driver import TAIL, TARGET, Driver, decode_speed, drafters
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.run import rotated
 from spectre_ray.bench.stats import decode_work, speed_up_interval, token_gaps
 from spectre_ray.bench.stream import Reply
+from spectre_ray.bench.waves import rotated
 
 TARGET_TOKENS, OWN_TOKENS = 40, 48
 SWEEPS = [((0.0, 0.2), 8), ((0.5, 1.0), 4)]  # shares of capacity, and prompts for each

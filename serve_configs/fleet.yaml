@@ -9,7 +9,6 @@ applications:
       models:
         - name: smollm2-1.7b
           source: HuggingFaceTB/SmolLM2-1.7B-Instruct
-          speculation: {policy: hybrid, gamma: 5}
         - name: smollm2-360m
           source: HuggingFaceTB/SmolLM2-360M-Instruct
         - name: smollm2-135m

@@ -12,7 +12,7 @@ from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Dialect, Job, Json, Taken
 from spectre_ray.api.parsing import AnswerParser
 from spectre_ray.api.schemas import GenerationRequest
-from spectre_ray.engine.request import Output, Score, Usage, merged
+from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Score, Usage, merged
 
 Arrivals = AsyncIterator[tuple[int, Output]]
 
@@ -84,8 +84,7 @@ class Writer:
                 "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
             },
             "speculation": {
-                name: sum(getattr(usage, name) for usage in usages)
-                for name in ("drafted", "accepted", "rounds")
+                name: sum(getattr(usage, name) for usage in usages) for name in SPECULATION_COUNTS
             },
         }
 

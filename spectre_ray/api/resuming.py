@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from spectre_ray.api.backend import Backend, ReplicaLostError
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job
-from spectre_ray.engine.request import Output, Usage
+from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Usage
 
 _RETRY_PAUSE_S = 0.25
 _ROOM_TIMEOUT_S = 3600.0
@@ -65,7 +65,5 @@ def _continued(earlier: Usage, usage: Usage) -> Usage:
     return replace(
         usage,
         cached_tokens=earlier.cached_tokens if earlier.completion_tokens else usage.cached_tokens,
-        drafted=earlier.drafted + usage.drafted,
-        accepted=earlier.accepted + usage.accepted,
-        rounds=earlier.rounds + usage.rounds,
+        **{name: getattr(earlier, name) + getattr(usage, name) for name in SPECULATION_COUNTS},
     )

@@ -4,17 +4,45 @@ Positions count tokens in the target's sequence. Any message may be lost, repeat
 `Ask` carries everything since the last one that was answered, and rounds only ever go up.
 """
 
+from bisect import bisect_right
+from math import prod
 from typing import Annotated, TypeAlias
 
 from msgspec import DecodeError, Meta, Struct, msgpack
 
-from spectre_ray.engine.plan import Draft
+from spectre_ray.engine.plan import Chance, Draft
 from spectre_ray.engine.request import Count, Sampling, Token
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_FRAME_BYTES = 8 << 20
 
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
+
+_GRADE_EDGES = (0.3, 0.5, 0.65, 0.8, 0.9, 0.97, 0.995)
+_GRADES = len(_GRADE_EDGES) + 1
+_MAX_COUNT = 64
+
+
+def grade_of(confidence: float) -> int:
+    return bisect_right(_GRADE_EDGES, confidence)
+
+
+class Cutoff(Struct, frozen=True, array_like=True):
+    """Lets the drafter end a draft once the rest is too unlikely to be reached."""
+
+    chances: Annotated[list[Chance], Meta(min_length=_GRADES, max_length=_GRADES)]
+    """That the target accepts a token, by the grade of the drafter's confidence."""
+    floors: Annotated[list[Chance], Meta(max_length=_MAX_COUNT)]
+    """For each step, the least product of chances so far at which to take it."""
+    guesses: Annotated[int, Meta(ge=0, le=1)] = 0
+    """Tokens that come first and are not counted: a look-ahead's guess at the bonus."""
+
+    def ends(self, confidences: list[float]) -> bool:
+        counted = confidences[self.guesses :]
+        reach = prod(self.chances[grade_of(confidence)] for confidence in counted)
+        return bool(counted) and (
+            len(counted) >= len(self.floors) or reach < self.floors[len(counted)]
+        )
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=True):
@@ -29,6 +57,7 @@ class Open(_Message, frozen=True):
     sampling: Sampling
     propose: bool  # whether drafts must come with their distributions
     cache_salt: bytes
+    rough: bool = False  # whether the drafter may use its int8 copy
 
 
 class Ask(_Message, frozen=True):
@@ -38,7 +67,8 @@ class Ask(_Message, frozen=True):
     base: Count  # the drafter has confirmed this many committed tokens
     committed: list[Token]  # the rest of them
     assumed: list[Token]  # the draft now being verified, to be taken as accepted
-    count: Annotated[int, Meta(ge=0, le=64)]
+    count: Annotated[int, Meta(ge=0, le=_MAX_COUNT)]
+    cutoff: Cutoff | None = None  # with one, the draft may be shorter, and states its confidences
 
     @property
     def settled(self) -> int:

@@ -1,4 +1,4 @@
-"""Decides each round whether to wait for drafts or go straight on."""
+"""The paper's controller: decides each round whether to wait for drafts or go straight on."""
 
 from enum import StrEnum
 
@@ -12,11 +12,13 @@ class Policy(StrEnum):
     ORDINARY = "ordinary"
     PARALLEL = "parallel"
     HYBRID = "hybrid"
+    AUTO = "auto"
 
 
 class Mode(StrEnum):
     ORDINARY = "ordinary"  # wait until every row has a draft
     PARALLEL = "parallel"  # go straight on, with rolled-back rows bare
+    OFF = "off"  # leave the drafter alone
 
 
 def rollback_threshold(gamma: int, pass_s: float, draft_step_s: float, length: float) -> float:
@@ -39,10 +41,6 @@ class Controller:
         self.draft_step_s = Estimate(memory=16)  # T_D
         self.accepted_length = Estimate(memory=64)  # L
         self.rollback_ratio = Estimate(memory=32)  # r
-
-    @property
-    def looks_ahead(self) -> bool:
-        return self.policy in (Policy.PARALLEL, Policy.HYBRID)
 
     @property
     def r_star(self) -> float | None:

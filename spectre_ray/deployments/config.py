@@ -97,6 +97,7 @@ class DraftingConfig(_Section):
     max_own_requests: Number = Field(MAX_OWN_REQUESTS, gt=0)
     max_targets: Whole = Field(MAX_TARGETS, ge=1, le=64)
     targets: list[str] | None = None
+    int8: bool | None = None
 
     def lending(self) -> Lending:
         return Lending(self.fairness_steps, self.max_step_s, self.session_idle_s)

@@ -63,6 +63,7 @@ class ModelReplica:
             threads=config.threads or machine.usable_cores(),
             borrowing=config.speculation.borrowing(),
             lending=config.drafting.lending(),
+            int8_copy=model.int8_copy,
             host=ray.util.get_node_ip_address(),
             ports=fleet.channel_ports,
         )

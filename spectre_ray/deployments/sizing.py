@@ -1,7 +1,7 @@
 """Fits a fleet's KV pools and context lengths to a machine's memory, without loading weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
@@ -25,6 +25,12 @@ class Footprint:
     weight_bytes: int
     token_bytes: int  # of KV
     max_positions: int
+    int8_copy: bool = False
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All but the KV pool. An int8 copy is at most half the size of its weights."""
+        return self.weight_bytes + self.int8_copy * self.weight_bytes // 2 + _PROCESS_BYTES
 
     def limits(self, default_tokens: int) -> Limits:
         config = self.config
@@ -43,14 +49,25 @@ class Footprint:
 
     def memory_bytes(self, limits: Limits) -> int:
         """For one replica, with its pool full."""
-        return (
-            self.weight_bytes + limits.kv_blocks * BLOCK_TOKENS * self.token_bytes + _PROCESS_BYTES
-        )
+        return self.fixed_bytes + limits.kv_blocks * BLOCK_TOKENS * self.token_bytes
 
 
 def survey(fleet: FleetConfig) -> list[Footprint]:
     """Checks each model's small files against its config."""
-    return [_survey(model, f"models[{index}]") for index, model in enumerate(fleet.models)]
+    models = [_survey(model, f"models[{index}]") for index, model in enumerate(fleet.models)]
+    return [replace(model, int8_copy=_keeps_int8_copy(model, models)) for model in models]
+
+
+def _keeps_int8_copy(model: Footprint, fleet: Sequence[Footprint]) -> bool:
+    """Unless its config says, a model keeps one if its own application could borrow it."""
+    if model.config.drafting.int8 is not None:
+        return model.config.drafting.int8
+    return model.config.drafting.targets != [] and any(
+        model.weight_bytes < target.weight_bytes
+        if target.config.speculation.drafters is None
+        else model.config.name in target.config.speculation.drafters
+        for target in fleet
+    )
 
 
 def _survey(model: ModelConfig, key: str) -> Footprint:
@@ -83,7 +100,7 @@ def default_kv_tokens(fleet: Sequence[Footprint], memory_bytes: int) -> int:
     """The pool that each replica can have if all of them share this machine."""
     spare, token_bytes = _FLEET_SHARE * memory_bytes, 0
     for model in fleet:
-        fixed = model.weight_bytes + _PROCESS_BYTES + (model.config.kv_cache_gib or 0) * GIB
+        fixed = model.fixed_bytes + (model.config.kv_cache_gib or 0) * GIB
         spare -= model.config.replicas * fixed
         token_bytes += 0 if model.config.kv_cache_gib else model.config.replicas * model.token_bytes
     return max(_FEWEST_TOKENS, int(spare / max(token_bytes, 1)))

@@ -9,8 +9,10 @@ from spectre_ray.kernels.interface import Floats
 
 def adjust(logits: Floats, pick: Pick, index: int) -> Floats:
     """For the position after `index` drafts, which count as if they were already committed."""
-    sampling, logits = pick.sampling, logits.copy()
+    sampling = pick.sampling
     answered = pick.position + index - sampling.answer_start
+    if sampling.penalises or sampling.logit_bias or answered < sampling.min_tokens or pick.masks:
+        logits = logits.copy()
     if sampling.penalises:
         _penalise(logits, pick.history + pick.draft.tokens[:index], answered, sampling)
     for token, bias in sampling.logit_bias.items():

@@ -58,9 +58,9 @@ class Generation(Sequence):
         if row.following:  # a preempted prompt is scored again from where it restarts
             del self._scores[row.start + 1 :]
         self._scores += outcome.scores
-        return None if self.pending else self.commit(outcome.tokens, len(row.draft))
+        return None if self.pending else self.commit(outcome.tokens, row.draft)
 
-    def commit(self, tokens: list[int], drafted: int) -> Output:
+    def commit(self, tokens: list[int], draft: Draft = NO_DRAFT) -> Output:
         """Takes a round's tokens as if they had come one by one, up to the first that ends it."""
         start, text = len(self.tokens), ""
         if not self.request.max_tokens:
@@ -71,10 +71,13 @@ class Generation(Sequence):
                 break
         kept = self.tokens[start:]
         self.computed = len(self.tokens) - 1  # rolls back the KV of rejected drafts
-        if drafted:
+        if draft:
+            accepted = draft[: min(len(kept), len(tokens) - 1)]
             self.usage.rounds += 1
-            self.usage.drafted += drafted
-            self.usage.accepted += min(len(kept), len(tokens) - 1)
+            self.usage.drafted += draft.drafted
+            self.usage.accepted += accepted.drafted
+            self.usage.copied += draft.copied
+            self.usage.copied_accepted += accepted.copied
         scores, self._scores = self._scores[: len(self._scores) - len(tokens) + len(kept)], []
         error = self.grammar.error if self.grammar else None
         return Output(self.id, kept, text, copy(self.usage), self.finish_reason, scores, error)

@@ -6,23 +6,35 @@ from msgspec import Meta, Struct
 
 from spectre_ray.engine.request import Sampling, Score, Token
 
+Chance = Annotated[float, Meta(ge=0, le=1)]
+
 
 class Proposal(Struct, frozen=True, array_like=True):
     """The very distribution that a draft token was drawn from: the `q` of rejection sampling."""
 
     tokens: list[Token]
-    probabilities: list[Annotated[float, Meta(ge=0, le=1)]]
+    probabilities: list[Chance]
 
 
 class Draft(Struct, frozen=True, array_like=True):
+    """A drafter's tokens, then any that were copied from the request's own text."""
+
     tokens: list[Token] = []
-    proposals: list[Proposal] = []  # one for each token, or none under shared noise
+    proposals: list[Proposal] = []  # one for each of the drafter's, or none under shared noise
+    confidences: list[Chance] = []  # likewise, if they were asked for
+    copied: int = 0
+
+    @property
+    def drafted(self) -> int:
+        return len(self.tokens) - self.copied
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, part: slice) -> "Draft":
-        return Draft(self.tokens[part], self.proposals[part])
+        tokens = self.tokens[part]
+        copied = len(tokens) - len(range(self.drafted)[part])
+        return Draft(tokens, self.proposals[part], self.confidences[part], copied)
 
 
 NO_DRAFT = Draft()
@@ -35,6 +47,7 @@ class Pick(Struct, frozen=True):
     position: int
     draft: Draft = NO_DRAFT
     propose: bool = False  # draw from a truncated distribution, and return it
+    rate: bool = False  # return the confidence in the token
     history: list[int] = []  # the tokens before, if a penalty needs them
     masks: list[bytes] = []  # what a grammar allows at each position
 
@@ -47,6 +60,7 @@ class Row(Struct, frozen=True):
     pick: Pick | None  # none for a chunk that does not finish its prompt
     logprobs: int | None = None  # alternatives to report, if scores are wanted
     following: list[int] = []  # the prompt token after each of `tokens`, to be scored
+    rough: bool = False  # it may run on the int8 copy, since only drafts come of it
 
     @property
     def draft(self) -> Draft:
@@ -57,6 +71,7 @@ class Outcome(Struct, frozen=True):
     tokens: list[int] = []  # the accepted drafts, then the bonus
     proposal: Proposal | None = None
     scores: list[Score] = []  # for the row's `following`, then for `tokens`
+    confidence: float | None = None
 
 
 Plan: TypeAlias = list[Row]

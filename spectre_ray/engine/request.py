@@ -55,13 +55,18 @@ class Request(Struct, frozen=True):
     show_special_tokens: bool = False
 
 
+SPECULATION_COUNTS = ("drafted", "accepted", "rounds", "copied", "copied_accepted")
+
+
 class Usage(Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
-    rounds: int = 0  # that verified a draft
+    rounds: int = 0  # that verified a draft, of either kind
+    copied: int = 0  # from the request's own text; the two above are a drafter's
+    copied_accepted: int = 0
 
 
 class Score(Struct, frozen=True, array_like=True):

@@ -17,14 +17,17 @@ from spectre_ray.models.llama import Llama
 
 
 class Runner:
-    def __init__(self, model: Llama, kv_blocks: int) -> None:
+    def __init__(self, model: Llama, kv_blocks: int, int8_copy: Llama | None = None) -> None:
         self._model = model
+        self._rough_model = int8_copy or model
         self._cache = model.new_cache(kv_blocks)
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel. Call it before any KV block is in use."""
         with compile_lock():
-            self.step([Row("warm-up", 0, [0], [0], Pick(Sampling(temperature=1), position=1))])
+            for rough in (False, True):
+                pick = Pick(Sampling(temperature=1), position=1, rate=rough)
+                self.step([Row("warm-up", 0, [0], [0], pick, rough=rough)])
             uniform(np.uint64(0), 0)
 
     def step(self, plan: Plan) -> list[Outcome]:
@@ -34,7 +37,9 @@ class Runner:
         scored = [
             start + index for start, own in zip(starts, wanted, strict=False) for index in own
         ]
-        logits = self._model.forward(batch, self._cache, np.array(scored, np.int32))
+        # Rough rows ride in an exact pass if there is one: its weights are being read anyway.
+        model = self._rough_model if all(row.rough for row in plan) else self._model
+        logits = model.forward(batch, self._cache, np.array(scored, np.int32))
         return [
             _conclude(row, logits[end - len(own) : end])
             for row, own, end in zip(plan, wanted, accumulate(map(len, wanted)), strict=True)
@@ -66,7 +71,12 @@ def _conclude(row: Row, logits: Floats) -> Outcome:
     pick = row.pick
     if pick and pick.propose:
         token, proposal = sampler.propose(adjust(logits[0], pick, 0), pick.sampling, pick.position)
-        return Outcome([token], proposal)
+        # Of the distribution and not of the token, whose value must not decide if it is verified.
+        return Outcome([token], proposal, confidence=max(proposal.probabilities))
+    if pick and pick.rate:
+        adjusted = adjust(logits[0], pick, 0)
+        token, confidence = sampler.pick_and_rate(adjusted, pick.sampling, pick.position)
+        return Outcome([token], confidence=confidence)
     tokens = verify(logits[len(row.following) :], pick) if pick else []
     if row.logprobs is None:
         return Outcome(tokens)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from spectre_ray.engine.plan import Proposal
 from spectre_ray.engine.request import Sampling
 from spectre_ray.kernels.interface import Floats
-from spectre_ray.kernels.noise import gumbel_argmax
+from spectre_ray.kernels.noise import gumbel_argmax, lead
 
 PROPOSAL_TOKENS = 32
 """How many of its best tokens a drafter chooses among under rejection sampling."""
@@ -55,6 +55,16 @@ def pick(logits: Floats, sampling: Sampling, position: int) -> int:
     if sampling.greedy:
         return int(logits.argmax())
     return gumbel_argmax(process(logits, sampling), noise_key(sampling, position, Draw.PICK))
+
+
+def pick_and_rate(logits: Floats, sampling: Sampling, position: int) -> tuple[int, float]:
+    """The token of `pick`, and how far it is ahead of the others, from 0 to 1."""
+    if sampling.greedy:
+        token = int(logits.argmax())
+        return token, lead(logits, token, np.uint64(0), 0.0)
+    scores, key = process(logits, sampling), noise_key(sampling, position, Draw.PICK)
+    token = gumbel_argmax(scores, key)
+    return token, lead(scores * np.float32(sampling.temperature), token, key, sampling.temperature)
 
 
 def propose(logits: Floats, sampling: Sampling, position: int) -> tuple[int, Proposal]:

@@ -18,7 +18,8 @@ def verify(logits: Floats, pick: Pick) -> list[int]:
     tokens: list[int] = []
     for index, guess in enumerate([*draft.tokens, None]):
         scores, position = adjust(logits[index], pick, index), pick.position + index
-        if guess is not None and draft.proposals:
+        # For a copy, whose q is one-hot, rejection sampling comes to the same as picking.
+        if guess is not None and index < len(draft.proposals):
             tokens.append(
                 _accept_or_resample(scores, guess, draft.proposals[index], sampling, position)
             )

@@ -58,13 +58,13 @@ class LayerCache:
 
 
 class Kernels(Protocol):
-    """A backend. Activations and KV are fp32, and weights keep their checkpoint's values.
+    """A backend. Activations and KV are fp32,.
 
     `attention` and `mlp` return what to add to the residual stream `x` ([tokens, hidden]).
     """
 
-    def matrix(self, weight: "Tensor") -> Array:
-        """Stores an [outputs, inputs] weight."""
+    def matrix(self, weight: "Tensor", int8: bool = False) -> Array:
+        """Stores an [outputs, inputs] weight, exactly or as `rounding.to_int8` rounds it."""
 
     def constant(self, values: "Tensor") -> Array:
         """Stores a small tensor as fp32."""

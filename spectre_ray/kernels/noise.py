@@ -37,3 +37,21 @@ def gumbel_argmax(scores: Floats, key: np.uint64) -> int:
         if noised > best_score:
             best, best_score = token, noised
     return best
+
+
+@kernel
+def lead(logits: Floats, winner: int, key: np.uint64, temperature: float) -> float:
+    """The winner's softmax probability among the logits plus `temperature` times their noise.
+
+    Two models with the same noise pick alike when this is high, at any temperature.
+    """
+
+    def noised(token: int) -> float:
+        noise = -math.log(-math.log(uniform(key, token))) if temperature else 0.0
+        return float(logits[token]) + temperature * noise
+
+    top, total = noised(winner), 0.0
+    for token in range(len(logits)):
+        if logits[token] > logits[winner] - 10:  # the rest add too little to be worth their time
+            total += math.exp(noised(token) - top)
+    return 1 / total if total > 1 else 1.0

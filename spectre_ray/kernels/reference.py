@@ -14,13 +14,17 @@ from spectre_ray.kernels.interface import (
     Mlp,
     Norm,
 )
+from spectre_ray.kernels.rounding import to_int8
 
 
 class ReferenceKernels:
     def __init__(self, device: str = "cpu") -> None:
         self._device = torch.device(device)
 
-    def matrix(self, weight: Tensor) -> Tensor:
+    def matrix(self, weight: Tensor, int8: bool = False) -> Tensor:
+        if int8:
+            steps, scales = to_int8(weight)
+            weight = steps * scales[:, None]
         return self.constant(weight)
 
     def constant(self, values: Tensor) -> Tensor:

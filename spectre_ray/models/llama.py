@@ -20,7 +20,9 @@ from spectre_ray.models.weights import Weights
 
 
 class Llama:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_positions: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, max_positions: int, int8: bool = False
+    ) -> None:
         self.architecture = shape = checkpoint.architecture
         self._kernels = kernels
         weights, hidden = Weights(checkpoint), shape.hidden_size
@@ -34,7 +36,7 @@ class Llama:
             parts = [
                 weights.read(f"{prefix}{n}.weight", size, inputs) for n, size in outputs.items()
             ]
-            return kernels.matrix(torch.cat(parts) if len(parts) > 1 else parts[0])
+            return kernels.matrix(torch.cat(parts) if len(parts) > 1 else parts[0], int8)
 
         def layer(prefix: str) -> tuple[Attention, Mlp]:
             attention = Attention(

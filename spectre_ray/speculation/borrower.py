@@ -4,9 +4,10 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from spectre_ray.channel.lease import Lease
-from spectre_ray.channel.messages import Ask, Close, Lost, Message, Open, Reply
+from spectre_ray.channel.messages import Ask, Close, Cutoff, Lost, Message, Open, Reply
 from spectre_ray.controller.breaker import Breaker, BreakerState
 from spectre_ray.controller.deadline import patience_s
 from spectre_ray.controller.estimate import Estimate
@@ -24,6 +25,30 @@ UNREACHABLE_S = 5.0
 """A drafter that says nothing at all about its new sessions for this long has missed a deadline."""
 
 
+class Terms(NamedTuple):
+    """Of a new session."""
+
+    compress: bool  # if the settings leave that open
+    rough: bool = False
+
+
+class Order(NamedTuple):
+    count: int
+    cutoff: Cutoff | None = None
+
+
+class Guess(NamedTuple):
+    """A look-ahead's guess at the bonus."""
+
+    confidence: float
+    was_right: bool
+    steps: int  # of the whole look-ahead
+
+
+_PREFILL_ONLY = Order(0)
+_TIMED_PREFILL_TOKENS = 16  # a shorter one is bound by reading the weights
+
+
 @dataclass(eq=False)
 class _Session:
     id: int
@@ -31,6 +56,8 @@ class _Session:
     propose: bool
     confirmed: int  # committed tokens that the drafter is known to have
     end: int  # the position at which the drafter's window is full
+    seen: int = 0  # about how many tokens the drafter has run
+    guess: Guess | None = None  # of the look-ahead that was last taken
     ready: bool = False
     round: int = 0
     ask: Ask | None = None  # the latest, until its draft is taken or its deadline passes
@@ -51,6 +78,7 @@ class Borrower:
         self.sessions: dict[str, _Session] = {}  # by request id
         self.draft_step_s = Estimate(memory=64)
         self.accepted_length = Estimate(memory=256)
+        self.prefill_token_s = Estimate(memory=8)
         self.missed_deadlines = 0
         self._token_latency_s = Estimate(memory=8)
         self._settings = settings
@@ -62,12 +90,12 @@ class Borrower:
     def has_room(self, now: float) -> bool:
         return self.breaker.state is not BreakerState.OPEN and now >= self._full_until
 
-    def open(self, generation: Generation, drafting_is_critical: bool, now: float) -> None:
+    def open(self, generation: Generation, terms: Terms, now: float) -> None:
         """Starts a session, unless the context cannot be made to fit the drafter."""
         tokens, window, mode = generation.tokens, self.lease.window, self._settings.compression
         reach = self._reach(generation)
         if mode is Compression.ON or (
-            mode is Compression.AUTO and (drafting_is_critical or len(tokens) + reach > window)
+            mode is Compression.AUTO and (terms.compress or len(tokens) + reach > window)
         ):
             context = compress(tokens, window)
         else:
@@ -83,12 +111,23 @@ class Borrower:
         session = _Session(
             self._opened, generation, propose, len(tokens), end=len(tokens) + window - len(context)
         )
+        session.seen = max(len(tokens) - len(context), generation.usage.cached_tokens)
         self.sessions[generation.id] = session
-        self._send(
-            Open(session.id, context, len(tokens), generation.sampling, propose, request.cache_salt)
-        )
-        self._ask(session, [], 0, now)
+        sampling, salt = generation.sampling, request.cache_salt
+        self._send(Open(session.id, context, len(tokens), sampling, propose, salt, terms.rough))
+        self.catch_up(generation.id, now)
+
+    def catch_up(self, request_id: str, now: float) -> None:
+        """Has the drafter run the committed tokens. The session is not ready until it has."""
+        session = self.sessions[request_id]
+        session.ready = False
+        self._ask(session, [], _PREFILL_ONLY, now)
         self._silent_since = min(self._silent_since, now)
+
+    def backlog(self, request_id: str) -> int:
+        """Committed tokens, other than the last, that the drafter has yet to run."""
+        session = self.sessions[request_id]
+        return max(0, len(session.generation.tokens) - 1 - session.seen)
 
     def close(self, request_id: str) -> None:
         self._send(Close(self.sessions.pop(request_id).id))
@@ -110,11 +149,15 @@ class Borrower:
             self._count_miss()
 
     def ask(
-        self, request_id: str, assumed: list[int], count: int, pass_s: float | None, now: float
+        self, request_id: str, assumed: list[int], order: Order, pass_s: float | None, now: float
     ) -> None:
         session = self.sessions[request_id]
-        self._ask(session, assumed, count, now)
-        session.deadline = now + patience_s(count, self._token_latency_s.value, pass_s)
+        generation = session.generation
+        room = min(generation.draft_room, session.end - len(generation.tokens)) - len(assumed)
+        if (count := min(order.count, room)) > 0:
+            self._ask(session, assumed, order._replace(count=count), now)
+            tokens = count + self.backlog(request_id) * bool(order.cutoff)
+            session.deadline = now + patience_s(tokens, self._token_latency_s.value, pass_s)
 
     def receive(self, message: Message, now: float) -> Reply | None:
         """Returns the message if it is a sound reply to the very ask that is outstanding."""
@@ -132,11 +175,14 @@ class Borrower:
         if not _answers(message, ask, session.propose):
             return None
         session.reply, session.ready, session.confirmed = message, True, ask.settled
-        if ask.count:
+        prefilled, session.seen = ask.position - session.seen, ask.position + len(message.draft)
+        if steps := len(message.draft):
             if not self._awaited():  # a deadline is met only by the last of its replies
                 self.breaker.count_reply()
-            self.draft_step_s.add(message.busy_s / ask.count)
-            self._token_latency_s.add(message.latency_s / ask.count)
+            self.draft_step_s.add(message.busy_s / steps)
+            self._token_latency_s.add(message.latency_s / steps)
+        elif prefilled >= _TIMED_PREFILL_TOKENS and message.busy_s:
+            self.prefill_token_s.add(message.busy_s / prefilled)
         return message
 
     def deadline(self) -> float | None:
@@ -157,11 +203,15 @@ class Borrower:
         """The drafts that continue the committed tokens. None do if the row is rolled back."""
         session = self.sessions[request_id]
         reply, wanted = session.reply, session.still_wanted()
-        session.ask = session.reply = None
+        session.ask = session.reply = session.guess = None
         if reply is None or not wanted:
             return NO_DRAFT
         bonus = session.generation.tokens[reply.position :]  # empty unless this was a look-ahead
-        return reply.draft[len(bonus) :] if reply.draft.tokens[: len(bonus)] == bonus else NO_DRAFT
+        draft = reply.draft
+        holds = draft.tokens[: len(bonus)] == bonus
+        if bonus and draft.confidences:
+            session.guess = Guess(draft.confidences[0], holds, len(draft))
+        return draft[len(bonus) :] if holds else NO_DRAFT
 
     def _count_miss(self) -> None:
         self.missed_deadlines += 1
@@ -182,10 +232,10 @@ class Borrower:
             if session.ready and session.reply is None and session.still_wanted()
         ]
 
-    def _ask(self, session: _Session, assumed: list[int], count: int, now: float) -> None:
+    def _ask(self, session: _Session, assumed: list[int], order: Order, now: float) -> None:
         committed = session.generation.tokens[session.confirmed :]
         session.round += 1
-        session.ask = Ask(session.id, session.round, session.confirmed, committed, assumed, count)
+        session.ask = Ask(session.id, session.round, session.confirmed, committed, assumed, *order)
         session.reply, session.asked_at = None, now
         self._send(session.ask)
 
@@ -193,8 +243,11 @@ class Borrower:
 def _answers(reply: Reply, ask: Ask, propose: bool) -> bool:
     draft = reply.draft
     return (
-        (reply.round, reply.position, len(draft)) == (ask.round, ask.position, ask.count)
-        and len(draft.proposals) == (ask.count if propose else 0)
+        (reply.round, reply.position, draft.copied) == (ask.round, ask.position, 0)
+        and (0 < len(draft) <= ask.count if ask.cutoff else len(draft) == ask.count)
+        and len(draft.proposals) == (len(draft) if propose else 0)
+        and (ask.cutoff is None or len(draft.confidences) == len(draft))
+        and len(draft.confidences) in (0, len(draft))
         and all(map(_could_draw, draft.proposals, draft.tokens))
     )
 

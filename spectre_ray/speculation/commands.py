@@ -22,6 +22,7 @@ class EngineSpec(Struct, frozen=True):
     threads: int
     borrowing: Borrowing = Borrowing()
     lending: Lending = Lending()
+    int8_copy: bool = False
     host: str = "127.0.0.1"
     ports: tuple[int, int] = CHANNEL_PORTS
 

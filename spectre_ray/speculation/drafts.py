@@ -8,7 +8,7 @@ from spectre_ray.channel.port import Port
 from spectre_ray.controller.controller import Controller, Policy
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Draft
-from spectre_ray.speculation.borrower import Borrower
+from spectre_ray.speculation.borrower import Borrower, Order, Terms
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.speculation.status import Totals
 
@@ -34,7 +34,11 @@ class RemoteDrafts:
         }
         self._port.set_leases(leases)
 
-    def track(self, running: Sequence[Generation]) -> None:
+    def track(
+        self,
+        running: Sequence[Generation],
+        terms_for: Callable[[Generation, Borrower], Terms | None],
+    ) -> None:
         """Keeps a session for each running request that can use one, and for no other."""
         if not self.borrowers:
             return
@@ -55,7 +59,8 @@ class RemoteDrafts:
             for generation in wanted.values():
                 if self.borrower_of(generation) is None:
                     emptiest = min(available, key=lambda borrower: len(borrower.sessions))
-                    emptiest.open(generation, self._controller.drafting_is_critical, now)
+                    if terms := terms_for(generation, emptiest):
+                        emptiest.open(generation, terms, now)
 
     def borrower_of(self, generation: Generation) -> Borrower | None:
         return next((b for b in self.borrowers.values() if generation.id in b.sessions), None)
@@ -64,12 +69,15 @@ class RemoteDrafts:
         borrower = self.borrower_of(generation)
         return borrower is not None and borrower.sessions[generation.id].ready
 
-    def ask(self, generation: Generation, assumed: list[int], count: int) -> None:
-        """Asks for `count` drafts after `assumed`, superseding the request's last ask."""
-        count = min(count, generation.draft_room - len(assumed))
-        if count > 0 and (borrower := self.borrower_of(generation)):
+    def ask(self, generation: Generation, assumed: list[int], order: Order) -> None:
+        """Asks for drafts after `assumed`, superseding the request's last ask."""
+        if borrower := self.borrower_of(generation):
             pass_s = self._controller.pass_s.value or self.last_pass_s
-            borrower.ask(generation.id, assumed, count, pass_s, self._clock())
+            borrower.ask(generation.id, assumed, order, pass_s, self._clock())
+
+    def catch_up(self, generation: Generation) -> None:
+        if borrower := self.borrower_of(generation):
+            borrower.catch_up(generation.id, self._clock())
 
     def collect(self, rows: Sequence[Generation]) -> dict[str, Draft]:
         """Waits, up to their deadlines, for asks still of use. Returns the drafts by row."""

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from msgspec.structs import replace
+
 from spectre_ray.channel.messages import Ask, Close, Lost, Message, Open, Pending, Reply
 from spectre_ray.engine.blocks import BlockPool, blocks_for
 from spectre_ray.engine.plan import Draft, Outcome, Pick, Proposal, Row
@@ -15,11 +17,12 @@ class Session(Sequence):
     """Its tokens are the committed ones, then the assumed ones, then its own drafts."""
 
     def __init__(self, lease_id: str, message: Open, now: float) -> None:
-        salt = b"lent" + message.cache_salt
+        salt = (b"rough" if message.rough else b"lent") + message.cache_salt
         super().__init__(f"{lease_id}/{message.session}", list(message.tokens), salt)
         self.lease_id = lease_id
         self.number = message.session
         self.sampling = message.sampling
+        self.rough = message.rough
         self.propose = message.propose and not message.sampling.greedy  # it has no distribution
         self.skipped = message.position - len(message.tokens)  # by context compression
         self.settled = len(message.tokens)
@@ -28,6 +31,7 @@ class Session(Sequence):
         self.heard_at = now
         self.busy_s = 0.0
         self.proposals: list[Proposal] = []
+        self.confidences: list[float] = []
 
     @property
     def is_drafting(self) -> bool:
@@ -36,8 +40,10 @@ class Session(Sequence):
     def next_row(self, budget: int) -> Row:
         history = list(self.tokens) if self.sampling.penalises else []
         position = len(self.tokens) + self.skipped
-        pick = Pick(self.sampling, position, propose=self.propose, history=history)
-        return self.row(min(self.pending, budget), pick if self.is_drafting else None)
+        rate = bool(self.ask and self.ask.cutoff)
+        pick = Pick(self.sampling, position, propose=self.propose, rate=rate, history=history)
+        row = self.row(min(self.pending, budget), pick if self.is_drafting else None)
+        return replace(row, rough=self.rough)
 
     def follow(self, ask: Ask, now: float) -> None:
         """Takes on the ask's tokens, keeping the KV up to the first divergence."""
@@ -52,7 +58,7 @@ class Session(Sequence):
         self.computed = min(self.computed, agreed, len(self.tokens) - 1)
         self.settled = ask.settled - self.skipped
         self.round, self.ask, self.heard_at = ask.round, ask, now
-        self.busy_s, self.proposals = 0.0, []
+        self.busy_s, self.proposals, self.confidences = 0.0, [], []
 
 
 class Lender:
@@ -81,6 +87,8 @@ class Lender:
         session.busy_s += step_s
         if outcome.proposal:
             session.proposals.append(outcome.proposal)
+        if outcome.confidence is not None:
+            session.confidences.append(outcome.confidence)
         self._pool.publish(session, session.settled - 1)  # the last may have to run again
         self._answer_if_done(session, now)
 
@@ -124,8 +132,12 @@ class Lender:
         if (ask := session.ask) is None:
             return
         drafted = session.tokens[ask.position - session.skipped :]
-        if len(drafted) == ask.count and session.pending <= 1:
-            draft, latency_s = Draft(drafted, session.proposals), now - session.heard_at
+        is_whole = len(drafted) == ask.count or (
+            ask.cutoff and ask.cutoff.ends(session.confidences)
+        )
+        if is_whole and session.pending <= 1:
+            draft = Draft(drafted, session.proposals, session.confidences)
+            latency_s = now - session.heard_at
             reply = Reply(ask.session, ask.round, ask.position, draft, session.busy_s, latency_s)
             self._send(session.lease_id, reply)
             session.ask = None

@@ -43,7 +43,8 @@ def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
     from spectre_ray.engine.loading import load_engine
     from spectre_ray.kernels.cpu import CpuKernels
 
-    engine = load_engine(Checkpoint(Path(spec.checkpoint)), CpuKernels(spec.threads), spec.limits)
+    checkpoint, kernels = Checkpoint(Path(spec.checkpoint)), CpuKernels(spec.threads)
+    engine = load_engine(checkpoint, kernels, spec.limits, spec.int8_copy)
     engine.compiler.warm_up()
     keys = Keys.generate()
     target_port = TargetPort(replica.context, keys)

@@ -19,7 +19,7 @@ class Compression(StrEnum):
 
 @dataclass(frozen=True)
 class Borrowing:
-    policy: Policy = Policy.HYBRID
+    policy: Policy = Policy.AUTO
     gamma: int = 5
     verification: Verification = Verification.SHARED_NOISE
     compression: Compression = Compression.AUTO

@@ -18,6 +18,8 @@ class Totals(Struct):
     accepted: int = 0
     draft_steps: int = 0
     draft_s: float = 0.0
+    copied: int = 0
+    copied_accepted: int = 0
 
 
 class Borrowed(Struct, frozen=True):

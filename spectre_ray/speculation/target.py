@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 from spectre_ray.channel.port import Port
-from spectre_ray.controller.controller import Controller, Mode
+from spectre_ray.controller.controller import Controller, Policy
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Outcome, Plan
 from spectre_ray.engine.request import Output
+from spectre_ray.speculation.auto import AutoTactics
 from spectre_ray.speculation.drafts import RemoteDrafts
 from spectre_ray.speculation.settings import Borrowing
+from spectre_ray.speculation.tactics import PaperTactics, Tactics, Timing
 
 
 class Target:
@@ -18,36 +20,42 @@ class Target:
     ) -> None:
         self.controller = Controller(settings.policy, settings.gamma)
         self.drafts = RemoteDrafts(port, self.controller, settings, clock)
+        self._paper: Tactics = PaperTactics(self.controller)
+        self._auto: Tactics = AutoTactics(engine, self.drafts, self.controller)
         self._engine = engine
         self._clock = clock
 
     def round(self) -> list[Output]:
-        engine, scheduler = self._engine, self._engine.scheduler
-        remote, controller = self.drafts, self.controller
+        engine, scheduler, remote = self._engine, self._engine.scheduler, self.drafts
+        tactics = self._auto if self.controller.policy is Policy.AUTO else self._paper
 
         scheduler.admit()
-        remote.track(scheduler.running)
+        tactics.begin()
+        remote.track(scheduler.running, tactics.terms)
         if not scheduler.running:
             return []
         rows = [row for row in scheduler.decoding if remote.is_ready(row)]
 
         # A row has a draft if its last one was accepted whole and the bonus was guessed.
+        began = self._clock()
         drafts = remote.collect(rows)
         rolled_back = [row for row in rows if row.id not in drafts]
-        if rows and controller.decide(len(rolled_back) / len(rows)) is Mode.ORDINARY:
-            for row in rolled_back:
-                remote.ask(row, assumed=[], count=controller.gamma - 1)
-            drafts |= remote.collect(rolled_back)
+        repairs = tactics.repairs(rows, rolled_back)
+        asked = self._clock()
+        for row, order in repairs.items():
+            remote.ask(row, [], order)
+        drafts |= remote.collect(list(repairs))
+        repaired = self._clock()
 
-        plan = scheduler.plan(engine.limits.max_batch_tokens, drafts)
-        if controller.looks_ahead:
-            verifying = {row.sequence: row.draft.tokens for row in plan}
-            for row in rows:
-                remote.ask(row, assumed=verifying[row.id], count=controller.gamma)
-
-        started = self._clock()
+        plan = scheduler.plan(engine.limits.max_batch_tokens, tactics.select(drafts))
+        verifying = {row.sequence: row.draft for row in plan}
+        for row, order in tactics.look_aheads(rows, verifying).items():
+            remote.ask(row, verifying[row.id].tokens, order)
         outcomes = engine.step(plan)
-        self._observe(plan, outcomes, self._clock() - started, rows, len(rolled_back))
+
+        timing = Timing(asked - began, repaired - asked, self._clock() - repaired)
+        tactics.learn(plan, outcomes, timing)
+        self._observe(plan, outcomes, timing.pass_s, rows, len(rolled_back))
         return engine.commit(plan, outcomes)
 
     def _observe(
@@ -62,12 +70,15 @@ class Target:
         for borrower in self.drafts.borrowers.values():
             borrower.breaker.count_round()
         for row, outcome in zip(plan, outcomes, strict=True):
-            if row.draft:
+            accepted = row.draft[: len(outcome.tokens) - 1]
+            totals.copied += row.draft.copied
+            totals.copied_accepted += accepted.copied
+            if row.draft.drafted:
                 totals.drafted_rows += 1
-                totals.accepted += len(outcome.tokens) - 1
-                self.controller.accepted_length.add(len(outcome.tokens))
+                totals.accepted += accepted.drafted
+                self.controller.accepted_length.add(1 + accepted.drafted)
                 if source := self.drafts.borrower_of(self._engine.generations[row.sequence]):
-                    source.accepted_length.add(len(outcome.tokens))
+                    source.accepted_length.add(1 + accepted.drafted)
         if rows and not self._engine.scheduler.prefilling:  # a prefill chunk is no part of T_T
             self.controller.pass_s.add(pass_s)
             totals.rounds += 1

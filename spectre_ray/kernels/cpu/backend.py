@@ -6,7 +6,7 @@ from torch import Tensor
 from spectre_ray.kernels.cpu.attention import KEY_PANELS
 from spectre_ray.kernels.cpu.blocks import attention_block, mlp_block, norm_and_project
 from spectre_ray.kernels.cpu.matmul import PANEL
-from spectre_ray.kernels.cpu.packing import Arena, Panels, lazy_zeros, pack, unpack_rows
+from spectre_ray.kernels.cpu.packing import Arena, Panels, lazy_zeros, pack, pack_int8, unpack_rows
 from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import (
     BLOCK_TOKENS,
@@ -25,8 +25,8 @@ class CpuKernels:
         self._pool = ThreadPool(threads)
         self._arena = Arena()
 
-    def matrix(self, weight: Tensor) -> Panels:
-        return pack(weight, self._arena)
+    def matrix(self, weight: Tensor, int8: bool = False) -> Panels:
+        return (pack_int8 if int8 else pack)(weight, self._arena)
 
     def constant(self, values: Tensor) -> Floats:
         return np.array(values.float().numpy(), order="C")

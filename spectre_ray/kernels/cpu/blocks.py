@@ -3,7 +3,7 @@
 import numpy as np
 
 from spectre_ray.kernels.cpu.attention import Cache, Layout, attend, rotate_and_cache
-from spectre_ray.kernels.cpu.matmul import matmul, scratch
+from spectre_ray.kernels.cpu.matmul import inputs_of, matmul, scratch
 from spectre_ray.kernels.cpu.packing import Panels
 from spectre_ray.kernels.cpu.simd import LANES, at, exp, lane_sum, load, splat, store
 from spectre_ray.kernels.cpu.threads import Board
@@ -65,7 +65,7 @@ def attention_block(
 def mlp_block(
     x: Floats, norm: Floats, eps: float, gate_up: Panels, down: Panels, board: Board
 ) -> Floats:
-    width = down.shape[1]
+    width = inputs_of(down)
     hidden = scratch(len(x), width)
     _gate(norm_and_project(x, norm, eps, gate_up, board), width, hidden)
     return matmul(hidden, down, board)[:, : x.shape[1]]

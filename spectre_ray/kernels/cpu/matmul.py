@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from spectre_ray.kernels.cpu.packing import Panels
+from spectre_ray.kernels.cpu.packing import SCALE_ROWS, Panels
 from spectre_ray.kernels.cpu.simd import LANES, Pointer, advance, at, run_tile
 from spectre_ray.kernels.cpu.threads import THREADS, Board, job_of, run_all
 from spectre_ray.kernels.interface import Floats
@@ -19,6 +19,11 @@ _SHARES_PER_THREAD = 8
 def scratch(rows: int, width: int) -> Floats:
     """Rows with slack at the end: a vector may overrun them, and they avoid one cache set."""
     return np.empty((rows, width + LANES), np.float32)
+
+
+@kernel
+def inputs_of(weights: Panels) -> int:
+    return int(weights.shape[1] - SCALE_ROWS * (weights.itemsize == 1))
 
 
 @kernel
@@ -45,7 +50,7 @@ def multiply(
 
 @kernel
 def _multiply_share(x: Floats, weights: Panels, out: Floats, share: int, task: int) -> None:
-    rows, depth = len(x), weights.shape[1]
+    rows, depth = len(x), inputs_of(weights)
     first, end = task * share, min((task + 1) * share, len(weights))
     tiles = -(-rows // TILE_ROWS)
     # With several tiles, each panel stays in cache while all the rows pass over it.

@@ -1,4 +1,4 @@
-"""Lays weights out in the panels that `tile` reads, without changing a value."""
+"""Lays weights out in the panels that `tile` reads."""
 
 import contextlib
 import math
@@ -10,9 +10,13 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from spectre_ray.kernels.isa import HOST
+from spectre_ray.kernels.rounding import to_int8
 
 Panels: TypeAlias = NDArray[Any]
 """[panels, inputs, words], in one of the formats that `tile` lists."""
+
+SCALE_ROWS = 4
+"""What an int8 panel has beyond its inputs: room for the bytes of its fp32 scales."""
 
 _HUGE_PAGE_BYTES = 2 << 20
 _SLAB_BYTES = 1 << 30
@@ -44,7 +48,7 @@ class Arena:
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> Panels:
-    """Packs an [outputs, inputs] weight. Outputs are padded with zeros to whole panels."""
+    """Packs an [outputs, inputs] weight exactly. Outputs are padded with zeros to whole panels."""
     if weight.dtype == torch.float16 and not HOST.converts_fp16:
         weight = weight.float()
     outputs, inputs = weight.shape
@@ -63,6 +67,19 @@ def pack(weight: torch.Tensor, arena: Arena) -> Panels:
     return panels.view(np.uint32) if paired else panels
 
 
+def pack_int8(weight: torch.Tensor, arena: Arena) -> Panels:
+    outputs, inputs = weight.shape
+    panels = arena.take((-(-outputs // HOST.panel), inputs + SCALE_ROWS, HOST.panel), np.int8)
+    stride = max(1, _PACK_BYTES // (4 * panels[0].nbytes))
+    for first in range(0, len(panels), stride):
+        rows = weight[first * HOST.panel : (first + stride) * HOST.panel]
+        steps, scales = to_int8(torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % HOST.panel)))
+        part = panels[first : first + stride]
+        part[:, :inputs] = steps.numpy().reshape(-1, HOST.panel, inputs).transpose(0, 2, 1)
+        part[:, inputs:] = scales.numpy().view(np.int8).reshape(-1, SCALE_ROWS, HOST.panel)
+    return panels
+
+
 def unpack_rows(panels: Panels, rows: NDArray[np.int32]) -> NDArray[np.float32]:
     """Reads rows of a packed weight as fp32, so that a tied embedding is stored only once."""
     panel, column = np.divmod(rows, HOST.panel)
@@ -70,5 +87,9 @@ def unpack_rows(panels: Panels, rows: NDArray[np.int32]) -> NDArray[np.float32]:
         half, lane = np.divmod(column, HOST.lanes)
         bits = panels.view(np.uint16)[panel, :, 2 * lane + half].astype(np.uint32) << 16
         return np.ascontiguousarray(bits.view(np.float32))
+    if panels.dtype == np.int8:
+        scales = panels[panel, -SCALE_ROWS:].reshape(len(rows), -1).view(np.float32)
+        steps = panels[panel, :-SCALE_ROWS, column]
+        return np.ascontiguousarray(steps * scales[np.arange(len(rows)), column, None], np.float32)
     stored = panels.view(np.float16) if panels.dtype == np.uint16 else panels
     return np.ascontiguousarray(stored[panel, :, column], np.float32)

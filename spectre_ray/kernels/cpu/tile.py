@@ -5,6 +5,7 @@ one `k` after another, in a format that its pointer's type tells:
 
     i32    bf16 pairs: column c in a word's low half, column c + lanes in its high half
     i16    fp16
+    i8     int8, and after the last `k` an fp32 scale for each column
     float  fp32, which is also how the KV cache is stored
 
 Each output is one chain of fused multiply-adds in order of `k`, whatever the tile's shape.
@@ -102,8 +103,13 @@ def _emit_tile(
                 total = sums[row, column]
                 builder.store(call(builder, "fmuladd", x, weight, builder.load(total)), total)
 
-    for cell, total in sums.items():
-        builder.store(builder.load(total), outputs[cell], align=4)
+    for (row, column), total in sums.items():
+        result = builder.load(total)
+        if element == _I8:
+            end = step(step(op.panels, column // 2, op.panel_stride), isa.panel, op.depth)
+            scales = builder.gep(builder.bitcast(end, vector.as_pointer()), [_I64(column % 2)])
+            result = builder.fmul(result, builder.load(scales, align=4))
+        builder.store(result, outputs[row, column], align=4)
 
 
 def _load_columns(
@@ -125,6 +131,8 @@ def _load_columns(
         return [builder.bitcast(half, vector) for half in (low, high)]
     if element == _I16:
         return [builder.fpext(load(ir.HalfType(), half), vector) for half in (0, 1)]
+    if element == _I8:
+        return [builder.sitofp(load(_I8, half), vector) for half in (0, 1)]
     return [load(_F32, half) for half in (0, 1)]
 
 

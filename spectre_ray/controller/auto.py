@@ -1,0 +1,138 @@
+"""The `auto` policy's decisions: puts a price on time, and buys the drafting that is worth it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from spectre_ray.controller.acceptance import Odds
+from spectre_ray.controller.controller import MAX_GAMMA
+from spectre_ray.controller.cost import CostCurve, Work
+from spectre_ray.controller.deadline import GRACE_S
+from spectre_ray.controller.estimate import Estimate
+from spectre_ray.controller.lengths import NO_OUTLOOK, Outlook, outlook
+
+MAX_DRAFT = MAX_GAMMA - 1
+PROBE_SHARE = 0.015
+"""Of the time in which a drafter is left unused may go to finding out if that is still right."""
+
+_HOPELESS_PRICE = 0.8  # at which even a good drafter would not pay, so no probe is needed
+_USUAL_ANSWER_TOKENS = 256
+_UNMEASURED_PASS_S = 1.0  # any value will do, as every cost is still zero
+_GUESS_OVERHEAD = 1.3  # a look-ahead has one step more than its draft has tokens
+
+
+@dataclass(frozen=True)
+class Prices:
+    """For one round."""
+
+    rate: float  # tokens that a second is worth
+    pass_s: float  # with no drafts
+    plain_token_s: float  # of one token without speculation
+    tokens: list[float]  # of each further draft token in the pass
+
+
+class Auto:
+    def __init__(self) -> None:
+        self.passes = CostCurve(noise=0.08)
+        self.steps = CostCurve(noise=0.25)  # a draft step as the target waits for it, by rows
+        self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)  # by size of batch
+        self._steps_ahead = Estimate(memory=16)
+        self._knows_neighbour = False
+        self._savings_s = 0.0
+
+    def prices(self, requests: int, context: int, tokens: int) -> Prices:
+        """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
+        plain_s = self.passes.seconds(Work(requests, context, context))
+        plain_s = plain_s or _UNMEASURED_PASS_S
+        rate = self._speed_ups[requests.bit_length()].value * requests / plain_s
+        costs = self.passes.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
+        return Prices(rate, plain_s, plain_s / requests, [rate * cost for cost in costs])
+
+    def wait(self, prices: Prices, odds: Odds, rows: int) -> Outlook:
+        """The draft worth waiting for, for one of `rows` rolled-back rows."""
+        step_s = self._step_s(rows)
+        most = _steps_within(prices.pass_s + GRACE_S / 2, step_s)
+        waiting = outlook(odds, prices.tokens, prices.rate * step_s, rows, most)
+        # A row that goes on bare needs only one right guess to have its next draft for nothing.
+        forgone = self.look_ahead(prices, odds, rows, 1.0).gain - waiting.gain
+        return waiting if waiting.gain > odds.mean / 2 * forgone else NO_OUTLOOK
+
+    def look_ahead(self, prices: Prices, odds: Odds, rows: int, reach: float) -> Outlook:
+        """The draft worth making during a pass that accepts all of a row's draft with `reach`."""
+        step_s, hit = self._step_s(rows), reach * odds.mean
+        drag = self._drag(optimism=1) * _GUESS_OVERHEAD
+        if drag >= hit:  # drafting after the pass would be cheaper
+            return NO_OUTLOOK
+        most = _steps_within(prices.pass_s - step_s, step_s)
+        return outlook(odds, prices.tokens, prices.rate * step_s * drag / hit, rows, most)
+
+    def session_worth_s(self, prices: Prices, odds: Odds, rows: int, room: int) -> float:
+        """The time that drafts would save a request with `room` for that many more tokens."""
+        gain = max(
+            self.wait(prices, odds, rows).gain,
+            self.look_ahead(prices, odds, rows, 1.0).gain * odds.mean / (1 + odds.mean),
+        )
+        return min(room, _USUAL_ANSWER_TOKENS) * prices.plain_token_s * gain / (1 + gain)
+
+    def background_s(self, drafter_s: float) -> float:
+        """What the target loses while its drafter works for `drafter_s` beside it."""
+        return drafter_s * self._drag(optimism=0)
+
+    def pay_for_probe(self, prefill_s: float) -> bool:
+        """Spends the savings on a probe, if they cover the drafter's prefill and one step."""
+        if self._savings_s <= prefill_s + self._step_s(1):
+            return False
+        self._savings_s = 0.0
+        return True
+
+    def observe_wait(self, waited_s: float, steps: int, tokens: int, shares_machine: bool) -> None:
+        self.steps.observe(Work(max(1, tokens) / max(1, steps)), waited_s / max(1, steps))
+        if not self._knows_neighbour:
+            step_s, self._knows_neighbour = self._step_s(1), True
+            self.passes.expect_overlap(step_s * shares_machine, step_s / 2)
+
+    def observe_look_ahead(self, steps: int) -> None:
+        self._steps_ahead.add(steps)
+
+    def observe_pass(self, work: Work, pass_s: float, looked_ahead: bool) -> None:
+        overlap = (self._steps_ahead.value or 4.0) * looked_ahead
+        self.passes.observe(work._replace(overlap=overlap), pass_s)
+
+    def observe_round(self, prices: Prices, requests: int, tokens: int, round_s: float) -> None:
+        """Of a round without prefill, which committed `tokens`."""
+        self._speed_ups[requests.bit_length()].add(tokens / requests, round_s / prices.pass_s)
+
+    def observe_unused_drafter(self, prices: Prices, round_s: float) -> None:
+        if prices.tokens[0] < _HOPELESS_PRICE:
+            self._savings_s += PROBE_SHARE * round_s
+
+    def observe_used_drafter(self) -> None:
+        self._savings_s = 0.0
+
+    def _step_s(self, rows: int) -> float:
+        return self.steps.seconds(Work(rows))
+
+    def _drag(self, optimism: float) -> float:
+        """The share of a drafter's time that its target loses: about 1 if they share cores."""
+        if not self._knows_neighbour:
+            return 1.0
+        overlap_s, deviation_s = self.passes.overlap_seconds()
+        return min(1.0, max(0.0, overlap_s - optimism * deviation_s) / self._step_s(1))
+
+
+class _SpeedUp:
+    """Over plain decoding, lately. Being a ratio, it holds when the machine's speed drifts."""
+
+    def __init__(self) -> None:
+        self._tokens, self._passes = Estimate(memory=64), Estimate(memory=64)
+
+    @property
+    def value(self) -> float:
+        return max(1.0, (self._tokens.value or 1.0) / (self._passes.value or 1.0))
+
+    def add(self, tokens: float, passes: float) -> None:
+        self._tokens.add(tokens)
+        self._passes.add(passes)
+
+
+def _steps_within(seconds: float, step_s: float) -> int:
+    return min(MAX_DRAFT, int(seconds / step_s)) if step_s else 4

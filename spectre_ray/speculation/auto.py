@@ -1,0 +1,168 @@
+"""The `auto` policy's tactics: turns a round's rows into numbers for `Auto`, and back."""
+
+from collections.abc import Mapping
+from math import prod
+
+from spectre_ray.channel.messages import Cutoff
+from spectre_ray.controller.auto import Auto, Prices
+from spectre_ray.controller.controller import Controller, Mode
+from spectre_ray.controller.cost import Work
+from spectre_ray.controller.lengths import lengths
+from spectre_ray.engine.engine import Engine
+from spectre_ray.engine.generation import Generation
+from spectre_ray.engine.plan import NO_DRAFT, Draft, Outcome, Plan
+from spectre_ray.speculation.borrower import Borrower, Order, Terms
+from spectre_ray.speculation.compression import compressed_length
+from spectre_ray.speculation.drafts import RemoteDrafts
+from spectre_ray.speculation.forecast import Forecaster, Offer
+from spectre_ray.speculation.tactics import Orders, Timing
+
+_SURE_COPY = 0.85  # a copy this likely is not worth waiting to improve on
+_MAX_BACKLOG = 24  # tokens; a drafter further behind catches up before anyone waits for it
+_COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
+
+
+class AutoTactics:
+    def __init__(self, engine: Engine, remote: RemoteDrafts, controller: Controller) -> None:
+        self._auto = Auto()
+        self._forecaster = Forecaster()
+        self._engine = engine
+        self._remote = remote
+        self._controller = controller
+        self._probes: set[Generation] = set()  # to be asked for one token, whatever the estimates
+        # This round's:
+        self._prices = Prices(0, 0, 0, [])
+        self._offers: dict[Generation, Offer] = {}
+        self._backlogs: dict[Generation, int] = {}  # of the rows that were waited for
+        self._looks_ahead = False
+
+    def begin(self) -> None:
+        running = self._engine.scheduler.running
+        self._forecaster.keep_only(running)
+        self._probes.intersection_update(running)
+        if running:
+            tokens = min(sum(row.pending for row in running), self._engine.limits.max_batch_tokens)
+            context = sum(len(row.tokens) for row in running)
+            self._prices = self._auto.prices(len(running), context, tokens)
+
+    def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
+        unseen = len(row.tokens) - row.usage.cached_tokens  # the drafter's cache is much like ours
+        worth_s = self._worth_s(row, borrower)
+        compress = self._prefill_s(borrower, unseen) > _COMPRESS_AT * worth_s
+        if compress:
+            unseen = min(unseen, compressed_length(len(row.tokens), borrower.lease.window))
+        prefill_s = self._prefill_s(borrower, unseen)
+        if prefill_s < worth_s or self._starts_probe(row, prefill_s):
+            return Terms(compress, rough=True)
+        return None
+
+    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> Orders:
+        if rows:
+            self._controller.rollback_ratio.add(len(rolled_back) / len(rows))
+        for row, borrower in self._drafters(rows).items():
+            if guess := borrower.sessions[row.id].guess:
+                self._forecaster.judge_guess(row, borrower, guess)
+                self._auto.observe_look_ahead(guess.steps)
+
+        bare = self._drafters([row for row in rolled_back if not self._has_sure_copy(row)])
+        orders = {
+            row: order
+            for row, borrower in bare.items()
+            if (order := self._repair(row, borrower, len(bare)))
+        }
+        self._backlogs = {row: bare[row].backlog(row.id) for row in orders}
+        return orders
+
+    def select(self, drafts: Mapping[str, Draft]) -> Mapping[str, Draft]:
+        offer, borrower_of = self._forecaster.offer, self._remote.borrower_of
+        self._offers = offers = {
+            row: offer(row, drafts.get(row.id, NO_DRAFT), borrower_of(row))
+            for row in self._engine.scheduler.decoding
+            if row.request.speculation
+        }
+        kept = lengths([each.chances for each in offers.values()], self._prices.tokens)
+        return {row.id: offers[row].draft[:count] for row, count in zip(offers, kept, strict=True)}
+
+    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
+        orders: Orders = {}
+        for row, borrower in self._drafters(rows).items():
+            odds = self._forecaster.odds(row, borrower)
+            reach = prod(self._offers[row].chances[: len(verifying[row.id])])
+            floors = self._auto.look_ahead(self._prices, odds, len(rows), reach).floors
+            if floors and borrower.backlog(row.id) <= _MAX_BACKLOG:
+                orders[row] = Order(1 + len(floors), Cutoff(odds.chances, floors, guesses=1))
+        self._looks_ahead = bool(orders)
+        if self._backlogs:
+            self._controller.mode = Mode.ORDINARY
+        elif orders or any(draft.drafted for draft in verifying.values()):
+            self._controller.mode = Mode.PARALLEL
+        else:
+            self._controller.mode = Mode.OFF
+        return orders
+
+    def learn(self, plan: Plan, outcomes: list[Outcome], timing: Timing) -> None:
+        auto, scheduler = self._auto, self._engine.scheduler
+        if self._backlogs:
+            drafted = [self._offers[row].draft.drafted for row in self._backlogs]
+            tokens = sum(drafted) + sum(self._backlogs.values())
+            is_near = any(b.lease.transport == "ipc" for b in self._remote.borrowers.values())
+            auto.observe_wait(timing.repair_s, max(drafted), tokens, is_near)
+        auto.observe_pass(_work(plan), timing.pass_s, self._looks_ahead)
+        if len(self._offers) == len(scheduler.running):
+            committed = sum(len(outcome.tokens) for outcome in outcomes)
+            auto.observe_round(self._prices, len(plan), committed, sum(timing))
+        if self._controller.mode is not Mode.OFF:
+            auto.observe_used_drafter()
+        elif self._offers:
+            auto.observe_unused_drafter(self._prices, sum(timing))
+        for row, outcome in zip(plan, outcomes, strict=True):
+            self._forecaster.judge(self._engine.generations[row.sequence], outcome.tokens)
+
+    def _repair(self, row: Generation, borrower: Borrower, rows: int) -> Order | None:
+        """A row that is left bare may have its drafter catch up meanwhile, for a later round."""
+        odds, backlog = self._forecaster.odds(row, borrower), borrower.backlog(row.id)
+        if backlog <= _MAX_BACKLOG:
+            if row in self._probes:
+                self._probes.remove(row)
+                self._forecaster.doubt(borrower)
+                self._auto.steps.doubt()
+                return Order(1, Cutoff(odds.chances, [0.0]))
+            if floors := self._auto.wait(self._prices, odds, rows).floors:
+                return Order(len(floors), Cutoff(odds.chances, floors))
+        prefill_s = self._prefill_s(borrower, backlog)
+        is_due = backlog > _MAX_BACKLOG and (
+            row in self._probes or prefill_s < self._worth_s(row, borrower)
+        )
+        if is_due or self._starts_probe(row, prefill_s):
+            self._remote.catch_up(row)
+        return None
+
+    def _starts_probe(self, row: Generation, prefill_s: float) -> bool:
+        if starts := self._auto.pay_for_probe(prefill_s):
+            self._probes.add(row)
+        return starts
+
+    def _has_sure_copy(self, row: Generation) -> bool:
+        chances = self._forecaster.offer(row).chances
+        return bool(chances) and chances[0] >= _SURE_COPY
+
+    def _worth_s(self, row: Generation, borrower: Borrower) -> float:
+        odds, rows = self._forecaster.odds(row, borrower), len(self._engine.scheduler.running)
+        return self._auto.session_worth_s(self._prices, odds, rows, row.draft_room)
+
+    def _prefill_s(self, borrower: Borrower, tokens: int) -> float:
+        return self._auto.background_s(tokens * (borrower.prefill_token_s.value or 0.0))
+
+    def _drafters(self, rows: list[Generation]) -> dict[Generation, Borrower]:
+        """Of those rows whose drafter could be asked now."""
+        remote = self._remote
+        return {row: b for row in rows if remote.is_ready(row) and (b := remote.borrower_of(row))}
+
+
+def _work(plan: Plan) -> Work:
+    runs = [(len(row.tokens) + len(row.draft), row.start) for row in plan]
+    return Work(
+        tokens=sum(count for count, _ in runs),
+        context=sum(start + count for count, start in runs),
+        attention=sum(count * (start + count) for count, start in runs),
+    )

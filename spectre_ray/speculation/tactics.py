@@ -1,0 +1,68 @@
+"""The choices in a round, and how the paper's policies make them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, TypeAlias
+
+from spectre_ray.controller.controller import Controller, Mode, Policy
+from spectre_ray.engine.generation import Generation
+from spectre_ray.engine.plan import Draft, Outcome, Plan
+from spectre_ray.speculation.borrower import Borrower, Order, Terms
+
+Orders: TypeAlias = dict[Generation, Order]
+
+
+class Timing(NamedTuple):
+    """The parts of a round."""
+
+    late_s: float  # waiting for look-aheads
+    repair_s: float  # waiting for the rolled-back rows' drafts
+    pass_s: float
+
+
+class Tactics(Protocol):
+    """Called in this order, each round."""
+
+    def begin(self) -> None: ...
+
+    def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
+        """Of a session for a request that has none, if it should have one."""
+
+    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> Orders:
+        """The drafts to wait for."""
+
+    def select(self, drafts: Mapping[str, Draft]) -> Mapping[str, Draft]:
+        """What to verify, given what the drafters have supplied."""
+
+    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
+        """The drafts to have made during the pass."""
+
+    def learn(self, plan: Plan, outcomes: list[Outcome], timing: Timing) -> None: ...
+
+
+class PaperTactics:
+    """One mode for the whole batch, and γ tokens for every row."""
+
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+
+    def begin(self) -> None:
+        pass
+
+    def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
+        return Terms(compress=self._controller.drafting_is_critical)
+
+    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> Orders:
+        if not rows or self._controller.decide(len(rolled_back) / len(rows)) is Mode.PARALLEL:
+            return {}
+        return dict.fromkeys(rolled_back, Order(self._controller.gamma - 1))
+
+    def select(self, drafts: Mapping[str, Draft]) -> Mapping[str, Draft]:
+        return drafts
+
+    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
+        if self._controller.policy not in (Policy.PARALLEL, Policy.HYBRID):
+            return {}
+        return dict.fromkeys(rows, Order(self._controller.gamma))
+
+    def learn(self, plan: Plan, outcomes: list[Outcome], timing: Timing) -> None:
+        pass
