@@ -48,6 +48,10 @@ class Server:
         async with self._request("GET", path) as response:
             return await response.aread()
 
+    async def post(self, path: str, body: Mapping[str, object]) -> None:
+        async with self._request("POST", path, body) as response:
+            await response.aread()
+
     async def first_model(self) -> str:
         async with self._request("GET", "/v1/models") as response:
             await response.aread()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.prompts import Prompt
+from spectre_ray.bench.text import printable
 
 MAX_BYTES = 64 * 2**20
 
@@ -69,11 +70,13 @@ def _records(text: str) -> Iterator[tuple[str, object]]:
 def _prompt(place: str, record: object) -> Prompt:
     # Exports from tables spell an absent field as null.
     fields = {k: v for k, v in record.items() if v is not None} if isinstance(record, dict) else {}
+    label = fields.get("category")
+    category = printable(str(label)) if isinstance(label, str | int) else None
     match fields:
         case {"turns": [str(text), *_]} | {"prompt": str(text)} if text.strip():
-            prompt = Prompt.from_text(place, text)
+            prompt = Prompt.from_text(place, text, category)
         case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
-            prompt = Prompt(place, messages)
+            prompt = Prompt(place, messages, category)
         case {"turns": _}:
             raise ValueError(f'{place}: "turns" must be a list that starts with a non-empty string')
         case {"prompt": _}:

@@ -1,6 +1,6 @@
 """The throughput equations of a round, fed with a fleet's own counters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, structs
 
@@ -37,10 +37,15 @@ class Costs(Struct, frozen=True):
     rollback_ratio: float
 
 
-class Equation(Struct, frozen=True):
+class Rounds(Struct, frozen=True):
+    """How an arm's rounds ran; the policy and γ are None where the replicas disagree."""
+
     policy: str | None
     gamma: int | None
     costs: Costs
+
+
+class Equation(Rounds, frozen=True):
     predicted_tokens_per_s: float | None
     measured_over_predicted: float | None
 
@@ -58,6 +63,11 @@ def totals_between(before: Sequence[Replica], after: Sequence[Replica]) -> Total
                 return None
             sums[name] += growth
     return Totals(**sums)
+
+
+def total(parts: Iterable[Totals | None]) -> Totals:
+    columns = zip(*(structs.astuple(part) for part in parts if part), strict=True)
+    return Totals(*map(sum, columns))
 
 
 def costs_of(totals: Totals) -> Costs | None:
@@ -86,11 +96,15 @@ def predict(policy: str | None, gamma: int, costs: Costs) -> float | None:
             return None
 
 
-def solve(
-    replicas: Sequence[Replica], costs: Costs, concurrency: int, measured: float | None
-) -> Equation:
-    """Set the policy's prediction beside the measured decode speed, where one applies."""
+def rounds_of(replicas: Sequence[Replica], totals: Totals) -> Rounds | None:
     setups = {(replica.policy, replica.gamma) for replica in replicas}
     policy, gamma = setups.pop() if len(setups) == 1 else (None, None)
+    costs = costs_of(totals)
+    return Rounds(policy, gamma, costs) if costs else None
+
+
+def solve(rounds: Rounds, concurrency: int, measured: float | None) -> Equation:
+    """Set the policy's prediction beside the measured decode speed, where one applies."""
+    policy, gamma, costs = rounds.policy, rounds.gamma, rounds.costs
     predicted = predict(policy, gamma, costs) if gamma and concurrency == 1 else None
     return Equation(policy, gamma, costs, predicted, ratio(measured, predicted))

@@ -8,10 +8,11 @@ from typing import Any, Self
 class Prompt:
     name: str
     messages: list[dict[str, Any]]
+    category: str | None = None
 
     @classmethod
-    def from_text(cls, name: str, text: str) -> Self:
-        return cls(name, [{"role": "user", "content": text}])
+    def from_text(cls, name: str, text: str, category: str | None = None) -> Self:
+        return cls(name, [{"role": "user", "content": text}], category)
 
 
 # Acceptance depends on the task, so the set spans easy ones (code) and hard ones (fiction).
@@ -46,4 +47,4 @@ _TEXTS = {
     "email": "Write a polite email asking my landlord to fix a leaking kitchen tap this week.",
 }
 
-BUILT_IN = tuple(Prompt.from_text(name, text) for name, text in _TEXTS.items())
+BUILT_IN = tuple(Prompt.from_text(name, text, name) for name, text in _TEXTS.items())

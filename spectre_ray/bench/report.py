@@ -1,16 +1,21 @@
-"""Builds the report of a run: summaries, comparisons, caveats and the verdict on the texts."""
+"""Computes a cell's figures from its samples: summaries, comparisons, caveats and changed texts."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import Struct
 
 from spectre_ray.bench import stats
-from spectre_ray.bench.equation import Equation, costs_of, solve, totals_between
-from spectre_ray.bench.machine import Machine
-from spectre_ray.bench.run import PEER, PLAIN, SPECULATIVE, Row, Run, Settings
+from spectre_ray.bench.equation import Equation, solve
+from spectre_ray.bench.result import PEER, PLAIN, Cell, Wave, rows_of
+from spectre_ray.controller.controller import Policy
 
 EXCERPT_CHARS = 24
+FEW_DRAWS = 8
+FIXED = (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)
+NO_CATEGORY = "(none)"
+
+Arms = Mapping[str, list[Wave]]
 
 
 class Mismatch(Struct, frozen=True):
@@ -21,113 +26,152 @@ class Mismatch(Struct, frozen=True):
     got: str
 
 
+class Ratio(Struct, frozen=True):
+    value: float | None
+    interval_95: tuple[float, float] | None
+
+
+class SpeedUp(Struct, frozen=True):
+    end_to_end: Ratio
+    decode: Ratio
+
+
 class Comparison(Struct, frozen=True, kw_only=True):
-    """An arm against plain decoding."""
+    """Every arm over the same waves."""
 
-    decode_speed_up: float | None
-    decode_speed_up_95: tuple[float, float] | None
-    end_to_end_speed_up: float | None
-    must_match: bool
-    mismatches: list[Mismatch]
-
-
-class Report(Struct, frozen=True, kw_only=True):
-    format_version: int = 1
-    settings: Settings
-    client: Machine
     arms: dict[str, stats.Summary]
-    versus_plain: dict[str, Comparison]
-    equation: Equation | None
+    speed_ups: dict[str, dict[str, SpeedUp]]  # by the arm compared against, then by arm
+
+
+class Figures(Comparison, frozen=True, kw_only=True):
+    dataset: str | None
+    temperature: float
+    concurrency: int
+    best_fixed: str | None
+    tasks: dict[str, Comparison]
+    mismatches: dict[str, list[Mismatch]]
+    must_match: list[str]
+    equations: dict[str, Equation]
     notes: list[str]
-    requests: list[Row]
 
 
-def build_report(run: Run, client: Machine) -> Report:
-    rows = {arm: [row for row in run.rows if row.arm == arm] for arm in run.wall_s}
-    arms = {arm: stats.summarise(rows[arm], run.wall_s[arm]) for arm in rows}
-    versus_plain = {
-        arm: Comparison(
-            decode_speed_up=stats.ratio(
-                arms[arm].decode_tokens_per_s, arms[PLAIN].decode_tokens_per_s
-            ),
-            decode_speed_up_95=stats.speed_up_interval(
-                _work_by_prompt(rows[PLAIN]), _work_by_prompt(rows[arm]), run.settings.seed
-            ),
-            end_to_end_speed_up=stats.ratio(
-                arms[arm].end_to_end_tokens_per_s, arms[PLAIN].end_to_end_tokens_per_s
-            ),
-            must_match=arm != PEER and not _samples_by_rejection(run),
-            mismatches=list(_mismatches(rows[PLAIN], rows[arm])),
-        )
-        for arm in arms
-        if arm != PLAIN
-    }
-    equation, equation_notes = _equation(run, arms[SPECULATIVE].decode_tokens_per_s)
-    return Report(
-        settings=run.settings,
-        client=client,
-        arms=arms,
-        versus_plain=versus_plain,
-        equation=equation,
-        notes=[*_caveats(run, arms), *equation_notes],
-        requests=run.rows,
+def figures_of(cell: Cell, seed: int) -> Figures:
+    summaries = _summaries(cell.arms)
+    others = [arm for arm in cell.arms if arm != PLAIN]
+    ours = [arm for arm in others if arm != PEER]
+    against = {PLAIN: others}
+    if PEER in cell.arms:
+        against[PEER] = [PLAIN, *ours]
+    fixed = [arm for arm in ours if arm in FIXED]
+    best = max(fixed, key=lambda arm: summaries[arm].end_to_end_tokens_per_s or 0, default=None)
+    if best and Policy.AUTO in ours:
+        against[best] = [Policy.AUTO.value]
+    return Figures(
+        dataset=cell.dataset,
+        temperature=cell.temperature,
+        concurrency=cell.concurrency,
+        arms=summaries,
+        speed_ups=_speed_ups(cell.arms, against, seed),
+        best_fixed=best,
+        tasks={
+            task: Comparison(
+                arms=_summaries(arms), speed_ups=_speed_ups(arms, {PLAIN: others}, seed)
+            )
+            for task, arms in _by_task(cell).items()
+        },
+        mismatches={arm: list(_mismatches(cell.arms[PLAIN], cell.arms[arm])) for arm in others},
+        must_match=[] if cell.samples_by_rejection else ours,
+        equations={
+            arm: solve(cell.rounds[arm], cell.concurrency, summaries[arm].decode_tokens_per_s)
+            for arm in ours
+            if arm in cell.rounds
+        },
+        notes=[*_caveats(cell, summaries), *cell.notes],
     )
 
 
-def _work_by_prompt(rows: Sequence[Row]) -> list[tuple[int, float]]:
-    """Repeats of a prompt are not independent evidence, so they are resampled as one."""
+def _summaries(arms: Arms) -> dict[str, stats.Summary]:
+    return {
+        arm: stats.summarise(rows_of(waves), sum(wave.wall_s for wave in waves))
+        for arm, waves in arms.items()
+    }
+
+
+def _speed_ups(
+    arms: Arms, against: Mapping[str, list[str]], seed: int
+) -> dict[str, dict[str, SpeedUp]]:
+    def compare(base: str, arm: str, work: Callable[[list[Wave]], tuple[int, float]]) -> Ratio:
+        value = stats.ratio(stats.ratio(*work(arms[arm])), stats.ratio(*work(arms[base])))
+        base_work, arm_work = ([work(draw) for draw in _draws(arms[a])] for a in (base, arm))
+        return Ratio(value, stats.speed_up_interval(base_work, arm_work, seed))
+
+    return {
+        base: {
+            arm: SpeedUp(compare(base, arm, _whole_work), compare(base, arm, _decode_work))
+            for arm in compared
+        }
+        for base, compared in against.items()
+    }
+
+
+def _whole_work(waves: list[Wave]) -> tuple[int, float]:
+    return sum(row.completion_tokens for row in rows_of(waves)), sum(w.wall_s for w in waves)
+
+
+def _decode_work(waves: list[Wave]) -> tuple[int, float]:
+    return stats.decode_work(rows_of(waves))
+
+
+def _draws(waves: list[Wave]) -> list[list[Wave]]:
+    """What the bootstrap resamples: waves, but a lone prompt's repeats as one piece of evidence."""
     groups = defaultdict(list)
-    for row in rows:
-        groups[row.prompt].append(row)
-    return [stats.decode_work(group) for group in groups.values()]
+    for index, wave in enumerate(waves):
+        groups[wave.requests[0].prompt if len(wave.requests) == 1 else index].append(wave)
+    return list(groups.values())
 
 
-def _mismatches(plain: Sequence[Row], other: Sequence[Row]) -> Iterator[Mismatch]:
-    for a, b in zip(plain, other, strict=True):
+def _by_task(cell: Cell) -> dict[str, Arms]:
+    """Only a wave of one request has a single task, and a wall time that is that task's."""
+    if cell.concurrency > 1 or not any(row.category for row in rows_of(cell.arms[PLAIN])):
+        return {}
+    tasks: dict[str, dict[str, list[Wave]]] = defaultdict(lambda: defaultdict(list))
+    for arm, waves in cell.arms.items():
+        for wave in waves:
+            tasks[wave.requests[0].category or NO_CATEGORY][arm].append(wave)
+    return dict(tasks)
+
+
+def _mismatches(plain: list[Wave], other: list[Wave]) -> Iterator[Mismatch]:
+    for a, b in zip(rows_of(plain), rows_of(other), strict=True):
         if (at := stats.first_difference(a.text, b.text)) is not None:
             excerpt = slice(at, at + EXCERPT_CHARS)
             yield Mismatch(a.prompt, a.repeat, at, a.text[excerpt], b.text[excerpt])
 
 
-def _samples_by_rejection(run: Run) -> bool:
-    replicas = [r for reading in (run.before, run.after) if reading for r in reading.replicas]
-    return run.settings.temperature > 0 and any(r.verification == "rejection" for r in replicas)
-
-
-def _equation(run: Run, measured: float | None) -> tuple[Equation | None, list[str]]:
-    if run.before is None or run.after is None:
-        return None, []
-    if not (run.before.settled and run.after.settled):
-        return None, ["No throughput equation: the model never went idle, so it has other users."]
-    totals = totals_between(run.before.replicas, run.after.replicas)
-    if totals is None:
-        return None, ["No throughput equation: a replica left or restarted during the run."]
-    costs = costs_of(totals)
-    if costs is None:
-        return None, []
-    return solve(run.after.replicas, costs, run.settings.concurrency, measured), []
-
-
-def _caveats(run: Run, arms: Mapping[str, stats.Summary]) -> Iterator[str]:
-    if not arms[SPECULATIVE].drafted:
-        yield (
-            "The speculative arm drafted nothing, or the server does not report it: "
-            "the speed-up is no measure of speculation."
-        )
-    if arms[PLAIN].drafted:
-        yield 'The plain arm drafted tokens: the server ignores "speculation": false.'
-    for arm, summary in arms.items():
+def _caveats(cell: Cell, summaries: Mapping[str, stats.Summary]) -> Iterator[str]:
+    for arm, summary in summaries.items():
+        if arm == PLAIN and (summary.drafted or summary.copied):
+            yield 'The plain arm drafted tokens: the server ignores "speculation": false.'
+        if arm not in (PLAIN, PEER) and not summary.drafted:
+            yield (
+                f"The {arm} arm only copied drafts: its speed-up owes nothing to a drafter."
+                if summary.copied
+                else f"The {arm} arm drafted nothing, or the server does not report it: "
+                "the speed-up is no measure of speculation."
+            )
         if summary.cached_tokens:
             yield (
                 f"The {arm} arm found {summary.cached_tokens} prompt tokens in a cache, "
                 "which flatters its prefill, first-token and end-to-end figures."
             )
-        if not all(row.chunk_sizes_known for row in run.rows if row.arm == arm):
+        if not all(row.chunk_sizes_known for row in rows_of(cell.arms[arm])):
             yield f"The {arm} arm gave no token counts per chunk; its gaps assume one token each."
-    if remainder := arms[PLAIN].requests % run.settings.concurrency:
+    if remainder := summaries[PLAIN].requests % cell.concurrency:
         yield (
-            f"The last wave held {remainder} of {run.settings.concurrency} requests; "
+            f"The last wave held {remainder} of {cell.concurrency} requests; "
             "change --limit or --repeats to fill it."
         )
-    if _samples_by_rejection(run):
+    if 1 < (draws := len(_draws(cell.arms[PLAIN]))) < FEW_DRAWS:
+        yield f"The intervals rest on {draws} samples; with under {FEW_DRAWS} they are too narrow."
+    if cell.samples_by_rejection:
         yield "Rejection sampling keeps the distribution, not the seeded text: texts may differ."

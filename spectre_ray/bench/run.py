@@ -1,151 +1,112 @@
-"""Sends the prompts in waves, interleaving the arms so that drift in the machine hits them all."""
+"""Runs a sweep cell by cell, interleaving the arms so that drift in the machine hits them all."""
 
-import asyncio
-import secrets
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
-from msgspec import Struct, structs
+from msgspec import structs
 
+from spectre_ray.bench.arm import Arm, Sampling
 from spectre_ray.bench.client import Server, open_http
-from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.fleet import Reading, read_fleet
+from spectre_ray.bench.equation import Rounds, rounds_of, total
+from spectre_ray.bench.fleet import Counters
+from spectre_ray.bench.machine import this_machine
+from spectre_ray.bench.policy import switching
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stream import Reply
+from spectre_ray.bench.result import PEER, PLAIN, SPECULATIVE, Cell, Result, Settings, Wave
+from spectre_ray.bench.waves import plan_waves, rotated
 
-PLAIN, SPECULATIVE, PEER = "plain", "speculative", "peer"
 WARM_UP_TOKENS = 32
 
-T = TypeVar("T")
 
-
-class Settings(Struct, frozen=True, kw_only=True):
-    url: str
-    model: str | None
-    peer_url: str | None
-    peer_model: str | None
-    dataset: str | None
-    limit: int | None
-    max_tokens: int
-    concurrency: int
-    temperature: float
-    seed: int
-    repeats: int
-    timeout_s: float
-
-
-class Row(Reply, frozen=True, kw_only=True):
-    """One timed request."""
-
-    arm: str
-    prompt: str
-    repeat: int
-    wave: int
-
-
-@dataclass(frozen=True)
-class Run:
-    settings: Settings
-    rows: list[Row]
-    wall_s: dict[str, float]
-    before: Reading | None
-    after: Reading | None
-
-
-@dataclass(frozen=True)
-class _Arm:
-    name: str
-    server: Server
-    model: str
-
-
-def plan_waves(prompts: Sequence[T], repeats: int, concurrency: int) -> list[list[tuple[T, int]]]:
-    """Cut (prompt, repeat) pairs into waves; repeats fill a wave that the prompts alone cannot."""
-    jobs = [(prompt, repeat) for repeat in range(repeats) for prompt in prompts]
-    return [jobs[start : start + concurrency] for start in range(0, len(jobs), concurrency)]
-
-
-def rotated(arms: Sequence[T], wave: int) -> list[T]:
-    first = wave % len(arms)
-    return [*arms[first:], *arms[:first]]
+@dataclass(frozen=True, repr=False)
+class Keys:
+    api: str | None
+    admin: str | None
 
 
 async def run(
     settings: Settings,
-    prompts: Sequence[Prompt],
-    api_key: str | None,
+    datasets: Mapping[str | None, Sequence[Prompt]],
+    keys: Keys,
     announce: Callable[[str], None],
-) -> Run:
-    async with open_http() as http:
-        server = Server(http, settings.url, settings.timeout_s, api_key)
+    keep: Callable[[Result], None],
+) -> Result:
+    """Hand `keep` the result so far after every cell."""
+    async with open_http() as http, AsyncExitStack() as stack:
+        server = Server(http, settings.url, settings.timeout_s, keys.api)
         model = settings.model or await server.first_model()
         settings = structs.replace(settings, model=model)
-        arms = [_Arm(PLAIN, server, model), _Arm(SPECULATIVE, server, model)]
+        arms = [Arm(PLAIN, server, model)]
+        if settings.policies:
+            admin = replace(server, api_key=keys.admin or keys.api)
+            switch = await stack.enter_async_context(switching(admin, model))
+            arms += [Arm(name, server, model, partial(switch, name)) for name in settings.policies]
+        else:
+            arms.append(Arm(SPECULATIVE, server, model))
         if settings.peer_url:
-            # The key belongs to the server under test; the peer never sees it.
+            # The keys belong to the server under test; the peer never sees them.
             peer = Server(http, settings.peer_url, settings.timeout_s)
             peer_model = settings.peer_model or await peer.first_model()
             settings = structs.replace(settings, peer_model=peer_model)
-            arms.append(_Arm(PEER, peer, peer_model))
+            arms.append(Arm(PEER, peer, peer_model))
 
-        brief = structs.replace(settings, max_tokens=min(settings.max_tokens, WARM_UP_TOKENS))
-        for arm in arms:
-            announce(f"warming up: {arm.name}")
-            await _ask(arm, prompts[0], brief)
-        before = await read_fleet(server, model)
-        rows, wall_s = await _measure(arms, prompts, settings, announce)
-        return Run(settings, rows, wall_s, before, await read_fleet(server, model))
+        result = Result(settings=settings, client=this_machine(), cells=[])
+        grid = product(settings.datasets, settings.temperatures, settings.concurrencies)
+        for dataset, temperature, concurrency in grid:
+            if settings.cells > 1:
+                announce(f"cell {len(result.cells) + 1} of {settings.cells}")
+            cell = await _measure(
+                arms, settings, dataset, datasets[dataset], temperature, concurrency, announce
+            )
+            result.cells.append(cell)
+            keep(result)
+    return result
 
 
 async def _measure(
-    arms: Sequence[_Arm],
-    prompts: Sequence[Prompt],
+    arms: Sequence[Arm],
     settings: Settings,
+    dataset: str | None,
+    prompts: Sequence[Prompt],
+    temperature: float,
+    concurrency: int,
     announce: Callable[[str], None],
-) -> tuple[list[Row], dict[str, float]]:
-    rows: list[Row] = []
-    wall_s = {arm.name: 0.0 for arm in arms}
-    waves = plan_waves(prompts, settings.repeats, settings.concurrency)
-    for wave, jobs in enumerate(waves):
-        for arm in rotated(arms, wave):
-            announce(f"wave {wave + 1} of {len(waves)}: {arm.name}")
-            started_s = time.perf_counter()
-            replies = await _ask_together(arm, [prompt for prompt, _ in jobs], settings)
-            wall_s[arm.name] += time.perf_counter() - started_s
-            rows += [
-                Row(arm=arm.name, prompt=prompt.name, repeat=repeat, wave=wave, **structs.asdict(r))
-                for (prompt, repeat), r in zip(jobs, replies, strict=True)
-            ]
-    return rows, wall_s
+) -> Cell:
+    sampling = Sampling(settings.max_tokens, temperature, settings.seed)
+    brief = structs.replace(sampling, max_tokens=min(settings.max_tokens, WARM_UP_TOKENS))
+    for arm in arms:
+        announce(f"warming up: {arm.name}")
+        await arm.send([(prompts[0], 0)], brief)
+    counters = Counters(arms[0].server, arms[0].model)
+    await counters.growth()
 
+    # The policies share the target's counters, so with several each wave's part is read apart.
+    reads_each_wave = len(settings.policies) > 1
+    waves: dict[str, list[Wave]] = {arm.name: [] for arm in arms}
+    rounds: dict[str, Rounds | None] = {}
+    plan = plan_waves(prompts, settings.repeats, concurrency, settings.waves)
+    for index, jobs in enumerate(plan):
+        for arm in rotated(arms, index):
+            announce(f"wave {index + 1} of {len(plan)}: {arm.name}")
+            waves[arm.name].append(wave := await arm.send(jobs, sampling))
+            if arm.speculates and reads_each_wave:
+                waves[arm.name][-1] = structs.replace(wave, totals=await counters.growth())
+                counted = total(wave.totals for wave in waves[arm.name])
+                rounds[arm.name] = rounds_of(counters.replicas, counted)
+    if not reads_each_wave:
+        counted = total([await counters.growth()])
+        rounds = {arm.name: rounds_of(counters.replicas, counted) for arm in arms if arm.speculates}
 
-async def _ask_together(arm: _Arm, prompts: Sequence[Prompt], settings: Settings) -> list[Reply]:
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(_ask(arm, prompt, settings)) for prompt in prompts]
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
-
-
-async def _ask(arm: _Arm, prompt: Prompt, settings: Settings) -> Reply:
-    body = {
-        "model": arm.model,
-        "messages": prompt.messages,
-        "max_tokens": settings.max_tokens,
-        "temperature": settings.temperature,
-        "seed": settings.seed,
-        "stream": True,
-        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-        # No arm may find a prompt that another left in the cache; llama.cpp reads the second.
-        "cache_salt": secrets.token_hex(16),
-        "cache_prompt": False,
-    }
-    if arm.name == PLAIN:
-        body["speculation"] = False
-    try:
-        return await arm.server.chat(body)
-    except BenchError as error:
-        raise BenchError(f"{arm.name} request for prompt '{prompt.name}': {error}") from error
+    by_rejection = any(replica.verification == "rejection" for replica in counters.replicas)
+    return Cell(
+        dataset=dataset,
+        temperature=temperature,
+        concurrency=concurrency,
+        samples_by_rejection=temperature > 0 and by_rejection,
+        rounds={arm: found for arm, found in rounds.items() if found and not counters.trouble},
+        notes=[f"No throughput equation: {counters.trouble}."] if counters.trouble else [],
+        arms=waves,
+    )

@@ -30,8 +30,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     longest_gap_s: float | None
     drafted: int
     accepted: int
+    copied: int
+    copied_accepted: int
     rounds: int
     accepted_length: float | None
+    copied_share: float | None
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:
@@ -58,6 +61,7 @@ def summarise(replies: Sequence[Reply], wall_s: float) -> Summary:
     prefills = [(r.prompt_tokens, r.ttft_s) for r in replies if r.prompt_tokens and r.ttft_s]
     counts = [r.speculation for r in replies if r.speculation]
     accepted, rounds = sum(c.accepted for c in counts), sum(c.rounds for c in counts)
+    copied, copied_accepted = sum(c.copied for c in counts), sum(c.copied_accepted for c in counts)
     return Summary(
         requests=len(replies),
         completion_tokens=tokens,
@@ -73,24 +77,27 @@ def summarise(replies: Sequence[Reply], wall_s: float) -> Summary:
         ),
         drafted=sum(c.drafted for c in counts),
         accepted=accepted,
+        copied=copied,
+        copied_accepted=copied_accepted,
         rounds=rounds,
-        accepted_length=1 + accepted / rounds if rounds else None,
+        accepted_length=1 + (accepted + copied_accepted) / rounds if rounds else None,
+        copied_share=ratio(copied_accepted, accepted + copied_accepted) if copied else None,
     )
 
 
 def speed_up_interval(
     base: Sequence[tuple[int, float]], other: Sequence[tuple[int, float]], seed: int
 ) -> tuple[float, float] | None:
-    """A 95% bootstrap interval of `other`'s speed over `base`'s, from (tokens, seconds) per prompt.
+    """A 95% bootstrap interval of `other`'s speed over `base`'s, from paired (tokens, seconds).
 
-    Both arms get the same draw of prompts, so a prompt that is slow on both does not widen it.
+    Both arms get the same draw of pairs, so a wave that is slow on both does not widen it.
     """
     pairs = np.array([(*a, *b) for a, b in zip(base, other, strict=True) if all((*a, *b))])
     if len(pairs) < 2:
         return None
     rng = np.random.default_rng(seed)
-    draws = [pairs[rng.integers(len(pairs), size=len(pairs))].sum(0) for _ in range(RESAMPLES)]
-    base_tokens, base_s, tokens, seconds = np.transpose(draws)
+    draws = rng.integers(len(pairs), size=(RESAMPLES, len(pairs)))
+    base_tokens, base_s, tokens, seconds = (column[draws].sum(1) for column in pairs.T)
     low, high = np.percentile((tokens / seconds) / (base_tokens / base_s), [2.5, 97.5])
     return float(low), float(high)
 

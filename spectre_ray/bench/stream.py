@@ -9,8 +9,12 @@ from spectre_ray.bench.errors import BenchError
 
 
 class Speculation(Struct, frozen=True):
+    """Drafts from the drafter, drafts copied from the request, and the rounds that had either."""
+
     drafted: int = 0
     accepted: int = 0
+    copied: int = 0
+    copied_accepted: int = 0
     rounds: int = 0
 
 

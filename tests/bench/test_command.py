@@ -4,96 +4,8 @@ import socket
 
 import httpx
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from spectre_ray.bench import fleet, run
-from spectre_ray.bench.command import bench
-
-COUNTS_PER_REQUEST = {
-    "rounds": 2,
-    "pass_s": 1.0,
-    "rows": 2,
-    "rollbacks": 1,
-    "drafted_rows": 2,
-    "accepted": 4,
-    "draft_steps": 8,
-    "draft_s": 1.0,
-}
-
-
-class MockServer:
-    """Answers as a fleet does, and as a peer on any port but 8000."""
-
-    def __init__(self):
-        self.chats = []
-        self.keys = {}
-        self.texts = {"plain": "one\u2028two", "speculative": "one\u2028two", "peer": "uno"}
-        self.model = "big"
-        self.replica = {"policy": "hybrid", "gamma": 5, "running": 0}
-        self.drafted = 8
-        self.cached_tokens = 0
-        self.published = 0
-
-    async def __call__(self, request):
-        self.keys[request.url.port] = request.headers.get("authorization")
-        match request.url.path:
-            case "/v1/models":
-                return httpx.Response(200, json={"data": [{"id": self.model}, {"id": "small"}]})
-            case "/v1/chat/completions":
-                body = json.loads(request.content)
-                arm = "plain" if body.get("speculation") is False else "speculative"
-                arm = arm if request.url.port == 8000 else "peer"
-                self.chats.append((arm, body))
-                return await self.answer(arm)
-            case "/fleet/status" if self.replica:
-                return self.status()
-        return httpx.Response(404)
-
-    def status(self):
-        """Lags one read behind the requests, as a stale status does."""
-        totals = {name: count * self.published for name, count in COUNTS_PER_REQUEST.items()}
-        self.published = self.arms().count("speculative")
-        ours = {"id": "a", "model": self.model, "totals": totals, **self.replica}
-        return httpx.Response(200, json={"replicas": [ours, {"id": "b", "model": "small"}]})
-
-    async def answer(self, arm):
-        text = self.texts[arm]
-        events = [
-            {"choices": [{"delta": {"content": part}}], "usage": {"completion_tokens": tokens}}
-            for part, tokens in [("", 0), (text[:1], 1), (text[1:], 7)]
-        ]
-        details = {"cached_tokens": self.cached_tokens}
-        usage = {"prompt_tokens": 9, "completion_tokens": 7, "prompt_tokens_details": details}
-        events.append({"choices": [], "usage": usage})
-        if arm == "speculative" and self.drafted:
-            events[-1]["speculation"] = {"drafted": self.drafted, "accepted": 4, "rounds": 2}
-        lines = [f"data: {json.dumps(event, ensure_ascii=False)}\r\n\r\n" for event in events]
-        raw = "".join([": keep-alive\n\n", *lines, "data: [DONE]"]).encode()
-
-        async def byte_by_byte():
-            for byte in raw:
-                yield bytes([byte])
-
-        return httpx.Response(200, content=byte_by_byte())
-
-    def arms(self):
-        return [arm for arm, _ in self.chats]
-
-
-@pytest.fixture
-def server(monkeypatch):
-    server = MockServer()
-    transport = httpx.MockTransport(server)
-    monkeypatch.setattr(run, "open_http", lambda: httpx.AsyncClient(transport=transport))
-    monkeypatch.setattr(fleet, "STALE_S", 0)
-    return server
-
-
-def invoke(*args, charset="utf-8"):
-    app = typer.Typer()
-    app.command()(bench)
-    return CliRunner(charset).invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+from tests.bench.mock_server import invoke
 
 
 def test_a_run_prints_a_table_and_writes_the_report(server, tmp_path):
@@ -102,12 +14,14 @@ def test_a_run_prints_a_table_and_writes_the_report(server, tmp_path):
     assert result.exit_code == 0
     assert "identical" in result.stdout
     assert "wave 8 of 8" in result.stderr
-    assert (report["format_version"], report["settings"]["model"]) == (1, "big")
+    assert (report["format_version"], report["settings"]["model"]) == (2, "big")
     assert report["client"]["processor"]
-    assert [row["text"] for row in report["requests"]] == ["one\u2028two"] * 16
-    assert report["arms"]["speculative"]["accepted_length"] == 3
-    assert report["equation"]["predicted_tokens_per_s"] == 4
-    assert report["notes"] == []
+    (cell,), (figures,) = report["cells"], report["figures"]
+    rows = [row for waves in cell["arms"].values() for wave in waves for row in wave["requests"]]
+    assert [row["text"] for row in rows] == ["one\u2028two"] * 16
+    assert figures["arms"]["speculative"]["accepted_length"] == 3
+    assert figures["equations"]["speculative"]["predicted_tokens_per_s"] == 4
+    assert figures["notes"] == server.changes == []
 
 
 def test_arms_are_warmed_up_once_and_then_rotate_from_wave_to_wave(server):
@@ -227,6 +141,12 @@ def test_an_unreachable_server_is_one_line():
         (["--url", "http://me:secret@127.0.0.1"], "no login"),
         (["--peer-model", "big"], "needs --peer-url"),
         (["--temperature", "inf"], "--temperature is inf"),
+        (["--policy", "hybrid,off"], "would drop the model's leases"),
+        (["--policy", "plain"], "use any of ordinary, parallel, hybrid, auto"),
+        (["--json", "out", "--markdown", "out"], "would overwrite the --json file"),
+        (["--plots", "data.jsonl"], "cannot write"),
+        (["--from", "data.jsonl"], "not a file that --json wrote"),
+        (["--from", "data.jsonl", "--waves", "2"], "--waves has no effect"),
         (["--timeout", "0"], "--timeout is 0"),
     ],
 )

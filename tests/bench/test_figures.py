@@ -3,7 +3,15 @@ import json
 import pytest
 
 from spectre_ray.bench import stats
-from spectre_ray.bench.equation import Costs, Replica, Totals, predict, solve, totals_between
+from spectre_ray.bench.equation import (
+    Costs,
+    Replica,
+    Rounds,
+    Totals,
+    predict,
+    solve,
+    totals_between,
+)
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.stream import Chunk, read_reply
 
@@ -120,9 +128,9 @@ def test_each_policy_predicts_by_its_own_equation(policy, expected):
 
 
 def test_only_concurrency_one_gets_a_prediction():
-    replicas = [Replica("a", "m", policy="ordinary", gamma=5)]
-    assert solve(replicas, COSTS, 1, measured=1.5).measured_over_predicted == 0.5
-    assert solve(replicas, COSTS, 2, measured=1.5).predicted_tokens_per_s is None
+    rounds = Rounds("ordinary", 5, COSTS)
+    assert solve(rounds, 1, measured=1.5).measured_over_predicted == 0.5
+    assert solve(rounds, 2, measured=1.5).predicted_tokens_per_s is None
 
 
 def replicas(**rounds):

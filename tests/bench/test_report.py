@@ -1,0 +1,98 @@
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from msgspec import structs
+
+from spectre_ray.bench.report import Ratio, figures_of
+from spectre_ray.bench.result import Cell, Row, Wave
+from spectre_ray.bench.stream import read_reply
+from tests.bench.mock_server import invoke
+
+FORMAT_1 = Path(__file__).with_name("format_1.json")
+REPLY = structs.asdict(
+    read_reply([(1, b'{"choices": [{"delta": {"content": "a"}}]}'), (1, b"[DONE]")])
+)
+
+
+def figures(prompts="ab", **walls_s):
+    """One request a wave, with each prompt its own task."""
+    rows = [Row(prompt=name, category=name, repeat=0, **REPLY) for name in prompts]
+    arms = {
+        arm: [Wave(wall_s=s, requests=[row]) for s, row in zip(seconds, rows, strict=True)]
+        for arm, seconds in walls_s.items()
+    }
+    return figures_of(
+        Cell(
+            dataset=None,
+            temperature=0,
+            concurrency=1,
+            samples_by_rejection=False,
+            rounds={},
+            notes=[],
+            arms=arms,
+        ),
+        seed=0,
+    )
+
+
+def test_auto_is_compared_wave_by_wave_with_plain_the_peer_and_the_best_fixed_policy():
+    cell = figures(plain=[8, 64], ordinary=[6, 48], parallel=[2, 16], auto=[1, 8], peer=[4, 32])
+    assert cell.best_fixed == "parallel"
+    assert {base: arms["auto"].end_to_end for base, arms in cell.speed_ups.items()} == {
+        "plain": Ratio(8, (8, 8)),
+        "peer": Ratio(4, (4, 4)),
+        "parallel": Ratio(2, (2, 2)),
+    }
+
+
+def test_a_task_is_judged_by_its_own_waves_and_repeats_are_no_second_sample():
+    tasks = figures("abab", plain=[4, 4, 4, 4], auto=[1, 8, 1, 8]).tasks
+    speed_ups = {name: task.speed_ups["plain"]["auto"].end_to_end for name, task in tasks.items()}
+    assert speed_ups == {"a": Ratio(4, None), "b": Ratio(0.5, None)}
+
+
+def test_a_saved_result_gives_the_same_tables_without_a_request(server, tmp_path):
+    saved = tmp_path / "out.json"
+    live = invoke("--policy", "hybrid,auto", "--concurrency", "1,2", "--limit", 4, "--json", saved)
+    server.keys.clear()
+    assert invoke("--from", saved).stdout == live.stdout
+    assert server.keys == {}
+    for title in ("tokens/s by concurrency", "length by concurrency", "over plain by task"):
+        assert title in live.stdout
+
+
+def test_a_file_of_format_1_opens_with_its_own_figures(tmp_path):
+    result = invoke("--from", FORMAT_1, "--json", tmp_path / "new.json")
+    old = json.loads(FORMAT_1.read_text())
+    (new,) = json.loads((tmp_path / "new.json").read_text())["figures"]
+    assert result.exit_code == 0
+    for name in ("end_to_end_tokens_per_s", "decode_tokens_per_s", "accepted_length"):
+        assert new["arms"]["speculative"][name] == pytest.approx(old["arms"]["speculative"][name])
+    assert new["equations"]["speculative"] == old["equation"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format_version": 3}, "upgrade spectre-ray"), ({"requests": []}, "needs the plain arm")],
+)
+def test_an_unusable_result_is_refused_in_one_line(tmp_path, change, message):
+    (tmp_path / "in.json").write_text(json.dumps(json.loads(FORMAT_1.read_text()) | change))
+    result = invoke("--from", tmp_path / "in.json")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
+
+
+def test_names_stay_text_in_plots_markdown_and_on_the_terminal(server, tmp_path):
+    server.model, task = "$x^$ <b>", "$\\y$|*[/z]* 日本"
+    data, plots = tmp_path / "my data.jsonl", tmp_path / "plots"
+    data.write_text("\n".join(json.dumps({"prompt": "a", "category": c}) for c in (task, None)))
+    outputs = ["--plots", plots, "--markdown", tmp_path / "out.md"]
+    result = invoke("--policy", "ordinary,parallel", "--dataset", data, *outputs)
+    texts = {path.name: [*ElementTree.parse(path).getroot().itertext()] for path in plots.iterdir()}
+    assert texts.keys() == {f"my-data-t0-{k}.svg" for k in ("concurrency", "tasks", "rollback-c1")}
+    assert {server.model, task} <= set(texts["my-data-t0-tasks.svg"])
+    assert "predicted r* = 0.75" in texts["my-data-t0-rollback-c1.svg"]
+    assert r"| \$\\y\$\|\*\[/z\]\* 日本 | 1 |" in (tmp_path / "out.md").read_text()
+    assert task in result.stdout
