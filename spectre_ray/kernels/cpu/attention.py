@@ -84,6 +84,13 @@ def _exponentiate(scores: Floats, row: int, visible: int, width: int) -> np.floa
 
 
 @kernel
+def _next_block(panels: Floats, table: Ints, index: int, per_block: int) -> tuple[int, int]:
+    """What a tile should prefetch while it reads block `index` of a sequence."""
+    following = table[min(index + 1, len(table) - 1)]
+    return (following - table[index]) * per_block * panels.strides[0], panels.strides[1]
+
+
+@kernel
 def _attend_head(
     queries: Floats,
     cache: Cache,
@@ -105,11 +112,12 @@ def _attend_head(
         rows = min(TILE_ROWS, end - first)
         context = positions[(first + rows - 1) // group] + 1
         blocks = -(-context // BLOCK_TOKENS)
+        table = tables[sequence, :blocks]
         for i in range(blocks):
             multiply(
                 at(queries, (head, first)), head_dim, rows,
-                keys, tables[sequence, i] * KEY_PANELS, KEY_PANELS, head_dim,
-                at(scores, (0, i * BLOCK_TOKENS)), stride, False,
+                keys, table[i] * KEY_PANELS, KEY_PANELS, head_dim,
+                at(scores, (0, i * BLOCK_TOKENS)), stride, False, _next_block(keys, table, i, KEY_PANELS),
             )  # fmt: skip
         for row in range(rows):
             visible = positions[(first + row) // group] + 1
@@ -118,8 +126,8 @@ def _attend_head(
             filled = min(BLOCK_TOKENS, context - i * BLOCK_TOKENS)
             multiply(
                 at(scores, (0, i * BLOCK_TOKENS)), stride, rows,
-                values, tables[sequence, i] * value_panels, value_panels, filled,
-                at(mixed, (0,)), mixed.shape[1], i > 0,
+                values, table[i] * value_panels, value_panels, filled,
+                at(mixed, (0,)), mixed.shape[1], i > 0, _next_block(values, table, i, value_panels),
             )  # fmt: skip
         for row in range(rows):
             token, member = divmod(first + row, group)

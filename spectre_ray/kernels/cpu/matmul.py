@@ -11,8 +11,10 @@ from spectre_ray.kernels.jit import kernel
 
 PANEL = HOST.panel
 TILE_ROWS = HOST.tile_rows
-_SHARE_PANELS = 4  # the widest tile
 _SHARES_PER_THREAD = 8
+_SHARE_BYTES = 512 << 10  # at least, as each share starts with nothing prefetched
+_PREFETCH_BYTES = 4096
+_SMALL_PANEL_BYTES = 32 << 10
 
 
 @kernel
@@ -38,30 +40,51 @@ def multiply(
     out: Pointer,
     out_stride: int,
     accumulate: bool,
+    prefetch: tuple[int, int],
 ) -> None:
-    """Multiplies at most `TILE_ROWS` rows by `count` panels, over their first `depth` inputs."""
+    """Multiplies at most `TILE_ROWS` rows by `count` panels, over their first `depth` inputs.
+
+    `prefetch` is the tile's `ahead` and `pace`.
+    """
     stride = weights.shape[1] * weights.shape[2]
     done = 0
     while done < count:
         panels, target = at(weights, (first + done,)), advance(out, done * PANEL)
-        operands = (x, x_stride, panels, stride, target, out_stride, depth, accumulate)
+        operands = (x, x_stride, panels, stride, target, out_stride, depth, accumulate, *prefetch)
         done += run_tile(rows, count - done, operands)
 
 
 @kernel
-def _multiply_share(x: Floats, weights: Panels, out: Floats, share: int, task: int) -> None:
+def _cut(panels: int, shares: int, share: int) -> int:
+    """Where a share begins. An even panel, so that no wide tile is left with a lone one."""
+    return panels if share == shares else share * panels // shares // 2 * 2
+
+
+@kernel
+def _multiply_share(x: Floats, weights: Panels, out: Floats, shares: int, task: int) -> None:
     rows, depth = len(x), inputs_of(weights)
-    first, end = task * share, min((task + 1) * share, len(weights))
+    first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
+    panel_bytes, k_bytes = weights.strides[:2]
     tiles = -(-rows // TILE_ROWS)
-    # With several tiles, each panel stays in cache while all the rows pass over it.
-    stride = end - first if tiles == 1 else 1
-    for panel in range(first, end, stride):
+    if tiles == 1:
+        # A wide tile reads several panels at once. If they are short, it fetches the next few.
+        is_short = rows <= 2 and panel_bytes <= _SMALL_PANEL_BYTES
+        ahead = 4 // rows * panel_bytes if is_short else _PREFETCH_BYTES
+        multiply(
+            at(x, (0,)), x.shape[1], rows, weights, first, end - first, depth,
+            at(out, (0, first * PANEL)), out.shape[1], False, (ahead, k_bytes),
+        )  # fmt: skip
+        return
+    # A panel stays in cache while all the rows pass over it, and each tile fetches a part of the
+    # next. So memory is read all the while that the multipliers work.
+    pace = -(-k_bytes // tiles)
+    for panel in range(first, end):
         for tile in range(tiles):
             top, bottom = tile * rows // tiles, (tile + 1) * rows // tiles
-            source, target = at(x, (top,)), at(out, (top, panel * PANEL))
+            prefetch = panel_bytes + tile * panel_bytes // tiles, pace
             multiply(
-                source, x.shape[1], bottom - top, weights, panel, stride, depth,
-                target, out.shape[1], False,
+                at(x, (top,)), x.shape[1], bottom - top, weights, panel, 1, depth,
+                at(out, (top, panel * PANEL)), out.shape[1], False, prefetch,
             )  # fmt: skip
 
 
@@ -72,7 +95,7 @@ _multiplying = job_of(_multiply_share)
 def matmul(x: Floats, weights: Panels, board: Board) -> Floats:
     """Returns `scratch` rows of x · weightsᵀ."""
     out = scratch(len(x), len(weights) * PANEL)
-    tiles = len(weights) // _SHARE_PANELS
-    share = _SHARE_PANELS * max(1, tiles // (_SHARES_PER_THREAD * board[THREADS]))
-    run_all(board, _multiplying((x, weights, out, share)), -(-len(weights) // share))
+    threads, work = board[THREADS], weights.nbytes * -(-len(x) // TILE_ROWS)
+    shares = threads * min(max(1, work // (threads * _SHARE_BYTES)), _SHARES_PER_THREAD)
+    run_all(board, _multiplying((x, weights, out, shares)), shares)
     return out

@@ -21,13 +21,15 @@ from spectre_ray.kernels.isa import Isa
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F32 = ir.FloatType()
-_PREFETCH_BYTES = 4096
 _WIDER_TILES = {1: (4, 2), 2: (2,)}
 """Panels to take at once, by rows. One panel would leave too few sums to hide an add's latency."""
 
 
 class Operands(NamedTuple):
-    """`out (+)= x · panels`. Strides count elements."""
+    """`out (+)= x · panels`. Strides count elements.
+
+    At each `k` the tile prefetches the byte that is `ahead + k · pace` past a panel's start.
+    """
 
     x: ir.Value
     x_stride: ir.Value
@@ -37,6 +39,8 @@ class Operands(NamedTuple):
     out_stride: ir.Value
     depth: ir.Value
     accumulate: ir.Value
+    ahead: ir.Value
+    pace: ir.Value
 
 
 def emit_tiles(
@@ -89,13 +93,10 @@ def _emit_tile(
             builder.store(builder.load(outputs[cell], align=4), total)
 
     with cgutils.for_range(builder, op.depth) as k:
-        weights = [
-            half
-            for panel in range(width)
-            for half in _load_columns(
-                builder, isa, element, step(op.panels, panel, op.panel_stride), k.index
-            )
-        ]
+        weights, ahead = [], builder.add(op.ahead, builder.mul(k.index, op.pace))
+        for panel in (step(op.panels, index, op.panel_stride) for index in range(width)):
+            _prefetch(builder, panel, ahead)
+            weights += _load_columns(builder, isa, element, panel, k.index)
         for row in range(height):
             x = builder.load(builder.gep(step(op.x, row, op.x_stride), [k.index]))
             x = splat(builder, x, isa.lanes)
@@ -118,7 +119,6 @@ def _load_columns(
     """One `k` of a panel, widened to two fp32 vectors."""
     vector = ir.VectorType(_F32, isa.lanes)
     start = builder.gep(panel, [builder.mul(k, _I64(isa.lanes if element == _I32 else isa.panel))])
-    _prefetch(builder, start)
 
     def load(kind: ir.Type, index: int) -> ir.Value:
         pointer = builder.bitcast(start, ir.VectorType(kind, isa.lanes).as_pointer())
@@ -136,8 +136,8 @@ def _load_columns(
     return [load(_F32, half) for half in (0, 1)]
 
 
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    ahead = builder.gep(builder.bitcast(pointer, _I8.as_pointer()), [_I64(_PREFETCH_BYTES)])
+def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
+    ahead = builder.gep(builder.bitcast(pointer, _I8.as_pointer()), [offset])
     signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     builder.call(prefetch, [ahead, _I32(0), _I32(3), _I32(1)])  # read, keep close, data
