@@ -45,7 +45,17 @@ def _read(memory: Floats) -> float:
 def _multiply_in_cache(x: Floats, panel: Floats, out: Floats) -> None:
     for _ in range(TILE_REPEATS):
         multiply(
-            at(x, (0,)), TILE_DEPTH, TILE_ROWS, panel, 0, 1, TILE_DEPTH, at(out, (0,)), PANEL, False, (0, 0)
+            at(x, (0,)),
+            TILE_DEPTH,
+            TILE_ROWS,
+            panel,
+            0,
+            1,
+            TILE_DEPTH,
+            at(out, (0,)),
+            PANEL,
+            False,
+            (0, 0),
         )
 
 

@@ -15,8 +15,11 @@ PROBE_SHARE = 0.015
 """Of the time in which a drafter is left unused may go to finding out if that is still right."""
 
 _HOPELESS_PRICE = 0.8  # at which even a good drafter would not pay, so no probe is needed
+# Near break-even, the errors of the estimates are larger than the gain. So ask for a margin.
+_MARKUP = 1.1
+_SESSION_MARKUP = 1.5
 _USUAL_ANSWER_TOKENS = 256
-_UNMEASURED_PASS_S = 1.0  # any value will do, as every cost is still zero
+_FIRST_STEPS = 4  # until a step has been timed
 _GUESS_OVERHEAD = 1.3  # a look-ahead has one step more than its draft has tokens
 
 
@@ -36,16 +39,14 @@ class Auto:
         self.steps = CostCurve(noise=0.25)  # a draft step as the target waits for it, by rows
         self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)  # by size of batch
         self._steps_ahead = Estimate(memory=16)
-        self._knows_neighbour = False
         self._savings_s = 0.0
 
     def prices(self, requests: int, context: int, tokens: int) -> Prices:
         """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
         plain_s = self.passes.seconds(Work(requests, context, context))
-        plain_s = plain_s or _UNMEASURED_PASS_S
         rate = self._speed_ups[requests.bit_length()].value * requests / plain_s
         costs = self.passes.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
-        return Prices(rate, plain_s, plain_s / requests, [rate * cost for cost in costs])
+        return Prices(rate, plain_s, plain_s / requests, [_MARKUP * rate * cost for cost in costs])
 
     def wait(self, prices: Prices, odds: Odds, rows: int) -> Outlook:
         """The draft worth waiting for, for one of `rows` rolled-back rows."""
@@ -59,23 +60,24 @@ class Auto:
     def look_ahead(self, prices: Prices, odds: Odds, rows: int, reach: float) -> Outlook:
         """The draft worth making during a pass that accepts all of a row's draft with `reach`."""
         step_s, hit = self._step_s(rows), reach * odds.mean
-        drag = self._drag(optimism=1) * _GUESS_OVERHEAD
-        if drag >= hit:  # drafting after the pass would be cheaper
+        drag = self.passes.drag(optimism=1) * _GUESS_OVERHEAD
+        if drag >= hit or not step_s:  # drafting after the pass would be cheaper
             return NO_OUTLOOK
         most = _steps_within(prices.pass_s - step_s, step_s)
         return outlook(odds, prices.tokens, prices.rate * step_s * drag / hit, rows, most)
 
     def session_worth_s(self, prices: Prices, odds: Odds, rows: int, room: int) -> float:
-        """The time that drafts would save a request with `room` for that many more tokens."""
+        """What a drafter's prefill may cost, for a request with `room` for that many tokens."""
         gain = max(
             self.wait(prices, odds, rows).gain,
             self.look_ahead(prices, odds, rows, 1.0).gain * odds.mean / (1 + odds.mean),
         )
-        return min(room, _USUAL_ANSWER_TOKENS) * prices.plain_token_s * gain / (1 + gain)
+        plain_s = min(room, _USUAL_ANSWER_TOKENS) * prices.plain_token_s
+        return plain_s * gain / (1 + gain) / _SESSION_MARKUP
 
     def background_s(self, drafter_s: float) -> float:
         """What the target loses while its drafter works for `drafter_s` beside it."""
-        return drafter_s * self._drag(optimism=0)
+        return drafter_s * self.passes.drag(optimism=-1)
 
     def pay_for_probe(self, prefill_s: float) -> bool:
         """Spends the savings on a probe, if they cover the drafter's prefill and one step."""
@@ -84,18 +86,19 @@ class Auto:
         self._savings_s = 0.0
         return True
 
-    def observe_wait(self, waited_s: float, steps: int, tokens: int, shares_machine: bool) -> None:
-        self.steps.observe(Work(max(1, tokens) / max(1, steps)), waited_s / max(1, steps))
-        if not self._knows_neighbour:
-            step_s, self._knows_neighbour = self._step_s(1), True
-            self.passes.expect_overlap(step_s * shares_machine, step_s / 2)
+    def observe_wait(self, waited_s: float, steps: int, tokens: int) -> None:
+        steps = max(1, steps)
+        self.steps.observe(Work(max(1, tokens / steps)), waited_s / steps)
 
     def observe_look_ahead(self, steps: int) -> None:
         self._steps_ahead.add(steps)
 
-    def observe_pass(self, work: Work, pass_s: float, looked_ahead: bool) -> None:
-        overlap = (self._steps_ahead.value or 4.0) * looked_ahead
-        self.passes.observe(work._replace(overlap=overlap), pass_s)
+    def observe_pass(self, work: Work, pass_s: float, rows_ahead: int, is_disturbed: bool) -> None:
+        """A pass is disturbed if a drafter was in prefill beside it, for who knows how long."""
+        if rows_ahead:
+            overlap_s = (self._steps_ahead.value or _FIRST_STEPS) * self._step_s(rows_ahead)
+            work = work._replace(overlap_s=overlap_s)
+        self.passes.observe(work, pass_s, trust=0.3 if is_disturbed else 1)
 
     def observe_round(self, prices: Prices, requests: int, tokens: int, round_s: float) -> None:
         """Of a round without prefill, which committed `tokens`."""
@@ -109,14 +112,7 @@ class Auto:
         self._savings_s = 0.0
 
     def _step_s(self, rows: int) -> float:
-        return self.steps.seconds(Work(rows))
-
-    def _drag(self, optimism: float) -> float:
-        """The share of a drafter's time that its target loses: about 1 if they share cores."""
-        if not self._knows_neighbour:
-            return 1.0
-        overlap_s, deviation_s = self.passes.overlap_seconds()
-        return min(1.0, max(0.0, overlap_s - optimism * deviation_s) / self._step_s(1))
+        return self.steps.seconds(Work(rows)) if self.steps.is_measured else 0.0
 
 
 class _SpeedUp:
@@ -135,4 +131,4 @@ class _SpeedUp:
 
 
 def _steps_within(seconds: float, step_s: float) -> int:
-    return min(MAX_DRAFT, int(seconds / step_s)) if step_s else 4
+    return min(MAX_DRAFT, int(seconds / step_s)) if step_s else _FIRST_STEPS

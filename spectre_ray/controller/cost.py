@@ -1,91 +1,93 @@
 """Learns what a pass costs from the passes that happen anyway.
 
-The cost is a base, a slope for each span of tokens, and terms for the context and for a drafter
-that works meanwhile. A Kalman filter tracks them all, and lets them drift together as a machine's
-speed does. Marginal costs are quoted a standard deviation low, and doubt grows where nothing is
-measured: so what looks too dear is tried again now and then.
+A pass takes the longer of reading the weights and multiplying its tokens by them, with a rounded
+knee between the two, and then attention. So a plain pass and a prefill already tell what sizes
+in between would cost, and nothing has to be tried just to be measured. An extended Kalman filter
+fits the terms to the logarithm of each timing, and lets them drift as a machine's speed does.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-_KNOTS = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 128, 256, 1024, 1 << 20])
-_SLOPES = slice(1, len(_KNOTS))
-_CONTEXT, _ATTENTION, _OVERLAP = range(len(_KNOTS), len(_KNOTS) + 3)
+# Each term's first mean and standard deviation. All but the drag are logarithms.
+_READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _DRAG = range(6)
+_MEANS = np.array([0, math.log(1 / 6), math.log(2.5), math.log(5e-5), math.log(3e-5), 0.8])
+_DEVIATIONS = np.array([0.4, 0.4, 0.4, 1, 1, 0.4])
+_LOWEST = np.array([-20, -30, 0, -20, -20, 0])
+_HIGHEST = np.array([10, 10, math.log(12), -4, -4, 1.2])
+_SPEED = np.outer(*2 * [np.array([1, 1, 0, 0, 0, 0])])  # what a faster machine changes
+_WANDER = np.array([0.005, 0.005, 0.005, 0.01, 0.01, 0.01])  # of each term alone, per timing
 _OUTLIER_SIGMAS = 2.5
-_AGEING = 0.003  # of the prior's spread is regained, squared, with each observation
+_SHORTEST_S = 1e-7
 
 
 class Work(NamedTuple):
     tokens: float
-    context: int = 0  # tokens of KV that are read
-    attention: int = 0  # pairs of a token and a token of its context
-    overlap: float = 0.0  # draft steps that run meanwhile
+    context: float = 0  # tokens of KV that are read
+    attention: float = 0  # pairs of a token and a token of its context
+    overlap_s: float = 0  # that a drafter works meanwhile
 
 
 class CostCurve:
     def __init__(self, noise: float) -> None:
         """`noise` is the relative scatter of one timing."""
+        self.is_measured = False
         self._noise = noise
-        self._terms = np.zeros(_OVERLAP + 1)
-        self._prior = np.zeros((len(self._terms), len(self._terms)))
-        self._covariance = self._prior.copy()
-        self._least_s = 0.0
+        self._terms = _MEANS.copy()
+        self._covariance = np.diag(_DEVIATIONS**2) + 100 * _SPEED
 
     def seconds(self, work: Work) -> float:
-        """Zero until something has been observed."""
-        return max(float(_features(work) @ self._terms), self._least_s)
+        return self._predict(work)[0]
 
     def token_seconds(self, after: int, count: int, context: float) -> list[float]:
         """What each of `count` more tokens adds to a pass of `after`, given each one's context."""
-        low = np.maximum(self._terms - np.sqrt(self._covariance.diagonal()), 0)
-        spans = np.searchsorted(_KNOTS, after + np.arange(count), side="right")
-        costs: list[float] = (low[spans] + low[_ATTENTION] * context).tolist()
+        read_s, token_s, sharpness, _, attention, _ = np.exp(self._terms)
+        sizes = np.arange(after, after + count + 1) * (token_s / read_s)
+        passes_s = read_s * (1 + sizes**sharpness) ** (1 / sharpness)
+        costs: list[float] = (np.diff(passes_s) + token_s * attention * context).tolist()
         return costs
 
-    def overlap_seconds(self) -> tuple[float, float]:
-        """What a draft step that runs beside a pass adds to it, and the standard deviation."""
-        return float(self._terms[_OVERLAP]), float(self._covariance[_OVERLAP, _OVERLAP] ** 0.5)
-
-    def expect_overlap(self, seconds: float, deviation: float) -> None:
-        self._covariance[_OVERLAP, :] = self._covariance[:, _OVERLAP] = 0
-        self._prior[_OVERLAP, _OVERLAP] = self._covariance[_OVERLAP, _OVERLAP] = deviation**2
-        self._terms[_OVERLAP] = seconds
+    def drag(self, optimism: float = 0) -> float:
+        """The share of a drafter's time that a pass loses: about 1 on shared cores, 0 on none."""
+        deviation = math.sqrt(self._covariance[_DRAG, _DRAG])
+        return min(max(0.0, float(self._terms[_DRAG]) - optimism * deviation), 1.0)
 
     def doubt(self) -> None:
-        """Lets the next observation set the level of the whole curve."""
-        self._covariance += np.outer(self._terms, self._terms)
+        """Lets the next timing set the level of the whole curve."""
+        self._covariance += _SPEED
 
-    def observe(self, work: Work, seconds: float) -> None:
-        if not self._least_s:
-            self._begin(work, seconds)
-        self._covariance += (self._noise / 3) ** 2 * np.outer(self._terms, self._terms)
-        if (self._covariance.diagonal() <= 4 * self._prior.diagonal())[_SLOPES].all():
-            self._covariance += _AGEING * self._prior
+    def observe(self, work: Work, seconds: float, trust: float = 1) -> None:
+        self.is_measured = True
+        is_young = self._covariance.diagonal() < _DEVIATIONS**2
+        self._covariance += (self._noise / 3) ** 2 * _SPEED + np.diag(is_young * _WANDER**2)
 
-        features, expected_s = _features(work), self.seconds(work)
-        spread = self._covariance @ features
-        variance = features @ spread + (self._noise * expected_s) ** 2
-        limit_s = _OUTLIER_SIGMAS * variance**0.5
-        surprise_s = min(max(seconds - features @ self._terms, -limit_s), limit_s)
-        self._terms += spread * (surprise_s / variance)
-        self._covariance -= np.outer(spread, spread) / variance
-        self._least_s = min(self._least_s, seconds / work.tokens) or self._least_s
+        expected_s, gradient = self._predict(work)
+        spread = self._covariance @ gradient
+        variance = gradient @ spread + (self._noise / trust) ** 2
+        surprise = math.log(max(seconds, _SHORTEST_S) / expected_s)
+        # An outlier moves the terms no further than a large error would, and settles less.
+        weight = 1 / max(1.0, abs(surprise) / (_OUTLIER_SIGMAS * math.sqrt(variance)))
+        gain = spread * (weight / variance)
+        self._terms = np.clip(self._terms + gain * surprise, _LOWEST, _HIGHEST)
+        self._covariance -= weight * np.outer(gain, spread)
 
-    def _begin(self, work: Work, seconds: float) -> None:
-        """The first timing gives the scale. Slopes begin at zero, each near the one before it."""
-        base_s = max(seconds / (1 + work.tokens / 8), 1e-9)
-        self._terms[0] = self._least_s = base_s
-        spans = np.arange(1, len(_KNOTS))
-        self._prior[_SLOPES, _SLOPES] = np.minimum.outer(spans, spans) * (0.04 * base_s) ** 2
-        self._prior[_CONTEXT, _CONTEXT] = (1e-4 * base_s) ** 2
-        self._prior[_ATTENTION, _ATTENTION] = (2e-5 * base_s) ** 2
-        self._covariance = self._prior.copy()
-        self._covariance[0, 0] = base_s**2
-
-
-def _features(work: Work) -> NDArray[np.float64]:
-    spans = np.clip(work.tokens, _KNOTS[:-1], _KNOTS[1:]) - _KNOTS[:-1]
-    return np.array([1, *spans.tolist(), work.context, work.attention, work.overlap])
+    def _predict(self, work: Work) -> tuple[float, NDArray[np.float64]]:
+        """The seconds, and the gradient of their logarithm in the terms."""
+        read_s, token_s, sharpness, context, attention, _ = np.exp(self._terms).tolist()
+        excess = math.log(work.tokens * token_s / read_s)
+        bend = float(np.logaddexp(0, sharpness * excess)) / sharpness
+        weights_s, bound = read_s * math.exp(bend), math.exp(sharpness * (excess - bend))
+        kv_s, attention_s = read_s * context * work.context, token_s * attention * work.attention
+        seconds = weights_s + kv_s + attention_s + self.drag() * work.overlap_s
+        slopes = [
+            weights_s * (1 - bound) + kv_s,  # `bound` is how far the multipliers set the pace
+            weights_s * bound + attention_s,
+            weights_s * (bound * excess - bend),
+            kv_s,
+            attention_s,
+            work.overlap_s,
+        ]
+        return seconds, np.array(slopes) / seconds

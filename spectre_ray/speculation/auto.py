@@ -34,7 +34,7 @@ class AutoTactics:
         self._prices = Prices(0, 0, 0, [])
         self._offers: dict[Generation, Offer] = {}
         self._backlogs: dict[Generation, int] = {}  # of the rows that were waited for
-        self._looks_ahead = False
+        self._rows_ahead = 0
 
     def begin(self) -> None:
         running = self._engine.scheduler.running
@@ -46,6 +46,8 @@ class AutoTactics:
             self._prices = self._auto.prices(len(running), context, tokens)
 
     def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
+        if borrower.is_prefilling and borrower.prefill_token_s.value is None:
+            return None  # one session first, to learn what they cost
         unseen = len(row.tokens) - row.usage.cached_tokens  # the drafter's cache is much like ours
         worth_s = self._worth_s(row, borrower)
         compress = self._prefill_s(borrower, unseen) > _COMPRESS_AT * worth_s
@@ -91,7 +93,7 @@ class AutoTactics:
             floors = self._auto.look_ahead(self._prices, odds, len(rows), reach).floors
             if floors and borrower.backlog(row.id) <= _MAX_BACKLOG:
                 orders[row] = Order(1 + len(floors), Cutoff(odds.chances, floors, guesses=1))
-        self._looks_ahead = bool(orders)
+        self._rows_ahead = len(orders)
         if self._backlogs:
             self._controller.mode = Mode.ORDINARY
         elif orders or any(draft.drafted for draft in verifying.values()):
@@ -105,9 +107,8 @@ class AutoTactics:
         if self._backlogs:
             drafted = [self._offers[row].draft.drafted for row in self._backlogs]
             tokens = sum(drafted) + sum(self._backlogs.values())
-            is_near = any(b.lease.transport == "ipc" for b in self._remote.borrowers.values())
-            auto.observe_wait(timing.repair_s, max(drafted), tokens, is_near)
-        auto.observe_pass(_work(plan), timing.pass_s, self._looks_ahead)
+            auto.observe_wait(timing.repair_s, max(drafted), tokens)
+        auto.observe_pass(_work(plan), timing.pass_s, self._rows_ahead, self._remote.is_prefilling)
         if len(self._offers) == len(scheduler.running):
             committed = sum(len(outcome.tokens) for outcome in outcomes)
             auto.observe_round(self._prices, len(plan), committed, sum(timing))

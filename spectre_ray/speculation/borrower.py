@@ -87,6 +87,10 @@ class Borrower:
         self._full_until = -math.inf
         self._silent_since = math.inf
 
+    @property
+    def is_prefilling(self) -> bool:
+        return not all(session.ready for session in self.sessions.values())
+
     def has_room(self, now: float) -> bool:
         return self.breaker.state is not BreakerState.OPEN and now >= self._full_until
 

@@ -25,6 +25,10 @@ class RemoteDrafts:
         self._settings = settings
         self._clock = clock
 
+    @property
+    def is_prefilling(self) -> bool:
+        return any(borrower.is_prefilling for borrower in self.borrowers.values())
+
     def set_leases(self, leases: Sequence[Lease]) -> None:
         """Requests that lose their drafter get a session with another in the next round."""
         self.borrowers = {
