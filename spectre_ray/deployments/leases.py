@@ -27,6 +27,8 @@ from spectre_ray.speculation.commands import Assign
 
 logger = logging.getLogger(__name__)
 
+_QUIET_REQUESTS = 0.02
+
 
 class LeaseKeeper:
     """Nothing here is on a request's path: without a router, leases lapse and decoding is plain."""
@@ -63,7 +65,21 @@ class LeaseKeeper:
             elif time.monotonic() > self._renewed_at + LEASE_TTL_S:
                 self._follow(Orders(Assign(self._orders.assign.policy), self._orders.overrides))
             await asyncio.sleep(REPORT_PERIOD_S)
+            if self._is_quiet(report):  # a report costs both ends milliseconds
+                await asyncio.sleep(REPORT_PERIOD_S)
         await self._call("leave", self._profile.id)
+
+    def _is_quiet(self, last: Report) -> bool:
+        """Whether it has no users, and the router has heard that it holds its orders."""
+        assign, status = self._orders.assign, last.status
+        return (
+            self._engine.request_s == self._measured[0]
+            and last.load.requests < _QUIET_REQUESTS
+            and last.overrides == self._orders.overrides
+            and assign.policy is status.policy
+            and assign.lend == tuple(status.lent)
+            and assign.borrow == tuple(borrowed.lease for borrowed in status.borrowed)
+        )
 
     def _follow(self, orders: Orders) -> None:
         if orders.assign != self._orders.assign:

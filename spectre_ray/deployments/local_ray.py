@@ -20,6 +20,11 @@ _TUNING = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "RAY_task_events_report_interval_ms": "0",  # no record of each call
     "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_DASHBOARD_AGENT_CHECK_PARENT_INTERVAL_S": "2",
+    "REPORTER_UPDATE_INTERVAL_MS": "15000",
+    "METRICS_RECORD_INTERVAL_S": "30",
+    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "2",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",  # spares each chunk two changes of thread
 }
 
 

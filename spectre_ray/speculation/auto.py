@@ -98,7 +98,7 @@ class AutoTactics:
             self._controller.mode = Mode.ORDINARY
         elif orders or any(draft.drafted for draft in verifying.values()):
             self._controller.mode = Mode.PARALLEL
-        else:
+        elif any(row.draft_room for row in self._offers):  # a last token says nothing
             self._controller.mode = Mode.OFF
         return orders
 

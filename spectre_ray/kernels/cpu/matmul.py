@@ -11,7 +11,7 @@ from spectre_ray.kernels.jit import kernel
 
 PANEL = HOST.panel
 TILE_ROWS = HOST.tile_rows
-_SHARES_PER_THREAD = 8
+_SHARES_PER_THREAD = 24  # so that a thread which loses its core holds up little
 _SHARE_BYTES = 512 << 10  # at least, as each share starts with nothing prefetched
 _PREFETCH_BYTES = 4096
 _SMALL_PANEL_BYTES = 32 << 10
