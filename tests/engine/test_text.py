@@ -98,7 +98,7 @@ def test_resuming_amid_held_stop_text_or_a_split_character_continues_the_same_te
     request = Request("r", BYTES.encode("go").ids, max_tokens=50, stop=("END",))
 
     def commit(request, tokens):
-        return Generation(request, BYTES, frozenset([END_TOKEN])).commit(tokens, drafted=0)
+        return Generation(request, BYTES, frozenset([END_TOKEN])).commit(tokens)
 
     whole = commit(request, tokens)
     assert (whole.text, whole.finish_reason) == ("a EN🙂語 EN", "stop")

@@ -11,6 +11,7 @@ from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.plan import Draft, Proposal
 from spectre_ray.engine.request import Sampling
+from spectre_ray.speculation.borrower import Order
 from spectre_ray.speculation.commands import Cancel
 from spectre_ray.speculation.settings import Lending, Verification
 from tests.support.memory_fleet import Faults, MemoryFleet, make_engine, make_request, paired
@@ -46,7 +47,7 @@ def test_only_a_sound_reply_to_the_outstanding_ask_counts(tiny, fault):
     target.submit(make_request(sampling=Sampling(1.0)))
     fleet.run_to("r0", 2)
     [borrower] = target.worker.target.drafts.borrowers.values()
-    borrower.ask("r0", [], 2, None, now=0)
+    borrower.ask("r0", [], Order(2), None, now=0)
     ask = fleet.messages(Ask)[-1]
     sound = Reply(ask.session, ask.round, ask.position, Draft([5, 6], [Q, Q]), 0.01, 0.01)
 

@@ -1,7 +1,8 @@
 """Real workers on simulated time, joined by a network in memory that can misbehave.
 
 Each worker has its own clock, as if it had its own core. Whoever is furthest behind goes next,
-and a target that waits for drafts lets its drafters run meanwhile.
+and a target that waits for drafts lets its drafters run meanwhile. Unless a test names a policy,
+it is hybrid, which drafts whatever the costs.
 """
 
 import random
@@ -24,9 +25,9 @@ from spectre_ray.speculation.worker import Worker
 _TICK_S = 1e-4
 
 
-def make_engine(folder, threads=1, **limits):
+def make_engine(folder, threads=1, int8_copy=False, **limits):
     limits = {"max_model_len": 256, "kv_blocks": 128} | limits
-    return load_engine(Checkpoint(folder), CpuKernels(threads), Limits(**limits))
+    return load_engine(Checkpoint(folder), CpuKernels(threads), Limits(**limits), int8_copy)
 
 
 def make_request(number=0, max_tokens=60, prompt_tokens=10, **fields):
@@ -48,11 +49,16 @@ class Faults:
 
 
 class Node:
-    """A worker whose every pass takes `step_s`, plus `token_s` for each token in it."""
+    """A worker whose every pass takes `step_s`, plus `token_s` for each token past `free_tokens`.
+
+    A `neighbour` is a drafter on the same cores: what it runs during a pass is added to the pass.
+    """
 
     def __init__(self, fleet, name, engine, step_s, token_s, borrowing, lending):
         self.name, self.engine, self.step_s, self.token_s = name, engine, step_s, token_s
+        self.free_tokens, self.neighbour = 0, None
         self.now, self.frozen = 0.0, False
+        self._fleet = fleet
         self.plans = []  # every pass that it ran
         self.target_port, self.drafter_port = (
             _Port(fleet, self, "target"),
@@ -73,7 +79,13 @@ class Node:
 
     def _step(self, plan):
         self.plans.append(plan)
-        self.now += self.step_s + self.token_s * sum(len(r.tokens) + len(r.draft) for r in plan)
+        tokens = sum(len(row.tokens) + len(row.draft) for row in plan)
+        self.now += self.step_s + self.token_s * max(0, tokens - self.free_tokens)
+        while (neighbour := self.neighbour) and neighbour.now < self.now:
+            started, steps = neighbour.now, len(neighbour.plans)
+            self._fleet._turn(neighbour, idle_until=self.now)
+            if len(neighbour.plans) > steps:
+                self.now += neighbour.now - started
         return self.run_plan(plan)
 
 
@@ -88,7 +100,7 @@ class MemoryFleet:
         self._granted = 0
 
     def add(self, name, engine, step_s=0.1, token_s=0.0, lending=None, **borrowing):
-        settings = Borrowing(**borrowing), lending or Lending()
+        settings = Borrowing(**{"policy": Policy.HYBRID} | borrowing), lending or Lending()
         self.nodes[name] = Node(self, name, engine, step_s, token_s, *settings)
         return self.nodes[name]
 
