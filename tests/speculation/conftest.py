@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 
 from tests.support.memory_fleet import make_engine, plain
@@ -8,4 +6,11 @@ from tests.support.memory_fleet import make_engine, plain
 @pytest.fixture(scope="session")
 def expected(tiny):
     """Gives a request's answer from `tiny` under plain decoding."""
-    return partial(plain, make_engine(tiny, max_model_len=512))
+    engine, answers = make_engine(tiny, max_model_len=512), {}
+
+    def expected(request):
+        if (key := repr(request)) not in answers:
+            answers[key] = plain(engine, request)
+        return answers[key]
+
+    return expected

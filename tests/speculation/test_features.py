@@ -54,15 +54,17 @@ def speculated(tiny, drafter, request, policy=Policy.HYBRID, **borrowing):
     ],
 )
 @pytest.mark.parametrize("drafter", ["tiny", "poor"])
-def test_a_rule_gives_the_same_tokens_with_speculation(request, tiny, drafter, rule, temperature):
+def test_a_rule_gives_the_same_tokens_with_speculation(
+    request, tiny, expected, drafter, rule, temperature
+):
     bare = Request(
         "r", REPETITIVE, 80, Sampling(temperature, seed=7), ignore_eos="min_tokens" not in rule
     )
     ruled = replace(bare, sampling=replace(bare.sampling, **rule))
     answer = speculated(tiny, request.getfixturevalue(drafter), ruled, Policy.ORDINARY)
 
-    assert answer.tokens == plain(make_engine(tiny), ruled).tokens
-    assert answer.tokens != plain(make_engine(tiny), bare).tokens
+    assert answer.tokens == expected(ruled).tokens
+    assert answer.tokens != expected(bare).tokens
     if drafter == "tiny":  # it follows the same rule, so all but drafts past the end are accepted
         assert answer.usage.accepted > max(0, answer.usage.drafted - 5)
     else:
@@ -148,11 +150,13 @@ def test_a_prompt_is_scored_whole_despite_chunks_cache_and_preemption(tiny, refe
 
 @pytest.mark.parametrize("policy", [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID])
 @pytest.mark.parametrize("drafter", ["tiny", "poor"])
-def test_drafts_that_would_break_a_schema_leave_the_same_valid_json(request, tiny, drafter, policy):
+def test_drafts_that_would_break_a_schema_leave_the_same_valid_json(
+    request, tiny, expected, drafter, policy
+):
     asked = Request("r", REPETITIVE, 220, Sampling(0.8, seed=3), grammar=GRAMMAR)
     answer = speculated(tiny, request.getfixturevalue(drafter), asked, policy)
 
-    assert answer.text == plain(make_engine(tiny), asked).text
+    assert answer.text == expected(asked).text
     assert answer.finish_reason == "stop"
     assert list(json.loads(answer.text)) == ["name", "age"]
     if drafter == "tiny":

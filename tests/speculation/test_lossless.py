@@ -4,7 +4,7 @@ import pytest
 
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.request import Request, Sampling
-from tests.support.memory_fleet import make_engine, paired, plain
+from tests.support.memory_fleet import make_engine, paired
 
 POLICIES = [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID]
 
@@ -23,7 +23,7 @@ def requests(count, sampling=None):
 @pytest.mark.parametrize("drafter", ["tiny", "fair", "poor"])
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_policy_gives_the_tokens_of_plain_decoding(
-    request, tiny, policy, drafter, batch, sampling
+    request, tiny, expected, policy, drafter, batch, sampling
 ):
     drafter_engine = make_engine(request.getfixturevalue(drafter))
     fleet, target, _ = paired(make_engine(tiny), drafter_engine, policy=policy)
@@ -31,7 +31,7 @@ def test_every_policy_gives_the_tokens_of_plain_decoding(
     fleet.run()
 
     for each in requests(batch, sampling):
-        assert fleet.answer(each.id).tokens == plain(make_engine(tiny), each).tokens
+        assert fleet.answer(each.id).tokens == expected(each).tokens
     usages = [fleet.answer(each.id).usage for each in requests(batch)]
     drafted, accepted = sum(u.drafted for u in usages), sum(u.accepted for u in usages)
     if drafter == "tiny":
