@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -48,6 +49,34 @@ def test_too_little_memory_names_the_largest_model_and_the_way_out():
     message = r"too little memory.* 4\.0 GiB is available\. models\[2\] \(1\.7b\).*kv_cache_gib"
     with pytest.raises(ConfigError, match=message):
         check_memory(smollm2(), 16 * GIB, 4 * GIB)
+
+
+def test_an_int8_copy_is_counted_and_comes_out_of_the_default_pools():
+    plain = smollm2()
+    copied = [replace(plain[0], int8_copy=True), *plain[1:]]
+    limits = plain[0].limits(2048)
+    assert copied[0].memory_bytes(limits) - plain[0].memory_bytes(limits) == 269_000_000 // 2
+    assert default_kv_tokens(copied, 16 * GIB) < default_kv_tokens(plain, 16 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("small", "large", "copies"),
+    [
+        ({}, {}, ["small"]),
+        ({"drafting": {"int8": False}}, {}, []),
+        ({}, {"drafting": {"int8": True}}, ["small", "large"]),
+        ({"drafting": {"targets": []}}, {}, []),
+        ({}, {"speculation": {"drafters": []}}, []),
+        ({"speculation": {"drafters": ["large"]}}, {"speculation": {"drafters": []}}, ["large"]),
+    ],
+)
+def test_a_model_keeps_an_int8_copy_if_it_could_be_borrowed(tiny, poor, small, large, copies):
+    models = [
+        {"name": "small", "source": str(poor)} | small,
+        {"name": "large", "source": str(tiny)} | large,
+    ]
+    fleet = survey(FleetConfig.parse({"models": models}))
+    assert [model.config.name for model in fleet if model.int8_copy] == copies
 
 
 def test_a_survey_needs_no_weights(tiny, tmp_path):

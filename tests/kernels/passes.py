@@ -28,8 +28,8 @@ ODD_SIZES = {
 }
 
 
-def load(folder, kernels):
-    return Llama(Checkpoint(folder), kernels, max_positions=256)
+def load(folder, kernels, int8=False):
+    return Llama(Checkpoint(folder), kernels, max_positions=256, int8=int8)
 
 
 def random_tokens(*lengths):

@@ -6,7 +6,7 @@ import torch
 
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.cpu.matmul import matmul
-from spectre_ray.kernels.cpu.packing import Arena, pack, unpack_rows
+from spectre_ray.kernels.cpu.packing import Arena, pack, pack_int8, unpack_rows
 from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import Batch, Mlp, Norm
 from spectre_ray.kernels.reference import ReferenceKernels
@@ -54,6 +54,31 @@ def test_a_weight_too_large_to_pack_at_once_keeps_its_rows_in_order():
     np.testing.assert_array_equal(
         unpack_rows(pack(weight, Arena()), np.arange(2501)), weight.float()
     )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_int8_copy_matches_the_references_and_is_near_the_exact_model(tmp_path, shape):
+    folder = write_checkpoint(tmp_path, **SHAPES[shape])
+    expected = np.concatenate(logits_of(load(folder, ReferenceKernels(), int8=True), RAGGED))
+    actual = logits_of(load(folder, CpuKernels(2), int8=True), RAGGED, chunk=21, shuffle=1)
+    exact = logits_of(load(folder, CpuKernels()), RAGGED)
+
+    np.testing.assert_allclose(np.concatenate(actual), expected, atol=5e-4)
+    assert 1e-3 < np.abs(np.concatenate(exact) - expected).mean() < 0.2
+
+
+@pytest.mark.parametrize("size", [(75, 41), (2501, 1024)], ids=["small", "packed in parts"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_int8_weights_are_within_half_a_step_of_their_own_row(dtype, size):
+    weight = torch.randn(size, generator=torch.Generator().manual_seed(0))
+    weight = (weight * torch.logspace(-3, 2, len(weight))[:, None]).to(dtype)
+    weight[3] = 0
+    panels, exact, pool = pack_int8(weight, Arena()), weight.float().numpy(), ThreadPool(1)
+    rounded = unpack_rows(panels, np.arange(len(weight)))
+    product = matmul(np.eye(15, size[1], dtype=np.float32), panels, pool.board)
+
+    assert (np.abs(rounded - exact).max(1) <= np.abs(exact).max(1) / 127 * 0.501).all()
+    np.testing.assert_array_equal(product[:, : len(weight)], rounded.T[:15])
 
 
 def test_the_gate_saturates_on_huge_activations():

@@ -16,7 +16,12 @@ TARGETS = {  # triple, CPU, and a fused multiply-add on whole registers
     "avx2": (X86, "znver3", r"vfmadd\d+ps\s.*%ymm\d+$"),
     "neon": (ARM, "neoverse-n1", r"fmla\s+v\d+\.4s"),
 }
-ELEMENTS = {"bf16": ir.IntType(32), "fp16": ir.IntType(16), "fp32": ir.FloatType()}
+ELEMENTS = {
+    "bf16": ir.IntType(32),
+    "fp16": ir.IntType(16),
+    "fp32": ir.FloatType(),
+    "int8": ir.IntType(8),
+}
 VECTOR_ON_STACK = re.compile(r"\(%rsp\).*%[xyz]mm|%[xyz]mm.*\(%rsp\)|\b[qds]\d+, \[sp")
 
 
