@@ -82,6 +82,15 @@ def test_picks_repeat_for_a_seed_and_differ_between_seeds_and_choices():
     assert len({picks(*pair) for pair in pairs}) == len(pairs)
 
 
+@pytest.mark.parametrize("sampling", [Sampling(), *SETTINGS], ids=str)
+def test_rating_a_pick_does_not_change_it(sampling):
+    for position in range(50):
+        token, confidence = sampler.pick_and_rate(LOGITS, sampling, position)
+
+        assert token == sampler.pick(LOGITS, sampling, position)
+        assert 0 < confidence <= 1
+
+
 def test_a_proposal_is_the_very_distribution_that_its_token_is_drawn_from():
     drawn = [sampler.propose(LOGITS, Sampling(3.0), position) for position in range(3000)]
     proposal = drawn[0][1]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from spectre_ray.kernels.noise import gumbel_argmax, uniform
+from spectre_ray.kernels.noise import gumbel_argmax, lead, uniform
 
 KEYS = np.random.default_rng(0).integers(2**64, size=20_000, dtype=np.uint64)
 CHI_SQUARE_LIMIT = 27.9  # exceeded once in a thousand, with nine degrees of freedom
@@ -40,3 +40,19 @@ def test_one_keys_draws_are_uniform(key):
 
     assert 0 < draws.min() < draws.max() < 1
     assert chi_square(np.bincount((draws * 10).astype(int)), 0.1) < CHI_SQUARE_LIMIT
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.6, 1.0])
+def test_lead_is_the_winners_softmax_among_the_noised_logits(temperature):
+    random = np.random.default_rng(2)
+    for key in KEYS[:30]:
+        logits = (3 * random.standard_normal(200)).astype(np.float32)
+        logits[random.random(200) < 0.2] = -np.inf
+        noised = logits - temperature * np.log(-np.log([uniform(key, i) for i in range(200)]))
+        expected = 1 / np.exp(noised - noised.max()).sum()
+
+        assert lead(logits, noised.argmax(), key, temperature) == pytest.approx(expected, abs=0.01)
+
+
+def test_the_only_token_left_leads_by_one():
+    assert lead(np.float32([-np.inf, -3, -np.inf]), 1, KEYS[0], 100.0) == 1

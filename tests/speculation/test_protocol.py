@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from spectre_ray.channel.messages import Ask, Close, Lost, Open, Reply
+from spectre_ray.channel.messages import Ask, Close, Cutoff, Lost, Open, Reply
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.blocks import blocks_for
@@ -27,6 +27,8 @@ UNSOUND = {
     "too long": lambda reply: replace(reply, draft=Draft([5, 6, 5], [Q, Q])),
     "no proposals": lambda reply: replace(reply, draft=Draft([5, 6])),
     "one proposal short": lambda reply: replace(reply, draft=Draft([5, 6], [Q])),
+    "copied": lambda reply: replace(reply, draft=Draft([5, 6], [Q, Q], copied=1)),
+    "one confidence short": lambda reply: replace(reply, draft=Draft([5, 6], [Q, Q], [0.5])),
     "token not proposed": lambda reply: replace(reply, draft=Draft([5, 7], [Q, Q])),
 } | {
     name: lambda reply, q=q: replace(reply, draft=Draft([5, 6], [Q, q]))
@@ -55,6 +57,42 @@ def test_only_a_sound_reply_to_the_outstanding_ask_counts(tiny, fault):
     assert borrower.receive(sound, now=0) is sound
     assert borrower.receive(sound, now=0) is None
     assert borrower.take("r0") == sound.draft
+
+
+@pytest.mark.parametrize(
+    ("draft", "counts"),
+    [
+        (Draft([5], [], [0.5]), True),
+        (Draft([5, 6], [], [0.5, 0.5]), True),
+        (Draft(), False),
+        (Draft([5, 6, 7], [], [0.5] * 3), False),
+        (Draft([5, 6]), False),
+        (Draft([5, 6], [], [0.5]), False),
+        (Draft([5], [], [0.5], copied=-1), False),
+    ],
+)
+def test_with_a_cutoff_a_draft_may_be_short_but_must_state_its_confidences(tiny, draft, counts):
+    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny))
+    target.submit(make_request())
+    fleet.run_to("r0", 2)
+    [borrower] = target.worker.target.drafts.borrowers.values()
+    borrower.ask("r0", [], Order(2, Cutoff([0.5] * 8, [0.0, 0.0])), None, now=0)
+    ask = fleet.messages(Ask)[-1]
+    borrower.receive(Reply(ask.session, ask.round, ask.position, draft, 0.01, 0.01), now=0)
+
+    assert borrower.take("r0") == (draft if counts else Draft())
+
+
+@pytest.mark.parametrize(("floor", "length"), [(0.6, 1), (0.2, 3), (0.0, 6)])
+def test_a_drafter_stops_at_the_cutoff(tiny, floor, length):
+    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny))
+    [lease_id] = fleet.leases
+    target.target_port.send(lease_id, Open(1, [9], 1, Sampling(), False, b""))
+    target.target_port.send(lease_id, Ask(1, 1, 1, [], [], 6, Cutoff([0.5] * 8, [floor] * 9)))
+    fleet.idle(0.2)
+
+    [reply] = fleet.messages(Reply)
+    assert len(reply.draft) == len(reply.draft.confidences) == length
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -241,9 +279,13 @@ drafts = st.builds(
 openings = st.builds(
     Open, sessions, tokens.filter(bool), counts, samplings, st.booleans(), st.binary()
 )
+chances = st.floats(0, 1)
+cutoffs = st.none() | st.builds(
+    Cutoff, st.lists(chances, min_size=8, max_size=8), st.lists(chances), st.integers(0, 1)
+)
 messages = st.one_of(
     openings,
-    st.builds(Ask, sessions, counts, counts, tokens, tokens, st.integers(0, 64)),
+    st.builds(Ask, sessions, counts, counts, tokens, tokens, st.integers(0, 64), cutoffs),
     st.builds(Reply, sessions, counts, counts, drafts, seconds, seconds),
     st.builds(Close, sessions),
     st.builds(Lost, sessions),
