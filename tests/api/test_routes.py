@@ -15,6 +15,7 @@ from spectre_ray.engine.request import Output, Usage
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 COMPLETION = {"model": "m", "prompt": "Hi"}
 TOOL = {"type": "function", "function": {"name": "add"}}
+COUNTS = {"drafted": 1, "accepted": 2, "rounds": 3, "copied": 4, "copied_accepted": 5}  # a token
 LOST, FULL = ReplicaLostError("gone"), ApiError(429, "full")
 
 
@@ -33,7 +34,8 @@ class Script:
         if count is not None:
             yield Taken("", [], "", Usage(2, completion_tokens=len(job.resume)))
             for index in range(len(job.resume), 3)[:count]:
-                usage = Usage(2, completion_tokens=index + 1, drafted=index + 1 - len(job.resume))
+                counts = {name: n * (index + 1 - len(job.resume)) for name, n in COUNTS.items()}
+                usage = Usage(2, completion_tokens=index + 1, **counts)
                 yield Output("", [index], "abc"[index], usage, "length" if index == 2 else None)
         if error:
             raise error
@@ -64,6 +66,11 @@ def test_a_lost_job_resumes_from_its_tokens_with_the_same_seed():
     assert (answer["choices"][0]["text"], answer["speculation"]["drafted"]) == ("abc", 3)
     assert [job.resume for job in script.jobs] == [[], [0], [0], [0, 1]]
     assert len({job.sampling["seed"] for job in script.jobs}) == 1
+
+
+def test_copies_are_reported_apart_and_summed_over_resumes_and_choices():
+    answer = serve(Script((1, LOST))).post("/v1/completions", json=COMPLETION | {"n": 2}).json()
+    assert answer["speculation"] == {name: 6 * count for name, count in COUNTS.items()}
 
 
 def test_past_the_deadline_a_stream_ends_with_an_error_event():

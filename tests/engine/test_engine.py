@@ -83,6 +83,15 @@ def test_ragged_drafts_are_never_padded(tiny):
     assert size(plan) == 7
 
 
+def test_when_kv_is_short_a_drafts_length_does_not_decide_whether_its_start_is_verified(tiny):
+    """A draft's length depends on its tokens, so that would bias rejection sampling."""
+    engine = decoding(make_engine(tiny, max_model_len=64, kv_blocks=2), *requests(29, 29))
+
+    short, long = (engine.scheduler.plan(96, {"r0": Draft([5] * n)})[0].draft for n in (2, 3))
+
+    assert short.tokens == long.tokens[:2]
+
+
 def test_no_more_than_max_running_run_and_the_rest_start_in_order(tiny):
     plans, engine = [], make_engine(tiny, max_running_requests=2)
     results = answers(engine, *requests(4, 4, 4, 4, 4), watch=plans.append)
