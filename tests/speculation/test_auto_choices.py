@@ -1,0 +1,120 @@
+"""On a simulated clock, `auto` buys the drafting that pays and no other."""
+
+from dataclasses import replace
+
+import pytest
+
+from spectre_ray.channel.messages import Ask, Reply
+from spectre_ray.controller.controller import Mode, Policy
+from tests.speculation.machines import Machine, Pair, unrepetitive
+
+KINKED = Machine()
+FLAT = Machine(token_s=0.0)
+COMPUTE_BOUND = Machine(token_s=0.1, free_tokens=1)
+
+
+def plain_s(machine, batch, tokens):
+    """Of `unrepetitive` requests, whose prompts fit one pass."""
+    prompts = sum(len(request.prompt) for request in unrepetitive(batch, tokens))
+    return machine.seconds(prompts) + (tokens - 1) * machine.seconds(batch)
+
+
+def drafting_share(plans):
+    return sum(any(row.draft.drafted for row in plan) for plan in plans) / len(plans)
+
+
+def test_the_time_of_plain_decoding_is_that_of_the_off_policy(tiny):
+    pair = Pair(tiny, tiny, KINKED, Policy.OFF)
+    assert pair.time(*unrepetitive(9, 5)) == pytest.approx(plain_s(KINKED, 9, 5))
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_drafting_stops_for_a_drafter_that_is_always_wrong(tiny, batch):
+    pair = Pair(tiny, tiny, KINKED)
+    pair.is_misled = True
+    assert pair.time(*unrepetitive(batch, 200)) < 1.05 * plain_s(KINKED, batch, 200)
+    assert drafting_share(pair.target.plans[:10]) > 0
+    assert drafting_share(pair.target.plans[100:]) < 0.25
+
+
+@pytest.mark.parametrize("shares_cores", [False, True], ids=["own cores", "shared cores"])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_drafting_stops_for_a_drafter_slower_than_the_target(tiny, batch, shares_cores):
+    machine = replace(KINKED, draft_step_s=0.12, shares_cores=shares_cores)
+    pair = Pair(tiny, tiny, machine)
+    assert pair.time(*unrepetitive(batch, 200)) < 1.05 * plain_s(machine, batch, 200)
+    assert drafting_share(pair.target.plans[100:]) < 0.05
+    assert pair.target.status.mode is Mode.OFF
+
+
+@pytest.mark.parametrize("fault", ["wrong", "slow"])
+def test_drafting_comes_back_when_the_drafter_recovers(tiny, fault):
+    pair = Pair(tiny, tiny, replace(KINKED, draft_step_s=0.03 if fault == "wrong" else 0.12))
+    pair.is_misled = fault == "wrong"
+    pair.time(*unrepetitive(1, 150))
+    assert drafting_share(pair.target.plans[-50:]) < 0.1
+
+    pair.is_misled, pair.drafter.step_s = False, 0.03
+    pair.time(*unrepetitive(1, 400, first=1))
+    assert pair.time(*unrepetitive(1, 100, first=2)) < plain_s(KINKED, 1, 100) / 2
+
+
+def test_one_lost_ask_is_not_taken_for_a_slow_drafter(tiny):
+    pair = Pair(tiny, tiny, KINKED)
+    pair.target.submit(*unrepetitive(1, 100))
+    pair.fleet.run(lambda: pair.fleet.messages(Reply))  # the session is ready
+    pair.fleet.faults.loss = 1
+    pair.fleet.run(lambda: pair.target.status.borrowed[0].missed_deadlines)
+    pair.fleet.faults.loss = 0
+    pair.fleet.run()
+
+    assert pair.fleet.answer("r0").usage.accepted > 50
+
+
+def test_a_compute_bound_batch_is_left_to_decode_plainly(tiny, fair):
+    pair = Pair(tiny, fair, COMPUTE_BOUND)
+    assert pair.time(*unrepetitive(8, 100)) < 1.05 * plain_s(COMPUTE_BOUND, 8, 100)
+    full = [plan for plan in pair.target.plans if len(plan) == 8]
+    assert drafting_share(full[len(full) // 2 :]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("machine", "drafter", "batch"),
+    [
+        pytest.param(KINKED, "fair", 1, id="kinked-1"),
+        pytest.param(KINKED, "fair", 4, id="kinked-4"),
+        pytest.param(KINKED, "fair", 8, id="kinked-8"),
+        pytest.param(FLAT, "fair", 8, id="flat-8"),
+        pytest.param(replace(KINKED, draft_step_s=0.02), "tiny", 1, id="slow twin-1"),
+    ],
+)
+def test_auto_keeps_up_with_the_best_of_the_papers_policies(request, tiny, machine, drafter, batch):
+    def rate(policy):
+        pair = Pair(tiny, request.getfixturevalue(drafter), machine, policy)
+        return pair.rate(unrepetitive(batch, 300), 150 + 40 * batch)
+
+    best = max(map(rate, (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)))
+    assert rate(Policy.AUTO) > 0.95 * best
+
+
+@pytest.mark.parametrize("shares_cores", [False, True], ids=["own cores", "shared cores"])
+def test_look_ahead_is_used_only_on_separate_cores(tiny, shares_cores):
+    pair = Pair(tiny, tiny, replace(KINKED, draft_step_s=0.02, shares_cores=shares_cores))
+    pair.time(*unrepetitive(1, 300))
+
+    asks = pair.fleet.messages(Ask)
+    ahead = [bool(ask.cutoff and ask.cutoff.guesses) for ask in asks[len(asks) // 2 :]]
+    share = sum(ahead) / len(ahead)
+    assert share < 0.1 if shares_cores else share > 0.5
+    assert pair.fleet.answer("r0").usage.accepted > 200
+
+
+def test_a_hard_request_gets_shorter_drafts_than_an_easy_one_beside_it(tiny, poor):
+    pair = Pair(tiny, poor, KINKED)
+    # So hot that the noise alone picks, and any drafter is right.
+    [easy], [hard] = unrepetitive(1, 300, temperature=100), unrepetitive(1, 30, first=1)
+    pair.time(easy, hard)
+
+    both = [plan for plan in pair.target.plans if len(plan) == 2][10:]
+    lengths = [sum(plan[index].draft.drafted for plan in both) for index in (0, 1)]
+    assert lengths[0] > 2 * lengths[1]
