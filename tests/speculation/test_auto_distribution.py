@@ -1,13 +1,16 @@
 """Under rejection sampling, whole `auto` rounds keep the target's distribution."""
 
 from collections import Counter
+from itertools import cycle
 
 import pytest
 from msgspec.structs import replace
 from scipy.stats import chisquare
 
 from spectre_ray.channel.messages import Ask, Reply
+from spectre_ray.controller.auto import Auto, Prices
 from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.lengths import lengths
 from spectre_ray.engine.plan import Pick, Row
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.auto import AutoTactics
@@ -19,7 +22,7 @@ from tests.support.memory_fleet import make_engine, paired
 LETTERS = [130, 131, 132]
 PROMPT = [130, 131, 132, 130, 132, 131]
 SAMPLING = Sampling(4.0, top_k=2, logit_bias=dict.fromkeys(LETTERS, 30.0))
-COUNTED, SAMPLES = 4, 800
+COUNTED, SAMPLES = 4, 1000
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +41,28 @@ def chances(tiny):
     return chances
 
 
+@pytest.fixture(autouse=True)
+def varied_prices(monkeypatch):
+    """So that rounds of every kind occur, whatever the costs that would be learnt."""
+    rates, slopes = cycle([20, 150, 20, 20, 900]), cycle([0, 0, 0.02])
+
+    def prices(self, requests, context, tokens):
+        return Prices(next(rates), 0.1, 0.1, [0.0] * 15 * requests)
+
+    def lengths_at_dearer_prices(chances, token_prices):
+        slope = next(slopes)
+        return lengths(chances, [slope * index for index in range(len(token_prices))])
+
+    monkeypatch.setattr(Auto, "prices", prices)
+    monkeypatch.setattr("spectre_ray.speculation.auto.lengths", lengths_at_dearer_prices)
+
+
 def sampled(tiny, drafter):
     fleet, target, _ = paired(
         make_engine(tiny, max_batch_tokens=256, max_running_requests=16),
         make_engine(drafter, int8_copy=True, max_batch_tokens=256),
         policy=Policy.AUTO,
         verification=Verification.REJECTION,
-        token_s=0.001,
     )
     for seed in range(SAMPLES):
         sampling = replace(SAMPLING, seed=seed)
