@@ -22,3 +22,4 @@ class Lease(Struct, frozen=True):
     drafter_key: str
     window: int  # the drafter's longest sequence
     endpoint: str | None = None  # known once the drafter holds the lease
+    shares_cores: bool = False  # the two cannot both run at full speed

@@ -46,6 +46,7 @@ class Acceptance:
         self._grades = [Belief(math.log(chance / (1 - chance)), 0.5) for chance in chances]
         self._source = Belief(variance=0.5)
         self._shares = [1 / len(chances)] * len(chances)
+        self._tokens = len(chances)  # that the shares rest on
 
     def odds(self, request: Belief) -> Odds:
         shift = self._source.log_odds + request.log_odds
@@ -62,8 +63,9 @@ class Acceptance:
         damping = 1 + information * sum(belief.variance for belief in beliefs)
         for belief in beliefs:
             belief.update((accepted - chance) / damping, information / damping)
+        self._tokens = min(self._tokens + 1, _GRADE_MEMORY)
         self._shares = [
-            share + ((index == grade) - share) / _GRADE_MEMORY
+            share + ((index == grade) - share) / self._tokens
             for index, share in enumerate(self._shares)
         ]
 

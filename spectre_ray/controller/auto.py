@@ -37,9 +37,11 @@ class Auto:
     def __init__(self) -> None:
         self.passes = CostCurve(noise=0.08)
         self.steps = CostCurve(noise=0.25)  # a draft step as the target waits for it, by rows
+        self.shares_cores = False  # with a drafter
         self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)  # by size of batch
         self._steps_ahead = Estimate(memory=16)
         self._savings_s = 0.0
+        self._last_wait_failed = False
 
     def prices(self, requests: int, context: int, tokens: int) -> Prices:
         """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
@@ -52,7 +54,7 @@ class Auto:
         """The draft worth waiting for, for one of `rows` rolled-back rows."""
         step_s = self._step_s(rows)
         most = _steps_within(prices.pass_s + GRACE_S / 2, step_s)
-        waiting = outlook(odds, prices.tokens, prices.rate * step_s, rows, most)
+        waiting = outlook(odds, prices.tokens, [prices.rate * step_s] * most, rows)
         # A row that goes on bare needs only one right guess to have its next draft for nothing.
         forgone = self.look_ahead(prices, odds, rows, 1.0).gain - waiting.gain
         return waiting if waiting.gain > odds.mean / 2 * forgone else NO_OUTLOOK
@@ -60,11 +62,14 @@ class Auto:
     def look_ahead(self, prices: Prices, odds: Odds, rows: int, reach: float) -> Outlook:
         """The draft worth making during a pass that accepts all of a row's draft with `reach`."""
         step_s, hit = self._step_s(rows), reach * odds.mean
-        drag = self.passes.drag(optimism=1) * _GUESS_OVERHEAD
+        drag = self._drag(optimism=1) * _GUESS_OVERHEAD
         if drag >= hit or not step_s:  # drafting after the pass would be cheaper
             return NO_OUTLOOK
-        most = _steps_within(prices.pass_s - step_s, step_s)
-        return outlook(odds, prices.tokens, prices.rate * step_s * drag / hit, rows, most)
+        # Steps that outlast the pass are waited for, like any others.
+        hidden = _steps_within(prices.pass_s - step_s, step_s)
+        most = _steps_within(prices.pass_s - step_s + GRACE_S / 2, step_s)
+        shares = [drag / hit] * hidden + [1.0] * (most - hidden)
+        return outlook(odds, prices.tokens, [prices.rate * step_s * s for s in shares], rows)
 
     def session_worth_s(self, prices: Prices, odds: Odds, rows: int, room: int) -> float:
         """What a drafter's prefill may cost, for a request with `room` for that many tokens."""
@@ -77,7 +82,7 @@ class Auto:
 
     def background_s(self, drafter_s: float) -> float:
         """What the target loses while its drafter works for `drafter_s` beside it."""
-        return drafter_s * self.passes.drag(optimism=-1)
+        return drafter_s * self._drag(optimism=-1)
 
     def pay_for_probe(self, prefill_s: float) -> bool:
         """Spends the savings on a probe, if they cover the drafter's prefill and one step."""
@@ -87,7 +92,11 @@ class Auto:
         return True
 
     def observe_wait(self, waited_s: float, steps: int, tokens: int) -> None:
-        steps = max(1, steps)
+        """No `steps` means that nothing came. Once, that may be a lost frame and not slowness."""
+        is_excused = not steps and not self._last_wait_failed
+        self._last_wait_failed, steps = not steps, max(1, steps)
+        if is_excused:
+            return
         self.steps.observe(Work(max(1, tokens / steps)), waited_s / steps)
 
     def observe_look_ahead(self, steps: int) -> None:
@@ -111,6 +120,9 @@ class Auto:
     def observe_used_drafter(self) -> None:
         self._savings_s = 0.0
 
+    def _drag(self, optimism: float) -> float:
+        return 1.0 if self.shares_cores else self.passes.drag(optimism)
+
     def _step_s(self, rows: int) -> float:
         return self.steps.seconds(Work(rows)) if self.steps.is_measured else 0.0
 
@@ -131,4 +143,4 @@ class _SpeedUp:
 
 
 def _steps_within(seconds: float, step_s: float) -> int:
-    return min(MAX_DRAFT, int(seconds / step_s)) if step_s else _FIRST_STEPS
+    return min(MAX_DRAFT, max(0, round(seconds / step_s))) if step_s else _FIRST_STEPS

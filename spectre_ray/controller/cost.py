@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 # Each term's first mean and standard deviation. All but the drag are logarithms.
 _READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _DRAG = range(6)
-_MEANS = np.array([0, math.log(1 / 6), math.log(2.5), math.log(5e-5), math.log(3e-5), 0.8])
-_DEVIATIONS = np.array([0.4, 0.4, 0.4, 1, 1, 0.4])
+_MEANS = np.array([0, math.log(1 / 6), math.log(3.5), math.log(5e-5), math.log(3e-5), 0.3])
+_DEVIATIONS = np.array([0.4, 0.4, 0.4, 1, 1, 0.3])
 _LOWEST = np.array([-20, -30, 0, -20, -20, 0])
 _HIGHEST = np.array([10, 10, math.log(12), -4, -4, 1.2])
 _SPEED = np.outer(*2 * [np.array([1, 1, 0, 0, 0, 0])])  # what a faster machine changes
@@ -51,7 +51,7 @@ class CostCurve:
         return costs
 
     def drag(self, optimism: float = 0) -> float:
-        """The share of a drafter's time that a pass loses: about 1 on shared cores, 0 on none."""
+        """The share of a drafter's time that a pass loses: to the memory bus, say."""
         deviation = math.sqrt(self._covariance[_DRAG, _DRAG])
         return min(max(0.0, float(self._terms[_DRAG]) - optimism * deviation), 1.0)
 

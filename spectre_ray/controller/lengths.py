@@ -22,13 +22,13 @@ NO_OUTLOOK = Outlook([], 0.0)
 
 
 def outlook(
-    odds: Odds, token_prices: Sequence[float], step_price: float, rows: int, most: int
+    odds: Odds, token_prices: Sequence[float], step_prices: Sequence[float], rows: int
 ) -> Outlook:
-    """For one of `rows` rows that share each draft step, and the `token_prices` of the pass."""
+    """For one of `rows` rows that share each draft step, with a price for each step allowed."""
     grades = sorted(zip(odds.chances, odds.shares, strict=True), reverse=True)
     floors: list[float] = []
     gain, reach, taken, mean = 0.0, 1.0, 0.0, odds.mean
-    while len(floors) < most:
+    for step_price in step_prices:
         sharing = 1 + (rows - 1) * reach
         price = token_prices[min(int(taken + (sharing - 1) / 2), len(token_prices) - 1)]
         floor = _break_even(grades, price, step_price / sharing)

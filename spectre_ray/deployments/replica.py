@@ -85,6 +85,7 @@ class ModelReplica:
             targets=None if targets is None else frozenset(targets),
             max_own_requests=config.drafting.max_own_requests,
             max_targets=config.drafting.max_targets,
+            core_share=spec.threads / machine.usable_cores(),
         )
         self._leases = LeaseKeeper(self._engine, profile, fleet.join or context.app_name)
 

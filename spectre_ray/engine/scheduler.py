@@ -59,8 +59,9 @@ class Scheduler:
             if draft:
                 share = (budget - kept_for_prefill) // (len(decoding) - index)
                 draft = draft[: max(0, min(share, generation.draft_room))]
-                if not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
-                    draft = NO_DRAFT
+            # Never all or nothing: a draft's length tells of its tokens, which must have no say.
+            while draft and not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
+                draft = draft[: len(draft) - 1]
             plan.append(generation.next_row(1, draft))
             budget -= len(draft)
 

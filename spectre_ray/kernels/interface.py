@@ -58,7 +58,7 @@ class LayerCache:
 
 
 class Kernels(Protocol):
-    """A backend. Activations and KV are fp32,.
+    """A backend. Activations and KV are fp32.
 
     `attention` and `mlp` return what to add to the residual stream `x` ([tokens, hidden]).
     """

@@ -101,14 +101,17 @@ class Registry:
             "%s drafts for %s: %s", pair.drafter, pair.target, self.placement.pairings[pair]
         )
         target, drafter = self.reports[pair.target], self.reports[pair.drafter]
+        is_local = target.profile.node == drafter.profile.node
         return Lease(
             id=secrets.token_hex(16),
             target=pair.target,
             drafter=pair.drafter,
-            transport="ipc" if target.profile.node == drafter.profile.node else "tcp",
+            transport="ipc" if is_local else "tcp",
             target_key=target.status.address.public_key,
             drafter_key=drafter.status.address.public_key,
             window=drafter.profile.window,
+            shares_cores=is_local
+            and target.profile.core_share + drafter.profile.core_share > 1.001,
         )
 
     def _offer(self, lease: Lease) -> Lease | None:

@@ -33,6 +33,7 @@ class Profile(Struct, frozen=True):
     targets: frozenset[str] | None = None
     max_own_requests: float = MAX_OWN_REQUESTS
     max_targets: int = MAX_TARGETS
+    core_share: float = 0.0  # its threads, over its node's cores
     protocol: int = PROTOCOL_VERSION
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from math import prod
+from weakref import WeakSet
 
 from spectre_ray.channel.messages import Cutoff
 from spectre_ray.controller.auto import Auto, Prices
@@ -29,7 +30,7 @@ class AutoTactics:
         self._engine = engine
         self._remote = remote
         self._controller = controller
-        self._probes: set[Generation] = set()  # to be asked for one token, whatever the estimates
+        self._probes: WeakSet[Generation] = WeakSet()  # to be asked for a token, come what may
         # This round's:
         self._prices = Prices(0, 0, 0, [])
         self._offers: dict[Generation, Offer] = {}
@@ -38,8 +39,7 @@ class AutoTactics:
 
     def begin(self) -> None:
         running = self._engine.scheduler.running
-        self._forecaster.keep_only(running)
-        self._probes.intersection_update(running)
+        self._auto.shares_cores = any(b.lease.shares_cores for b in self._remote.borrowers.values())
         if running:
             tokens = min(sum(row.pending for row in running), self._engine.limits.max_batch_tokens)
             context = sum(len(row.tokens) for row in running)
@@ -82,7 +82,7 @@ class AutoTactics:
             for row in self._engine.scheduler.decoding
             if row.request.speculation
         }
-        kept = lengths([each.chances for each in offers.values()], self._prices.tokens)
+        kept = lengths([self._chances(row) for row in offers], self._prices.tokens)
         return {row.id: offers[row].draft[:count] for row, count in zip(offers, kept, strict=True)}
 
     def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
@@ -118,6 +118,7 @@ class AutoTactics:
             auto.observe_unused_drafter(self._prices, sum(timing))
         for row, outcome in zip(plan, outcomes, strict=True):
             self._forecaster.judge(self._engine.generations[row.sequence], outcome.tokens)
+        self._offers, self._backlogs = {}, {}
 
     def _repair(self, row: Generation, borrower: Borrower, rows: int) -> Order | None:
         """A row that is left bare may have its drafter catch up meanwhile, for a later round."""
@@ -137,6 +138,16 @@ class AutoTactics:
         if is_due or self._starts_probe(row, prefill_s):
             self._remote.catch_up(row)
         return None
+
+    def _chances(self, row: Generation) -> list[float]:
+        """Of a row's offer, less any copied tokens that would most likely void a look-ahead."""
+        draft, chances = self._offers[row]
+        if draft.copied and (borrower := self._drafters([row]).get(row)):
+            odds, reach = self._forecaster.odds(row, borrower), prod(chances[: draft.drafted])
+            if self._auto.look_ahead(self._prices, odds, len(self._offers), reach).floors:
+                doubtful = (i for i in range(draft.drafted, len(chances)) if chances[i] < 0.5)
+                return chances[: next(doubtful, None)]
+        return chances
 
     def _starts_probe(self, row: Generation, prefill_s: float) -> bool:
         if starts := self._auto.pay_for_probe(prefill_s):

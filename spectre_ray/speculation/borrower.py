@@ -46,7 +46,7 @@ class Guess(NamedTuple):
 
 
 _PREFILL_ONLY = Order(0)
-_TIMED_PREFILL_TOKENS = 16  # a shorter one is bound by reading the weights
+_TIMED_PREFILL_TOKENS = 8  # a shorter one is bound by reading the weights
 
 
 @dataclass(eq=False)

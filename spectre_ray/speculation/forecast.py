@@ -4,8 +4,6 @@ A token is judged whenever the target commits its position, whether it was verif
 copying is measured for nothing, and a probe needs no room in the pass.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -44,16 +42,12 @@ class _Request:
 
 class Forecaster:
     def __init__(self) -> None:
-        self._requests: defaultdict[Generation, _Request] = defaultdict(_Request)
+        self._requests: WeakKeyDictionary[Generation, _Request] = WeakKeyDictionary()
         self._drafters: WeakKeyDictionary[Borrower, Acceptance] = WeakKeyDictionary()
         self._copying = Acceptance(_COPIED_CHANCES)
 
-    def keep_only(self, running: Iterable[Generation]) -> None:
-        for ended in self._requests.keys() - running:
-            del self._requests[ended]
-
     def odds(self, row: Generation, borrower: Borrower) -> Odds:
-        return self._source(borrower).odds(self._requests[row].drafted)
+        return self._source(borrower).odds(self._request(row).drafted)
 
     def doubt(self, borrower: Borrower) -> None:
         self._source(borrower).doubt()
@@ -62,7 +56,7 @@ class Forecaster:
         self, row: Generation, draft: Draft = NO_DRAFT, borrower: Borrower | None = None
     ) -> Offer:
         """The drafter's draft, if there is one, and then a copy."""
-        request, chances = self._requests[row], list[float]()
+        request, chances = self._request(row), list[float]()
         request.offered = []
 
         def add(tokens: list[int], grades: list[int], source: Acceptance, belief: Belief) -> None:
@@ -82,14 +76,19 @@ class Forecaster:
         return Offer(replace(draft, tokens=draft.tokens + copied, copied=len(copied)), chances)
 
     def judge(self, row: Generation, committed: list[int]) -> None:
-        request = self._requests[row]
+        request = self._request(row)
         for (token, grade, source, belief), truth in zip(request.offered, committed, strict=False):
             source.observe(belief, grade, token == truth)
         request.offered = []
 
     def judge_guess(self, row: Generation, borrower: Borrower, guess: Guess) -> None:
-        belief, grade = self._requests[row].drafted, grade_of(guess.confidence)
+        belief, grade = self._request(row).drafted, grade_of(guess.confidence)
         self._source(borrower).observe(belief, grade, guess.was_right)
+
+    def _request(self, row: Generation) -> _Request:
+        if row not in self._requests:
+            self._requests[row] = _Request()
+        return self._requests[row]
 
     def _source(self, borrower: Borrower) -> Acceptance:
         if borrower not in self._drafters:

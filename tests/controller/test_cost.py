@@ -32,8 +32,23 @@ def test_a_kinked_curve_is_learnt_through_noise_and_stalls(outliers):
     costs = curve.token_seconds(after=1, count=15, context=0)
 
     assert shape(curve) == pytest.approx([kinked(n) for n in (1, 4, 8, 16)], rel=0.12)
-    assert sum(costs[:3]) < 0.01
-    assert 0.6 * 0.24 < sum(costs[3:]) < 0.24  # quoted low, so that it is tried
+    assert costs[0] < 0.005
+    assert costs[8:] == pytest.approx([0.02] * 7, rel=0.15)
+
+
+def test_a_plain_pass_and_a_prefill_tell_the_sizes_between():
+    curve = CostCurve(noise=0.08)
+    for tokens in [96, 1, 1, 1] * 10:
+        curve.observe(Work(tokens), kinked(tokens))
+    assert curve.seconds(Work(16)) == pytest.approx(kinked(16), rel=0.1)
+
+
+def test_a_long_context_raises_the_cost_of_a_pass():
+    curve = CostCurve(noise=0.08)
+    for context in [100, 2000] * 40:
+        curve.observe(Work(1, context, context), 0.1 + 2e-5 * context)
+    extra_s = curve.seconds(Work(1, 2000, 2000)) - curve.seconds(Work(1, 100, 100))
+    assert extra_s == pytest.approx(0.038, rel=0.2)
 
 
 @pytest.mark.parametrize("factor", [0.7, 2])
@@ -60,13 +75,12 @@ def test_a_flat_curve_is_learnt_when_the_first_pass_was_a_long_prefill():
     assert curve.seconds(Work(8)) == pytest.approx(0.1, rel=0.15)
 
 
-@pytest.mark.parametrize("overlap_s", [0, 0.01])
-def test_what_a_drafter_beside_it_costs_a_pass_is_learnt_from_a_wrong_start(overlap_s):
+@pytest.mark.parametrize("drag", [0, 0.9])
+def test_what_a_drafter_beside_it_costs_a_pass_is_learnt(drag):
     curve = taught(count=50)
-    curve.expect_overlap(0.01 - overlap_s, deviation=0.005)
-    for steps in [0, 5] * 50:
-        curve.observe(Work(4, overlap=steps), kinked(4) + steps * overlap_s)
-    assert curve.overlap_seconds()[0] == pytest.approx(overlap_s, abs=0.002)
+    for overlap_s in [0, 0.05] * 50:
+        curve.observe(Work(4, overlap_s=overlap_s), kinked(4) + drag * overlap_s)
+    assert curve.drag() == pytest.approx(drag, abs=0.1)
 
 
 TIMINGS = {
@@ -86,5 +100,5 @@ def test_no_run_of_timings_makes_a_cost_negative_or_nan(timings):
         curve.observe(*TIMINGS[timings](chance))
         if index % 100 == 0:
             assert 0 < curve.seconds(Work(3, 100, 300)) < math.inf
-            costs = [*curve.token_seconds(1, 100, 100), curve.overlap_seconds()[1]]
+            costs = [*curve.token_seconds(1, 100, 100), curve.drag()]
             assert all(0 <= cost < math.inf for cost in costs)

@@ -42,21 +42,21 @@ def test_a_sure_token_does_not_carry_the_doubtful_one_before_it():
 
 
 def test_a_step_is_taken_while_the_reach_covers_its_price_and_its_tokens():
-    floors, gain = outlook(EVEN, [0.05] * 9, step_price=0.1, rows=1, most=4)
+    floors, gain = outlook(EVEN, [0.05] * 9, [0.1] * 4, rows=1)
     assert floors == pytest.approx([0.15 / 0.5] * 4)
     assert gain == pytest.approx((0.5 - 0.15) + (0.25 - 0.15))
 
 
 def test_a_draft_ends_where_the_pass_stops_being_flat():
-    assert len(outlook(EVEN, [0, 0, 0, 0.9], step_price=0.01, rows=1, most=9).floors) == 3
+    assert len(outlook(EVEN, [0, 0, 0, 0.9], [0.01] * 9, rows=1).floors) == 3
 
 
 def test_a_step_too_dear_for_one_row_pays_when_rows_share_it():
-    assert outlook(EVEN, [0.0], step_price=0.6, rows=1, most=4) == NO_OUTLOOK
-    assert outlook(EVEN, [0.0], step_price=0.6, rows=4, most=4).gain > 0
+    assert outlook(EVEN, [0.0], [0.6] * 4, rows=1) == NO_OUTLOOK
+    assert outlook(EVEN, [0.0], [0.6] * 4, rows=4).gain > 0
 
 
 def test_a_step_pays_for_its_chance_of_a_sure_token_where_an_average_one_would_not():
     mixed = Odds([0.05, 0.95], [0.5, 0.5])
-    assert outlook(EVEN, [0.6], step_price=0.05, rows=1, most=4) == NO_OUTLOOK
-    assert outlook(mixed, [0.6], step_price=0.05, rows=1, most=4).gain > 0
+    assert outlook(EVEN, [0.6], [0.05] * 4, rows=1) == NO_OUTLOOK
+    assert outlook(mixed, [0.6], [0.05] * 4, rows=1).gain > 0

@@ -60,7 +60,7 @@ def test_speculation_leaves_the_answer_unchanged(fleet, policy, sampling):
     fast = fleet.complete("org/large", max_tokens=300, **sampling)
 
     assert fast["choices"] == plain["choices"]
-    assert plain["speculation"] == {"drafted": 0, "accepted": 0, "rounds": 0}
+    assert set(plain["speculation"].values()) == {0}
     assert fast["speculation"]["accepted"] > 0
 
 
@@ -86,7 +86,7 @@ def test_a_streamed_chat_joins_to_the_whole_one(client):
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
     assert last.choices == []
     assert last.usage.completion_tokens == whole.usage.completion_tokens
-    assert set(last.speculation) == {"drafted", "accepted", "rounds"}
+    assert set(last.speculation) == {"drafted", "accepted", "rounds", "copied", "copied_accepted"}
 
 
 def test_a_prefix_is_reused_only_under_the_same_salt(fleet):
@@ -161,7 +161,9 @@ def test_the_commands_pause_and_resume_speculation(fleet):
 
 
 def test_the_benchmark_runs_against_it(fleet, tmp_path):
-    table = spectre(fleet, "bench", "--limit", "2", "--json", tmp_path / "run.json")
+    table = spectre(
+        fleet, "bench", "--limit", "2", "--policy", "hybrid", "--json", tmp_path / "run.json"
+    )
     assert "identical" in table
     assert "equation" in table
-    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "run.json").read_text())["format_version"] == 2

@@ -171,6 +171,15 @@ def test_a_drafter_that_trips_the_breaker_is_replaced_and_later_tried_again():
     assert fleet.run(40).drafters("1.7b") == {"135m"}
 
 
+@pytest.mark.parametrize(
+    ("share", "node", "shares"), [(1, "here", True), (0.5, "here", False), (1, "there", False)]
+)
+def test_a_lease_says_whether_its_ends_share_cores(share, node, shares):
+    fleet = Fleet(profile("1.7b", core_share=share), profile("135m", core_share=share, node=node))
+    (lease,) = fleet.run()["1.7b"].orders.assign.borrow
+    assert lease.shares_cores is shares
+
+
 def test_the_status_has_the_public_fields_and_the_reasons():
     fleet = Fleet("1.7b", "135m", profile("360m", vocabulary="other")).run()
     status = json.loads(json.dumps(fleet_status(fleet.registry)))

@@ -37,6 +37,8 @@ class Pair:
         self.target.free_tokens = self.drafter.free_tokens = machine.free_tokens
         self.drafter.token_s = machine.token_s * machine.draft_step_s / machine.pass_s
         self.target.neighbour = self.drafter if machine.shares_cores else None
+        self.fleet.pair()  # a lease says whether the cores are shared
+        self.fleet.pair((self.target, self.drafter))
         self.is_misled = False  # whether every token that the drafter picks is changed
         self._step, self.drafter.run_plan = self.drafter.run_plan, self._draft
 

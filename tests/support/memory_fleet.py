@@ -147,7 +147,8 @@ class MemoryFleet:
     def _grant(self, target, drafter):
         self._granted += 1
         window = drafter.engine.limits.max_model_len
-        return Lease(f"lease{self._granted}", target.name, drafter.name, "ipc", "", "", window, "")
+        ends = f"lease{self._granted}", target.name, drafter.name
+        return Lease(*ends, "ipc", "", "", window, "", shares_cores=target.neighbour is drafter)
 
     def _turn(self, node, idle_until):
         started = node.now
