@@ -33,7 +33,7 @@ class Terms(NamedTuple):
 
 
 class Order(NamedTuple):
-    count: int
+    length: int  # at most
     cutoff: Cutoff | None = None
 
 
@@ -158,8 +158,8 @@ class Borrower:
         session = self.sessions[request_id]
         generation = session.generation
         room = min(generation.draft_room, session.end - len(generation.tokens)) - len(assumed)
-        if (count := min(order.count, room)) > 0:
-            self._ask(session, assumed, order._replace(count=count), now)
+        if (count := min(order.length, room)) > 0:
+            self._ask(session, assumed, order._replace(length=count), now)
             tokens = count + self.backlog(request_id) * bool(order.cutoff)
             session.deadline = now + patience_s(tokens, self._token_latency_s.value, pass_s)
 

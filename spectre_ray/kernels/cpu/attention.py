@@ -117,7 +117,8 @@ def _attend_head(
             multiply(
                 at(queries, (head, first)), head_dim, rows,
                 keys, table[i] * KEY_PANELS, KEY_PANELS, head_dim,
-                at(scores, (0, i * BLOCK_TOKENS)), stride, False, _next_block(keys, table, i, KEY_PANELS),
+                at(scores, (0, i * BLOCK_TOKENS)), stride, False,
+                _next_block(keys, table, i, KEY_PANELS),
             )  # fmt: skip
         for row in range(rows):
             visible = positions[(first + row) // group] + 1

@@ -1,0 +1,65 @@
+"""What serving costs against the bare engine: the request's path, and Ray's idle work.
+
+Serve serve_configs/fleet.yaml, then: python -m benchmarks.overhead PROMPTS.jsonl PID
+PID is that `spectre serve`. It and its children are suspended for a second or two at a time.
+"""
+
+import asyncio
+import contextlib
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks.bare import Decoded, Models, Pair, compare
+from benchmarks.driver import TARGET, Driver
+from spectre_ray.bench.dataset import load_dataset
+from spectre_ray.bench.waves import rotated
+from spectre_ray.controller.controller import Policy
+from spectre_ray.speculation.settings import Borrowing
+
+PROMPTS, TOKENS = 8, 32
+BURSTS, BURST_TOKENS = 24, 6  # short, or health checks would take the fleet for dead
+
+
+@contextlib.contextmanager
+def suspended(root: psutil.Process) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for process in (root, *root.children(recursive=True)):
+            process.suspend()
+            stack.callback(process.resume)
+        yield
+
+
+async def main(path: Path, fleet: psutil.Process) -> None:
+    driver, models, prompts = Driver(), Models(), load_dataset(path)
+    pairs = {
+        True: Pair(models.target, models.drafter, Borrowing()),
+        False: Pair(models.target, None, Borrowing(Policy.OFF)),
+    }
+    results: dict[object, list[Decoded]] = defaultdict(list)
+    arms = [(speculates, served) for speculates in pairs for served in (False, True)]
+    for index, prompt in enumerate(prompts[:PROMPTS]):
+        for speculates, served in rotated(arms, index):
+            if served:
+                reply = await driver.ask(TARGET, prompt, TOKENS, speculation=speculates)
+                decoded = Decoded(reply.decode_tokens, reply.decode_s)
+            else:
+                _, decoded = pairs[speculates].decode(models.encode(prompt), TOKENS)
+            results[speculates, served].append(decoded)
+    for speculates, name in ((False, "plain"), (True, "auto")):
+        ratio = compare(results[speculates, False], results[speculates, True])
+        print(f"Over HTTP, {name}: {ratio} of the bare engine beside an idle fleet")
+
+    for index in range(BURSTS):
+        for is_alone in rotated([False, True], index):
+            await asyncio.sleep(1)  # for Ray to work off what a suspension held back
+            with suspended(fleet) if is_alone else contextlib.nullcontext():
+                results[is_alone].append(pairs[False].decode([1], BURST_TOKENS)[1])
+    print(f"Bare, beside an idle fleet: {compare(results[True], results[False])} of alone")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Path(sys.argv[1]), psutil.Process(int(sys.argv[2]))))
