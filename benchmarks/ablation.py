@@ -27,7 +27,7 @@ def main(path: Path) -> None:
     changes: dict[str, AbstractContextManager[object]] = {
         "auto": nullcontext(),
         "no confidence": patch.object(sampler, "lead", lambda *_: 0.7),
-        "no int8": patch.object(auto, "Terms", lambda compress, rough: Terms(compress)),
+        "no int8": patch.object(auto, "Terms", lambda compress, int8: Terms(compress)),
         "no copying": patch.object(Copier, "continuation", lambda *_: ([], [])),
     }
     pairs = {name: Pair(models.target, models.drafter, Borrowing()) for name in changes}

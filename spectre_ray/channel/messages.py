@@ -57,7 +57,7 @@ class Open(_Message, frozen=True):
     sampling: Sampling
     propose: bool  # whether drafts must come with their distributions
     cache_salt: bytes
-    rough: bool = False  # whether the drafter may use its int8 copy
+    int8: bool = False  # whether the drafter may use its int8 copy
 
 
 class Ask(_Message, frozen=True):
@@ -90,6 +90,7 @@ class Reply(_Message, frozen=True):
     draft: Draft
     busy_s: Seconds  # in the steps that made the draft
     latency_s: Seconds  # that, and its time in the drafter's queue
+    prefill_token_s: Seconds = 0.0  # if a step had enough tokens to tell
 
 
 class Pending(_Message, frozen=True):

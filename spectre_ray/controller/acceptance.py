@@ -9,6 +9,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from spectre_ray.controller.estimate import Estimate
+
+# Where learning starts, by grade: what SmolLM2-135M and copying achieve for SmolLM2-1.7B.
+DRAFTED_CHANCES = (0.25, 0.5, 0.63, 0.72, 0.87, 0.95, 0.98, 0.995)
+COPIED_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
+
 _AGEING = 0.004  # of a belief's first variance comes back with each token
 _GRADE_MEMORY = 256
 _MOST_LOG_ODDS = 8.0
@@ -46,7 +52,7 @@ class Acceptance:
         self._grades = [Belief(math.log(chance / (1 - chance)), 0.5) for chance in chances]
         self._source = Belief(variance=0.5)
         self._shares = [1 / len(chances)] * len(chances)
-        self._tokens = len(chances)  # that the shares rest on
+        self.rate = Estimate(memory=_GRADE_MEMORY)  # over all grades and requests
 
     def odds(self, request: Belief) -> Odds:
         shift = self._source.log_odds + request.log_odds
@@ -63,10 +69,10 @@ class Acceptance:
         damping = 1 + information * sum(belief.variance for belief in beliefs)
         for belief in beliefs:
             belief.update((accepted - chance) / damping, information / damping)
-        self._tokens = min(self._tokens + 1, _GRADE_MEMORY)
+        self.rate.add(accepted)
+        memory = min(len(self._shares) + self.rate.samples, _GRADE_MEMORY)
         self._shares = [
-            share + ((index == grade) - share) / self._tokens
-            for index, share in enumerate(self._shares)
+            share + ((index == grade) - share) / memory for index, share in enumerate(self._shares)
         ]
 
 

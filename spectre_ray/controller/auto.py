@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spectre_ray.controller.acceptance import Odds
 from spectre_ray.controller.controller import MAX_GAMMA
-from spectre_ray.controller.cost import CostCurve, Work
+from spectre_ray.controller.cost import CostCurve, Shape
 from spectre_ray.controller.deadline import GRACE_S
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.lengths import NO_OUTLOOK, Outlook, outlook
@@ -14,10 +14,12 @@ MAX_DRAFT = MAX_GAMMA - 1
 PROBE_SHARE = 0.015
 """Of the time in which a drafter is left unused may go to finding out if that is still right."""
 
+_PASS_NOISE, _STEP_NOISE = 0.08, 0.25
 _HOPELESS_PRICE = 0.8  # at which even a good drafter would not pay, so no probe is needed
 # Near break-even, the errors of the estimates are larger than the gain. So ask for a margin.
 _MARKUP = 1.1
 _SESSION_MARKUP = 1.5
+_DEPOSIT = 0.25  # of a probe's cost, which rises with the backlog and could outrun the savings
 _USUAL_ANSWER_TOKENS = 256
 _FIRST_STEPS = 4  # until a step has been timed
 _GUESS_OVERHEAD = 1.3  # a look-ahead has one step more than its draft has tokens
@@ -27,25 +29,35 @@ _GUESS_OVERHEAD = 1.3  # a look-ahead has one step more than its draft has token
 class Prices:
     """For one round."""
 
-    rate: float  # tokens that a second is worth
+    per_second: float  # the tokens that it is worth
     pass_s: float  # with no drafts
     plain_token_s: float  # of one token without speculation
-    tokens: list[float]  # of each further draft token in the pass
+    per_token: list[float]  # for each further draft token in the pass
+
+    @property
+    def rule_out_drafts(self) -> bool:
+        return self.per_token[0] >= 1
 
 
 class Auto:
     def __init__(self) -> None:
-        self.passes = CostCurve(noise=0.08)
-        self.steps = CostCurve(noise=0.25)  # a draft step as the target waits for it, by rows
-        self.shares_cores = False  # with a drafter
+        self.passes = CostCurve(_PASS_NOISE)
+        self.steps = CostCurve(_STEP_NOISE)  # a draft step as the target waits for it, by rows
+        self._shares_cores = False  # with a drafter
         self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)  # by size of batch
         self._steps_ahead = Estimate(memory=16)
         self._savings_s = 0.0
         self._last_wait_failed = False
+        self._rows_ahead = 0  # during the last pass
+
+    def meet_drafters(self, shares_cores: bool) -> None:
+        """What was learnt of the last ones need not hold for these."""
+        self._shares_cores, self._savings_s = shares_cores, 0.0
+        self.steps = CostCurve(_STEP_NOISE)
 
     def prices(self, requests: int, context: int, tokens: int) -> Prices:
         """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
-        plain_s = self.passes.seconds(Work(requests, context, context))
+        plain_s = self.passes.seconds(Shape(requests, context, context))
         rate = self._speed_ups[requests.bit_length()].value * requests / plain_s
         costs = self.passes.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
         return Prices(rate, plain_s, plain_s / requests, [_MARKUP * rate * cost for cost in costs])
@@ -54,7 +66,7 @@ class Auto:
         """The draft worth waiting for, for one of `rows` rolled-back rows."""
         step_s = self._step_s(rows)
         most = _steps_within(prices.pass_s + GRACE_S / 2, step_s)
-        waiting = outlook(odds, prices.tokens, [prices.rate * step_s] * most, rows)
+        waiting = outlook(odds, prices.per_token, [prices.per_second * step_s] * most, rows)
         # A row that goes on bare needs only one right guess to have its next draft for nothing.
         forgone = self.look_ahead(prices, odds, rows, 1.0).gain - waiting.gain
         return waiting if waiting.gain > odds.mean / 2 * forgone else NO_OUTLOOK
@@ -69,7 +81,9 @@ class Auto:
         hidden = _steps_within(prices.pass_s - step_s, step_s)
         most = _steps_within(prices.pass_s - step_s + GRACE_S / 2, step_s)
         shares = [drag / hit] * hidden + [1.0] * (most - hidden)
-        return outlook(odds, prices.tokens, [prices.rate * step_s * s for s in shares], rows)
+        return outlook(
+            odds, prices.per_token, [prices.per_second * step_s * s for s in shares], rows
+        )
 
     def session_worth_s(self, prices: Prices, odds: Odds, rows: int, room: int) -> float:
         """What a drafter's prefill may cost, for a request with `room` for that many tokens."""
@@ -85,10 +99,11 @@ class Auto:
         return drafter_s * self._drag(optimism=-1)
 
     def pay_for_probe(self, prefill_s: float) -> bool:
-        """Spends the savings on a probe, if they cover the drafter's prefill and one step."""
-        if self._savings_s <= prefill_s + self._step_s(1):
+        """Buys the drafter's prefill and one step from the savings, partly on credit."""
+        cost_s = prefill_s + self._step_s(1)
+        if self._savings_s <= _DEPOSIT * cost_s:
             return False
-        self._savings_s = 0.0
+        self._savings_s -= cost_s
         return True
 
     def observe_wait(self, waited_s: float, steps: int, tokens: int) -> None:
@@ -97,34 +112,38 @@ class Auto:
         self._last_wait_failed, steps = not steps, max(1, steps)
         if is_excused:
             return
-        self.steps.observe(Work(max(1, tokens / steps)), waited_s / steps)
+        self.steps.observe(Shape(max(1, tokens / steps)), waited_s / steps)
 
-    def observe_look_ahead(self, steps: int) -> None:
+    def observe_look_ahead(self, steps: int, latency_s: float) -> None:
         self._steps_ahead.add(steps)
+        self.observe_wait(latency_s, steps, steps * max(1, self._rows_ahead))
 
-    def observe_pass(self, work: Work, pass_s: float, rows_ahead: int, is_disturbed: bool) -> None:
+    def observe_pass(
+        self, shape: Shape, pass_s: float, rows_ahead: int, is_disturbed: bool
+    ) -> None:
         """A pass is disturbed if a drafter was in prefill beside it, for who knows how long."""
+        self._rows_ahead = rows_ahead
         if rows_ahead:
             overlap_s = (self._steps_ahead.value or _FIRST_STEPS) * self._step_s(rows_ahead)
-            work = work._replace(overlap_s=overlap_s)
-        self.passes.observe(work, pass_s, trust=0.3 if is_disturbed else 1)
+            shape = shape._replace(overlap_s=overlap_s)
+        self.passes.observe(shape, pass_s, trust=0.3 if is_disturbed else 1)
 
     def observe_round(self, prices: Prices, requests: int, tokens: int, round_s: float) -> None:
         """Of a round without prefill, which committed `tokens`."""
         self._speed_ups[requests.bit_length()].add(tokens / requests, round_s / prices.pass_s)
 
     def observe_unused_drafter(self, prices: Prices, round_s: float) -> None:
-        if prices.tokens[0] < _HOPELESS_PRICE:
+        if prices.per_token[0] < _HOPELESS_PRICE:
             self._savings_s += PROBE_SHARE * round_s
 
     def observe_used_drafter(self) -> None:
-        self._savings_s = 0.0
+        self._savings_s = min(0.0, self._savings_s)
 
     def _drag(self, optimism: float) -> float:
-        return 1.0 if self.shares_cores else self.passes.drag(optimism)
+        return 1.0 if self._shares_cores else self.passes.drag(optimism)
 
     def _step_s(self, rows: int) -> float:
-        return self.steps.seconds(Work(rows)) if self.steps.is_measured else 0.0
+        return self.steps.seconds(Shape(rows)) if self.steps.is_measured else 0.0
 
 
 class _SpeedUp:

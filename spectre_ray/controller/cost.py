@@ -24,7 +24,7 @@ _OUTLIER_SIGMAS = 2.5
 _SHORTEST_S = 1e-7
 
 
-class Work(NamedTuple):
+class Shape(NamedTuple):
     tokens: float
     context: float = 0  # tokens of KV that are read
     attention: float = 0  # pairs of a token and a token of its context
@@ -39,8 +39,8 @@ class CostCurve:
         self._terms = _MEANS.copy()
         self._covariance = np.diag(_DEVIATIONS**2) + 100 * _SPEED
 
-    def seconds(self, work: Work) -> float:
-        return self._predict(work)[0]
+    def seconds(self, shape: Shape) -> float:
+        return self._predict(shape)[0]
 
     def token_seconds(self, after: int, count: int, context: float) -> list[float]:
         """What each of `count` more tokens adds to a pass of `after`, given each one's context."""
@@ -59,12 +59,12 @@ class CostCurve:
         """Lets the next timing set the level of the whole curve."""
         self._covariance += _SPEED
 
-    def observe(self, work: Work, seconds: float, trust: float = 1) -> None:
+    def observe(self, shape: Shape, seconds: float, trust: float = 1) -> None:
         self.is_measured = True
         is_young = self._covariance.diagonal() < _DEVIATIONS**2
         self._covariance += (self._noise / 3) ** 2 * _SPEED + np.diag(is_young * _WANDER**2)
 
-        expected_s, gradient = self._predict(work)
+        expected_s, gradient = self._predict(shape)
         spread = self._covariance @ gradient
         variance = gradient @ spread + (self._noise / trust) ** 2
         surprise = math.log(max(seconds, _SHORTEST_S) / expected_s)
@@ -74,20 +74,20 @@ class CostCurve:
         self._terms = np.clip(self._terms + gain * surprise, _LOWEST, _HIGHEST)
         self._covariance -= weight * np.outer(gain, spread)
 
-    def _predict(self, work: Work) -> tuple[float, NDArray[np.float64]]:
+    def _predict(self, shape: Shape) -> tuple[float, NDArray[np.float64]]:
         """The seconds, and the gradient of their logarithm in the terms."""
         read_s, token_s, sharpness, context, attention, _ = np.exp(self._terms).tolist()
-        excess = math.log(work.tokens * token_s / read_s)
+        excess = math.log(shape.tokens * token_s / read_s)
         bend = float(np.logaddexp(0, sharpness * excess)) / sharpness
         weights_s, bound = read_s * math.exp(bend), math.exp(sharpness * (excess - bend))
-        kv_s, attention_s = read_s * context * work.context, token_s * attention * work.attention
-        seconds = weights_s + kv_s + attention_s + self.drag() * work.overlap_s
+        kv_s, attention_s = read_s * context * shape.context, token_s * attention * shape.attention
+        seconds = weights_s + kv_s + attention_s + self.drag() * shape.overlap_s
         slopes = [
             weights_s * (1 - bound) + kv_s,  # `bound` is how far the multipliers set the pace
             weights_s * bound + attention_s,
             weights_s * (bound * excess - bend),
             kv_s,
             attention_s,
-            work.overlap_s,
+            shape.overlap_s,
         ]
         return seconds, np.array(slopes) / seconds

@@ -47,7 +47,7 @@ class Pick(Struct, frozen=True):
     position: int
     draft: Draft = NO_DRAFT
     propose: bool = False  # draw from a truncated distribution, and return it
-    rate: bool = False  # return the confidence in the token
+    with_confidence: bool = False
     history: list[int] = []  # the tokens before, if a penalty needs them
     masks: list[bytes] = []  # what a grammar allows at each position
 
@@ -60,7 +60,7 @@ class Row(Struct, frozen=True):
     pick: Pick | None  # none for a chunk that does not finish its prompt
     logprobs: int | None = None  # alternatives to report, if scores are wanted
     following: list[int] = []  # the prompt token after each of `tokens`, to be scored
-    rough: bool = False  # it may run on the int8 copy, since only drafts come of it
+    int8: bool = False  # it may run on the int8 copy, since only drafts come of it
 
     @property
     def draft(self) -> Draft:

@@ -19,15 +19,15 @@ from spectre_ray.models.llama import Llama
 class Runner:
     def __init__(self, model: Llama, kv_blocks: int, int8_copy: Llama | None = None) -> None:
         self._model = model
-        self._rough_model = int8_copy or model
+        self._int8_model = int8_copy or model
         self._cache = model.new_cache(kv_blocks)
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel. Call it before any KV block is in use."""
         with compile_lock():
-            for rough in (False, True):
-                pick = Pick(Sampling(temperature=1), position=1, rate=rough)
-                self.step([Row("warm-up", 0, [0], [0], pick, rough=rough)])
+            for int8 in (False, True):
+                pick = Pick(Sampling(temperature=1.0), position=1, with_confidence=int8)
+                self.step([Row("warm-up", 0, [0], [0], pick, int8=int8)])
             uniform(np.uint64(0), 0)
 
     def step(self, plan: Plan) -> list[Outcome]:
@@ -37,8 +37,8 @@ class Runner:
         scored = [
             start + index for start, own in zip(starts, wanted, strict=False) for index in own
         ]
-        # Rough rows ride in an exact pass if there is one: its weights are being read anyway.
-        model = self._rough_model if all(row.rough for row in plan) else self._model
+        # Int8 rows ride in an exact pass if there is one: its weights are being read anyway.
+        model = self._int8_model if all(row.int8 for row in plan) else self._model
         logits = model.forward(batch, self._cache, np.array(scored, np.int32))
         return [
             _conclude(row, logits[end - len(own) : end])
@@ -73,9 +73,9 @@ def _conclude(row: Row, logits: Floats) -> Outcome:
         token, proposal = sampler.propose(adjust(logits[0], pick, 0), pick.sampling, pick.position)
         # Of the distribution and not of the token, whose value must not decide if it is verified.
         return Outcome([token], proposal, confidence=max(proposal.probabilities))
-    if pick and pick.rate:
+    if pick and pick.with_confidence:
         adjusted = adjust(logits[0], pick, 0)
-        token, confidence = sampler.pick_and_rate(adjusted, pick.sampling, pick.position)
+        token, confidence = sampler.pick_with_confidence(adjusted, pick.sampling, pick.position)
         return Outcome([token], confidence=confidence)
     tokens = verify(logits[len(row.following) :], pick) if pick else []
     if row.logprobs is None:

@@ -57,7 +57,7 @@ def pick(logits: Floats, sampling: Sampling, position: int) -> int:
     return gumbel_argmax(process(logits, sampling), noise_key(sampling, position, Draw.PICK))
 
 
-def pick_and_rate(logits: Floats, sampling: Sampling, position: int) -> tuple[int, float]:
+def pick_with_confidence(logits: Floats, sampling: Sampling, position: int) -> tuple[int, float]:
     """The token of `pick`, and how far it is ahead of the others, from 0 to 1."""
     if sampling.greedy:
         token = int(logits.argmax())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from spectre_ray.engine.blocks import BlockPool, blocks_for
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import NO_DRAFT, Draft, Plan
+from spectre_ray.kernels.interface import BLOCK_TOKENS
 
 
 class Scheduler:
@@ -47,23 +48,33 @@ class Scheduler:
             elif not self._could_fit(self.waiting[0]) or not self.reclaim():
                 break
 
+    def draft_budget(self, budget: int) -> int:
+        """The draft tokens that a pass of `budget` has room for."""
+        for_prefill = min(budget // 4, sum(generation.pending for generation in self.prefilling))
+        return max(0, budget - len(self.decoding) - for_prefill)
+
+    def draft_slots(self, generation: Generation) -> int:
+        """The draft tokens that it is sure of KV for, whatever the others take."""
+        has_spare = self._pool.size - self._pool.used >= len(self.running)
+        return (len(generation.blocks) + has_spare) * BLOCK_TOKENS - len(generation.tokens)
+
     def plan(self, budget: int, drafts: Mapping[str, Draft]) -> Plan:
         """Every decoding request gets its row, even past `budget`. Call `admit` first."""
         decoding, prefilling = self.decoding, self.prefilling
-        kept_for_prefill = min(budget // 4, sum(generation.pending for generation in prefilling))
+        for_drafts = self.draft_budget(budget)
+        all_fit = sum(map(len, drafts.values())) <= for_drafts
         budget -= len(decoding)
 
         plan: Plan = []
         for index, generation in enumerate(decoding):
             draft = drafts.get(generation.id, NO_DRAFT)
             if draft:
-                share = (budget - kept_for_prefill) // (len(decoding) - index)
+                share = for_drafts if all_fit else for_drafts // (len(decoding) - index)
                 draft = draft[: max(0, min(share, generation.draft_room))]
-            # Never all or nothing: a draft's length tells of its tokens, which must have no say.
-            while draft and not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
-                draft = draft[: len(draft) - 1]
+                if not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
+                    draft = NO_DRAFT
             plan.append(generation.next_row(1, draft))
-            budget -= len(draft)
+            budget, for_drafts = budget - len(draft), for_drafts - len(draft)
 
         # The oldest prompt is sure of half, and the shortest go next: none waits out a long one.
         counts = dict.fromkeys(prefilling, 0)

@@ -49,6 +49,11 @@ class Placement:
     unpaired: dict[str, str]  # why a replica neither borrows nor lends
 
 
+def expected_length(acceptance: float, gamma: int) -> float:
+    """L, if each token is accepted with that chance."""
+    return sum(acceptance**i for i in range(gamma))
+
+
 def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
     deal = _Deal(snapshot, current)
     targets = [p for p in snapshot.profiles.values() if not cannot_borrow(p, snapshot.overrides)]
@@ -190,7 +195,7 @@ class _Deal:
         return sharers == 0 and (is_held or not self._is_defended(target, drafter))
 
     def _expect(self, target: Profile, drafter: Profile) -> Experience:
-        length = sum(_PRIOR_ACCEPTANCE**i for i in range(target.borrowing.gamma))
+        length = expected_length(_PRIOR_ACCEPTANCE, target.borrowing.gamma)
         prior = Experience(length, drafter.weight_bytes / target.weight_bytes)
         return self._snapshot.experience.get(Pair(target.model, drafter.model), prior)
 

@@ -8,8 +8,16 @@ from msgspec.structs import replace
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
+from spectre_ray.controller.controller import Policy
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.placement import Experience, Pair, Placement, Snapshot, place
+from spectre_ray.router.placement import (
+    Experience,
+    Pair,
+    Placement,
+    Snapshot,
+    expected_length,
+    place,
+)
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Report
 from spectre_ray.speculation.commands import Assign
 
@@ -22,6 +30,7 @@ _DECISION_PERIOD_S = REPORT_PERIOD_S / 2
 _STALL_S = REPORT_TTL_S - 2 * REPORT_PERIOD_S
 _OFFER_TIMEOUT_S = 10.0
 _TRUSTED_ROWS = 100
+_TRUSTED_TOKENS = 30
 _EXPERIENCE_TTL_S = 600.0  # after which a drafter that once did poorly gets another try
 _FAILURE_TTL_S = 60.0
 
@@ -130,7 +139,11 @@ class Registry:
                 self._failed_at[pair] = now
             drafter, pass_s = self.reports.get(pair.drafter), report.status.pass_s
             length, step_s = borrowed.accepted_length, borrowed.draft_step_s
-            if drafter and length and step_s and pass_s and borrowed.drafted_rows >= _TRUSTED_ROWS:
+            is_trusted = borrowed.drafted_rows >= _TRUSTED_ROWS
+            if report.status.policy is Policy.AUTO:  # whose own lengths follow the load
+                length = expected_length(borrowed.acceptance or 0, report.profile.borrowing.gamma)
+                is_trusted = borrowed.judged_tokens >= _TRUSTED_TOKENS
+            if drafter and length and step_s and pass_s and is_trusted:
                 models = Pair(report.profile.model, drafter.profile.model)
                 self._experience[models] = Experience(length, step_s / pass_s), now
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
+from spectre_ray.controller.controller import MAX_GAMMA, Policy
 from spectre_ray.router.eligibility import cannot_lend
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import Pair
@@ -50,13 +51,18 @@ def _replica(report: Report, registry: Registry) -> dict[str, Any]:
         "draft_sessions": status.draft_sessions,
         "max_model_len": profile.window,
         "policy": status.policy.value,
-        "gamma": profile.borrowing.gamma,
+        "gamma": _gamma(report),
         "verification": profile.borrowing.verification.value,
         "load": to_builtins(report.load),
         "totals": to_builtins(status.totals),
         "unpaired_reason": _unpaired_reason(report, registry),
         "withheld_reason": cannot_lend(profile, report.load, bool(status.lent), registry.overrides),
     }
+
+
+def _gamma(report: Report) -> int:
+    """Under `auto`, the widest that a row may be."""
+    return MAX_GAMMA if report.status.policy is Policy.AUTO else report.profile.borrowing.gamma
 
 
 def _unpaired_reason(report: Report, registry: Registry) -> str | None:
@@ -73,10 +79,11 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "drafter": lease.drafter,
         "transport": lease.transport,
         "mode": status.mode.value,
-        "gamma": target.profile.borrowing.gamma,
+        "gamma": _gamma(target),
         "rollback_ratio": status.rollback_ratio,
         "r_star": status.r_star,
         "accepted_length": borrowed.accepted_length,
+        "acceptance": borrowed.acceptance,
         "pass_s": status.pass_s,
         "draft_step_s": borrowed.draft_step_s,
         "sessions": borrowed.sessions,

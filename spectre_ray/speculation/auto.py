@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from math import prod
 from weakref import WeakSet
 
+from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Cutoff
 from spectre_ray.controller.auto import Auto, Prices
 from spectre_ray.controller.controller import Controller, Mode
-from spectre_ray.controller.cost import Work
+from spectre_ray.controller.cost import Shape
+from spectre_ray.controller.deadline import GRACE_S
 from spectre_ray.controller.lengths import lengths
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.generation import Generation
@@ -16,7 +18,7 @@ from spectre_ray.speculation.borrower import Borrower, Order, Terms
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.drafts import RemoteDrafts
 from spectre_ray.speculation.forecast import Forecaster, Offer
-from spectre_ray.speculation.tactics import Orders, Timing
+from spectre_ray.speculation.tactics import RowOrders, Timing
 
 _SURE_COPY = 0.85  # a copy this likely is not worth waiting to improve on
 _MAX_BACKLOG = 24  # tokens; a drafter further behind catches up before anyone waits for it
@@ -31,21 +33,27 @@ class AutoTactics:
         self._remote = remote
         self._controller = controller
         self._probes: WeakSet[Generation] = WeakSet()  # to be asked for a token, come what may
+        self._leases: list[Lease] = []
         # This round's:
         self._prices = Prices(0, 0, 0, [])
         self._offers: dict[Generation, Offer] = {}
         self._backlogs: dict[Generation, int] = {}  # of the rows that were waited for
         self._rows_ahead = 0
+        self._has_heard = False  # from a look-ahead
 
     def begin(self) -> None:
         running = self._engine.scheduler.running
-        self._auto.shares_cores = any(b.lease.shares_cores for b in self._remote.borrowers.values())
+        if (leases := [each.lease for each in self._remote.borrowers.values()]) != self._leases:
+            self._leases = leases
+            self._auto.meet_drafters(any(lease.shares_cores for lease in leases))
         if running:
             tokens = min(sum(row.pending for row in running), self._engine.limits.max_batch_tokens)
             context = sum(len(row.tokens) for row in running)
             self._prices = self._auto.prices(len(running), context, tokens)
 
     def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
+        if self._prices.rule_out_drafts:
+            return None
         if borrower.is_prefilling and borrower.prefill_token_s.value is None:
             return None  # one session first, to learn what they cost
         unseen = len(row.tokens) - row.usage.cached_tokens  # the drafter's cache is much like ours
@@ -55,61 +63,64 @@ class AutoTactics:
             unseen = min(unseen, compressed_length(len(row.tokens), borrower.lease.window))
         prefill_s = self._prefill_s(borrower, unseen)
         if prefill_s < worth_s or self._starts_probe(row, prefill_s):
-            return Terms(compress, rough=True)
+            return Terms(compress, int8=True)
         return None
 
-    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> Orders:
+    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> RowOrders:
         if rows:
             self._controller.rollback_ratio.add(len(rolled_back) / len(rows))
-        for row, borrower in self._drafters(rows).items():
-            if guess := borrower.sessions[row.id].guess:
-                self._forecaster.judge_guess(row, borrower, guess)
-                self._auto.observe_look_ahead(guess.steps)
+        self._learn_from_look_aheads(rows)
+        if self._prices.rule_out_drafts:
+            return {}
 
-        bare = self._drafters([row for row in rolled_back if not self._has_sure_copy(row)])
+        copy_chance = self._forecaster.copy_chance
+        bare = self._drafters([row for row in rolled_back if copy_chance(row) < _SURE_COPY])
         orders = {
             row: order
             for row, borrower in bare.items()
             if (order := self._repair(row, borrower, len(bare)))
         }
-        self._backlogs = {row: bare[row].backlog(row.id) for row in orders}
+        self._backlogs = {row: order.backlog for row, order in orders.items()}
         return orders
 
     def select(self, drafts: Mapping[str, Draft]) -> Mapping[str, Draft]:
+        if self._prices.rule_out_drafts:
+            return {}
         offer, borrower_of = self._forecaster.offer, self._remote.borrower_of
+        scheduler = self._engine.scheduler
         self._offers = offers = {
             row: offer(row, drafts.get(row.id, NO_DRAFT), borrower_of(row))
-            for row in self._engine.scheduler.decoding
+            for row in scheduler.decoding
             if row.request.speculation
         }
-        kept = lengths([self._chances(row) for row in offers], self._prices.tokens)
+        # Stay within the scheduler's limits: a second cut would let later tokens have a say.
+        chances = [self._chances(row)[: scheduler.draft_slots(row)] for row in offers]
+        budget = scheduler.draft_budget(self._engine.limits.max_batch_tokens)
+        kept = lengths(chances, self._prices.per_token[:budget])
         return {row.id: offers[row].draft[:count] for row, count in zip(offers, kept, strict=True)}
 
-    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
-        orders: Orders = {}
-        for row, borrower in self._drafters(rows).items():
+    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> RowOrders:
+        orders: RowOrders = {}
+        for row, borrower in self._drafters([r for r in rows if r in self._offers]).items():
             odds = self._forecaster.odds(row, borrower)
             reach = prod(self._offers[row].chances[: len(verifying[row.id])])
             floors = self._auto.look_ahead(self._prices, odds, len(rows), reach).floors
             if floors and borrower.backlog(row.id) <= _MAX_BACKLOG:
                 orders[row] = Order(1 + len(floors), Cutoff(odds.chances, floors, guesses=1))
         self._rows_ahead = len(orders)
-        if self._backlogs:
-            self._controller.mode = Mode.ORDINARY
-        elif orders or any(draft.drafted for draft in verifying.values()):
-            self._controller.mode = Mode.PARALLEL
-        elif any(row.draft_room for row in self._offers):  # a last token says nothing
-            self._controller.mode = Mode.OFF
         return orders
 
     def learn(self, plan: Plan, outcomes: list[Outcome], timing: Timing) -> None:
         auto, scheduler = self._auto, self._engine.scheduler
+        self._note_mode(plan)
+        if timing.late_s >= GRACE_S and not self._has_heard:
+            auto.observe_wait(timing.late_s + timing.pass_s, steps=0, tokens=0)
         if self._backlogs:
             drafted = [self._offers[row].draft.drafted for row in self._backlogs]
             tokens = sum(drafted) + sum(self._backlogs.values())
             auto.observe_wait(timing.repair_s, max(drafted), tokens)
-        auto.observe_pass(_work(plan), timing.pass_s, self._rows_ahead, self._remote.is_prefilling)
-        if len(self._offers) == len(scheduler.running):
+        auto.observe_pass(_shape(plan), timing.pass_s, self._rows_ahead, self._remote.is_prefilling)
+        if not scheduler.prefilling and any(row.request.speculation for row in scheduler.running):
             committed = sum(len(outcome.tokens) for outcome in outcomes)
             auto.observe_round(self._prices, len(plan), committed, sum(timing))
         if self._controller.mode is not Mode.OFF:
@@ -120,17 +131,36 @@ class AutoTactics:
             self._forecaster.judge(self._engine.generations[row.sequence], outcome.tokens)
         self._offers, self._backlogs = {}, {}
 
+    def _learn_from_look_aheads(self, rows: list[Generation]) -> None:
+        guesses = []
+        for row, borrower in self._drafters(rows).items():
+            if guess := borrower.sessions[row.id].guess:
+                self._forecaster.judge_guess(row, borrower, guess)
+                guesses.append(guess)
+        self._has_heard = bool(guesses)
+        if last := max(guesses, key=lambda guess: guess.latency_s, default=None):
+            self._auto.observe_look_ahead(last.steps, last.latency_s)
+
+    def _note_mode(self, plan: Plan) -> None:
+        decoding = self._engine.scheduler.decoding
+        if self._backlogs:
+            self._controller.mode = Mode.ORDINARY
+        elif self._rows_ahead or any(row.draft.drafted for row in plan):
+            self._controller.mode = Mode.PARALLEL
+        elif any(row.request.speculation and row.draft_room for row in decoding):
+            self._controller.mode = Mode.OFF
+
     def _repair(self, row: Generation, borrower: Borrower, rows: int) -> Order | None:
         """A row that is left bare may have its drafter catch up meanwhile, for a later round."""
         odds, backlog = self._forecaster.odds(row, borrower), borrower.backlog(row.id)
         if backlog <= _MAX_BACKLOG:
             if row in self._probes:
                 self._probes.remove(row)
-                self._forecaster.doubt(borrower)
+                borrower.acceptance.doubt()
                 self._auto.steps.doubt()
-                return Order(1, Cutoff(odds.chances, [0.0]))
+                return Order(1, Cutoff(odds.chances, [0.0]), backlog)
             if floors := self._auto.wait(self._prices, odds, rows).floors:
-                return Order(len(floors), Cutoff(odds.chances, floors))
+                return Order(len(floors), Cutoff(odds.chances, floors), backlog)
         prefill_s = self._prefill_s(borrower, backlog)
         is_due = backlog > _MAX_BACKLOG and (
             row in self._probes or prefill_s < self._worth_s(row, borrower)
@@ -154,10 +184,6 @@ class AutoTactics:
             self._probes.add(row)
         return starts
 
-    def _has_sure_copy(self, row: Generation) -> bool:
-        chances = self._forecaster.offer(row).chances
-        return bool(chances) and chances[0] >= _SURE_COPY
-
     def _worth_s(self, row: Generation, borrower: Borrower) -> float:
         odds, rows = self._forecaster.odds(row, borrower), len(self._engine.scheduler.running)
         return self._auto.session_worth_s(self._prices, odds, rows, row.draft_room)
@@ -171,9 +197,9 @@ class AutoTactics:
         return {row: b for row in rows if remote.is_ready(row) and (b := remote.borrower_of(row))}
 
 
-def _work(plan: Plan) -> Work:
+def _shape(plan: Plan) -> Shape:
     runs = [(len(row.tokens) + len(row.draft), row.start) for row in plan]
-    return Work(
+    return Shape(
         tokens=sum(count for count, _ in runs),
         context=sum(start + count for count, start in runs),
         attention=sum(count * (start + count) for count, start in runs),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Ask, Close, Cutoff, Lost, Message, Open, Reply
+from spectre_ray.controller.acceptance import DRAFTED_CHANCES, Acceptance
 from spectre_ray.controller.breaker import Breaker, BreakerState
 from spectre_ray.controller.deadline import patience_s
 from spectre_ray.controller.estimate import Estimate
@@ -29,12 +30,13 @@ class Terms(NamedTuple):
     """Of a new session."""
 
     compress: bool  # if the settings leave that open
-    rough: bool = False
+    int8: bool = False
 
 
 class Order(NamedTuple):
     length: int  # at most
     cutoff: Cutoff | None = None
+    backlog: int = 0  # tokens that the drafter must run first, which the deadline allows for
 
 
 class Guess(NamedTuple):
@@ -43,10 +45,10 @@ class Guess(NamedTuple):
     confidence: float
     was_right: bool
     steps: int  # of the whole look-ahead
+    latency_s: float
 
 
 _PREFILL_ONLY = Order(0)
-_TIMED_PREFILL_TOKENS = 8  # a shorter one is bound by reading the weights
 
 
 @dataclass(eq=False)
@@ -78,6 +80,7 @@ class Borrower:
         self.sessions: dict[str, _Session] = {}  # by request id
         self.draft_step_s = Estimate(memory=64)
         self.accepted_length = Estimate(memory=256)
+        self.acceptance = Acceptance(DRAFTED_CHANCES)
         self.prefill_token_s = Estimate(memory=8)
         self.missed_deadlines = 0
         self._token_latency_s = Estimate(memory=8)
@@ -115,10 +118,9 @@ class Borrower:
         session = _Session(
             self._opened, generation, propose, len(tokens), end=len(tokens) + window - len(context)
         )
-        session.seen = max(len(tokens) - len(context), generation.usage.cached_tokens)
         self.sessions[generation.id] = session
         sampling, salt = generation.sampling, request.cache_salt
-        self._send(Open(session.id, context, len(tokens), sampling, propose, salt, terms.rough))
+        self._send(Open(session.id, context, len(tokens), sampling, propose, salt, terms.int8))
         self.catch_up(generation.id, now)
 
     def catch_up(self, request_id: str, now: float) -> None:
@@ -160,8 +162,9 @@ class Borrower:
         room = min(generation.draft_room, session.end - len(generation.tokens)) - len(assumed)
         if (count := min(order.length, room)) > 0:
             self._ask(session, assumed, order._replace(length=count), now)
-            tokens = count + self.backlog(request_id) * bool(order.cutoff)
-            session.deadline = now + patience_s(tokens, self._token_latency_s.value, pass_s)
+            session.deadline = now + patience_s(
+                count + order.backlog, self._token_latency_s.value, pass_s
+            )
 
     def receive(self, message: Message, now: float) -> Reply | None:
         """Returns the message if it is a sound reply to the very ask that is outstanding."""
@@ -179,14 +182,14 @@ class Borrower:
         if not _answers(message, ask, session.propose):
             return None
         session.reply, session.ready, session.confirmed = message, True, ask.settled
-        prefilled, session.seen = ask.position - session.seen, ask.position + len(message.draft)
+        session.seen = ask.position + len(message.draft)
         if steps := len(message.draft):
             if not self._awaited():  # a deadline is met only by the last of its replies
                 self.breaker.count_reply()
             self.draft_step_s.add(message.busy_s / steps)
             self._token_latency_s.add(message.latency_s / steps)
-        elif prefilled >= _TIMED_PREFILL_TOKENS and message.busy_s:
-            self.prefill_token_s.add(message.busy_s / prefilled)
+        elif message.prefill_token_s:
+            self.prefill_token_s.add(message.prefill_token_s)
         return message
 
     def deadline(self) -> float | None:
@@ -214,7 +217,7 @@ class Borrower:
         draft = reply.draft
         holds = draft.tokens[: len(bonus)] == bonus
         if bonus and draft.confidences:
-            session.guess = Guess(draft.confidences[0], holds, len(draft))
+            session.guess = Guess(draft.confidences[0], holds, len(draft), reply.latency_s)
         return draft[len(bonus) :] if holds else NO_DRAFT
 
     def _count_miss(self) -> None:
@@ -239,7 +242,15 @@ class Borrower:
     def _ask(self, session: _Session, assumed: list[int], order: Order, now: float) -> None:
         committed = session.generation.tokens[session.confirmed :]
         session.round += 1
-        session.ask = Ask(session.id, session.round, session.confirmed, committed, assumed, *order)
+        session.ask = Ask(
+            session.id,
+            session.round,
+            session.confirmed,
+            committed,
+            assumed,
+            order.length,
+            order.cutoff,
+        )
         session.reply, session.asked_at = None, now
         self._send(session.ask)
 

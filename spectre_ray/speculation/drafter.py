@@ -56,10 +56,11 @@ class Drafter:
         started = self._clock()
         outcomes = engine.step(own + lent)
         now = self._clock()
-        self._budget.observe(sum(len(row.tokens) for row in own + lent), now - started)
+        tokens = sum(len(row.tokens) for row in own + lent)
+        self._budget.observe(tokens, now - started)
         self.lent_s += (now - started) * bool(lent)
         for row, outcome in zip(lent, outcomes[len(own) :], strict=True):
-            self.lender.commit(row, outcome, now - started, now)
+            self.lender.commit(row, outcome, now - started, tokens, now)
         return engine.commit(own, outcomes[: len(own)])
 
     def _plan(self) -> tuple[Plan, Plan]:

@@ -61,10 +61,17 @@ class RemoteDrafts:
             borrower for borrower in self.borrowers.values() if borrower.has_room(now)
         ]:
             for generation in wanted.values():
-                if self.borrower_of(generation) is None:
-                    emptiest = min(available, key=lambda borrower: len(borrower.sessions))
-                    if terms := terms_for(generation, emptiest):
-                        emptiest.open(generation, terms, now)
+                if self.borrower_of(generation):
+                    continue
+                for borrower in sorted(available, key=lambda borrower: len(borrower.sessions)):
+                    if terms := terms_for(generation, borrower):
+                        borrower.open(generation, terms, now)
+                        break
+
+    def close_sessions(self) -> None:
+        for borrower in self.borrowers.values():
+            for request_id in list(borrower.sessions):
+                borrower.close(request_id)
 
     def borrower_of(self, generation: Generation) -> Borrower | None:
         return next((b for b in self.borrowers.values() if generation.id in b.sessions), None)

@@ -11,17 +11,12 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from spectre_ray.channel.messages import grade_of
-from spectre_ray.controller.acceptance import Acceptance, Belief, Odds
+from spectre_ray.controller.acceptance import COPIED_CHANCES, Acceptance, Belief, Odds
 from spectre_ray.controller.auto import MAX_DRAFT
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import NO_DRAFT, Draft
 from spectre_ray.speculation.borrower import Borrower, Guess
 from spectre_ray.speculation.copying import Copier
-
-# Where learning starts, by grade: what SmolLM2-135M and copying achieve for SmolLM2-1.7B.
-_DRAFTED_CHANCES = (0.25, 0.5, 0.63, 0.72, 0.87, 0.95, 0.98, 0.995)
-_COPIED_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
-_UNSTATED_CONFIDENCE = 0.5  # of a draft that was ordered under another policy
 
 
 class Offer(NamedTuple):
@@ -43,18 +38,18 @@ class _Request:
 class Forecaster:
     def __init__(self) -> None:
         self._requests: WeakKeyDictionary[Generation, _Request] = WeakKeyDictionary()
-        self._drafters: WeakKeyDictionary[Borrower, Acceptance] = WeakKeyDictionary()
-        self._copying = Acceptance(_COPIED_CHANCES)
+        self._copying = Acceptance(COPIED_CHANCES)
 
     def odds(self, row: Generation, borrower: Borrower) -> Odds:
-        return self._source(borrower).odds(self._request(row).drafted)
+        return borrower.acceptance.odds(self._request(row).drafted)
 
-    def doubt(self, borrower: Borrower) -> None:
-        self._source(borrower).doubt()
+    def copy_chance(self, row: Generation) -> float:
+        """That a copy has the next token right."""
+        request = self._request(row)
+        _, grades = request.copier.continuation(row.tokens, [], 1)
+        return self._copying.odds(request.copied).chances[grades[0]] if grades else 0.0
 
-    def offer(
-        self, row: Generation, draft: Draft = NO_DRAFT, borrower: Borrower | None = None
-    ) -> Offer:
+    def offer(self, row: Generation, draft: Draft, borrower: Borrower | None) -> Offer:
         """The drafter's draft, if there is one, and then a copy."""
         request, chances = self._request(row), list[float]()
         request.offered = []
@@ -65,9 +60,8 @@ class Forecaster:
             request.offered += [(t, g, source, belief) for t, g in zip(tokens, grades, strict=True)]
 
         if draft and borrower:
-            confidences = draft.confidences or [_UNSTATED_CONFIDENCE] * len(draft)
-            grades = [grade_of(confidence) for confidence in confidences]
-            add(draft.tokens, grades, self._source(borrower), request.drafted)
+            grades = [grade_of(confidence) for confidence in draft.confidences]
+            add(draft.tokens, grades, borrower.acceptance, request.drafted)
         else:
             draft = NO_DRAFT
         room = max(0, min(MAX_DRAFT, row.draft_room) - len(draft))
@@ -83,14 +77,9 @@ class Forecaster:
 
     def judge_guess(self, row: Generation, borrower: Borrower, guess: Guess) -> None:
         belief, grade = self._request(row).drafted, grade_of(guess.confidence)
-        self._source(borrower).observe(belief, grade, guess.was_right)
+        borrower.acceptance.observe(belief, grade, guess.was_right)
 
     def _request(self, row: Generation) -> _Request:
         if row not in self._requests:
             self._requests[row] = _Request()
         return self._requests[row]
-
-    def _source(self, borrower: Borrower) -> Acceptance:
-        if borrower not in self._drafters:
-            self._drafters[borrower] = Acceptance(_DRAFTED_CHANCES)
-        return self._drafters[borrower]

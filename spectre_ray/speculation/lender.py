@@ -11,18 +11,19 @@ from spectre_ray.engine.plan import Draft, Outcome, Pick, Proposal, Row
 from spectre_ray.engine.sequence import Sequence
 
 MAX_SESSIONS = 256
+_TIMED_TOKENS = 8  # a smaller step is bound by reading the weights
 
 
 class Session(Sequence):
     """Its tokens are the committed ones, then the assumed ones, then its own drafts."""
 
     def __init__(self, lease_id: str, message: Open, now: float) -> None:
-        salt = (b"rough" if message.rough else b"lent") + message.cache_salt
+        salt = (b"int8" if message.int8 else b"lent") + message.cache_salt
         super().__init__(f"{lease_id}/{message.session}", list(message.tokens), salt)
         self.lease_id = lease_id
         self.number = message.session
         self.sampling = message.sampling
-        self.rough = message.rough
+        self.int8 = message.int8
         self.propose = message.propose and not message.sampling.greedy  # it has no distribution
         self.skipped = message.position - len(message.tokens)  # by context compression
         self.settled = len(message.tokens)
@@ -30,6 +31,7 @@ class Session(Sequence):
         self.ask: Ask | None = None  # until it is answered
         self.heard_at = now
         self.busy_s = 0.0
+        self.prefill_token_s = 0.0
         self.proposals: list[Proposal] = []
         self.confidences: list[float] = []
 
@@ -41,9 +43,11 @@ class Session(Sequence):
         history = list(self.tokens) if self.sampling.penalises else []
         position = len(self.tokens) + self.skipped
         rate = bool(self.ask and self.ask.cutoff)
-        pick = Pick(self.sampling, position, propose=self.propose, rate=rate, history=history)
+        pick = Pick(
+            self.sampling, position, propose=self.propose, with_confidence=rate, history=history
+        )
         row = self.row(min(self.pending, budget), pick if self.is_drafting else None)
-        return replace(row, rough=self.rough)
+        return replace(row, int8=self.int8)
 
     def follow(self, ask: Ask, now: float) -> None:
         """Takes on the ask's tokens, keeping the KV up to the first divergence."""
@@ -80,11 +84,15 @@ class Lender:
             case Close() if session:
                 self._drop(session)
 
-    def commit(self, row: Row, outcome: Outcome, step_s: float, now: float) -> None:
+    def commit(
+        self, row: Row, outcome: Outcome, step_s: float, step_tokens: int, now: float
+    ) -> None:
         session = self.sessions[row.sequence]
         session.computed += len(row.tokens)
         session.tokens += outcome.tokens
         session.busy_s += step_s
+        if step_tokens >= _TIMED_TOKENS and not session.is_drafting:
+            session.prefill_token_s = step_s / step_tokens
         if outcome.proposal:
             session.proposals.append(outcome.proposal)
         if outcome.confidence is not None:
@@ -137,10 +145,10 @@ class Lender:
         )
         if is_whole and session.pending <= 1:
             draft = Draft(drafted, session.proposals, session.confidences)
-            latency_s = now - session.heard_at
-            reply = Reply(ask.session, ask.round, ask.position, draft, session.busy_s, latency_s)
+            times = session.busy_s, now - session.heard_at, session.prefill_token_s
+            reply = Reply(ask.session, ask.round, ask.position, draft, *times)
             self._send(session.lease_id, reply)
-            session.ask = None
+            session.ask, session.prefill_token_s = None, 0.0
 
     def _blocks_by_lease(self) -> Counter[str]:
         held: Counter[str] = Counter()

@@ -32,6 +32,8 @@ class Borrowed(Struct, frozen=True):
     drafted_rows: int
     accepted_length: float | None
     draft_step_s: float | None
+    judged_tokens: int = 0  # by `auto`, verified or not
+    acceptance: float | None = None  # of those
 
 
 class Status(Struct, frozen=True, tag=True):

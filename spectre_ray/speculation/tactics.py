@@ -1,14 +1,16 @@
 """The choices in a round, and how the paper's policies make them."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from spectre_ray.controller.controller import Controller, Mode, Policy
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Draft, Outcome, Plan
 from spectre_ray.speculation.borrower import Borrower, Order, Terms
 
-Orders: TypeAlias = dict[Generation, Order]
+RowOrders: TypeAlias = dict[Generation, Order]
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Timing(NamedTuple):
@@ -19,6 +21,22 @@ class Timing(NamedTuple):
     pass_s: float
 
 
+class Stopwatch:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._laps: list[float] = []
+
+    def time(self, part: Callable[[T], R], argument: T) -> R:
+        started = self._clock()
+        result = part(argument)
+        self._laps.append(self._clock() - started)
+        return result
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(*self._laps)
+
+
 class Tactics(Protocol):
     """Called in this order, each round."""
 
@@ -27,13 +45,13 @@ class Tactics(Protocol):
     def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
         """Of a session for a request that has none, if it should have one."""
 
-    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> Orders:
+    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> RowOrders:
         """The drafts to wait for."""
 
     def select(self, drafts: Mapping[str, Draft]) -> Mapping[str, Draft]:
         """What to verify, given what the drafters have supplied."""
 
-    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
+    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> RowOrders:
         """The drafts to have made during the pass."""
 
     def learn(self, plan: Plan, outcomes: list[Outcome], timing: Timing) -> None: ...
@@ -51,7 +69,7 @@ class PaperTactics:
     def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
         return Terms(compress=self._controller.drafting_is_critical)
 
-    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> Orders:
+    def repairs(self, rows: list[Generation], rolled_back: list[Generation]) -> RowOrders:
         if not rows or self._controller.decide(len(rolled_back) / len(rows)) is Mode.PARALLEL:
             return {}
         return dict.fromkeys(rolled_back, Order(self._controller.gamma - 1))
@@ -59,7 +77,7 @@ class PaperTactics:
     def select(self, drafts: Mapping[str, Draft]) -> Mapping[str, Draft]:
         return drafts
 
-    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> Orders:
+    def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> RowOrders:
         if self._controller.policy not in (Policy.PARALLEL, Policy.HYBRID):
             return {}
         return dict.fromkeys(rows, Order(self._controller.gamma))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from spectre_ray.channel.port import Port
-from spectre_ray.controller.controller import Controller, Policy
+from spectre_ray.controller.controller import Controller, Mode, Policy
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Outcome, Plan
@@ -11,7 +11,7 @@ from spectre_ray.engine.request import Output
 from spectre_ray.speculation.auto import AutoTactics
 from spectre_ray.speculation.drafts import RemoteDrafts
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.speculation.tactics import PaperTactics, Tactics, Timing
+from spectre_ray.speculation.tactics import PaperTactics, Stopwatch, Tactics
 
 
 class Target:
@@ -25,9 +25,16 @@ class Target:
         self._engine = engine
         self._clock = clock
 
+    def set_policy(self, policy: Policy) -> None:
+        """Sessions are opened anew, on the new policy's terms."""
+        if policy is not self.controller.policy:
+            self.controller.policy, self.controller.mode = policy, Mode.ORDINARY
+            self.drafts.close_sessions()
+
     def round(self) -> list[Output]:
         engine, scheduler, remote = self._engine, self._engine.scheduler, self.drafts
         tactics = self._auto if self.controller.policy is Policy.AUTO else self._paper
+        watch = Stopwatch(self._clock)
 
         scheduler.admit()
         tactics.begin()
@@ -37,25 +44,21 @@ class Target:
         rows = [row for row in scheduler.decoding if remote.is_ready(row)]
 
         # A row has a draft if its last one was accepted whole and the bonus was guessed.
-        began = self._clock()
-        drafts = remote.collect(rows)
+        drafts = watch.time(remote.collect, rows)
         rolled_back = [row for row in rows if row.id not in drafts]
         repairs = tactics.repairs(rows, rolled_back)
-        asked = self._clock()
         for row, order in repairs.items():
             remote.ask(row, [], order)
-        drafts |= remote.collect(list(repairs))
-        repaired = self._clock()
+        drafts |= watch.time(remote.collect, list(repairs))
 
         plan = scheduler.plan(engine.limits.max_batch_tokens, tactics.select(drafts))
         verifying = {row.sequence: row.draft for row in plan}
         for row, order in tactics.look_aheads(rows, verifying).items():
             remote.ask(row, verifying[row.id].tokens, order)
-        outcomes = engine.step(plan)
+        outcomes = watch.time(engine.step, plan)
 
-        timing = Timing(asked - began, repaired - asked, self._clock() - repaired)
-        tactics.learn(plan, outcomes, timing)
-        self._observe(plan, outcomes, timing.pass_s, rows, len(rolled_back))
+        tactics.learn(plan, outcomes, watch.timing)
+        self._observe(plan, outcomes, watch.timing.pass_s, rows, len(rolled_back))
         return engine.commit(plan, outcomes)
 
     def _observe(

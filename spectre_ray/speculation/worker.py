@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.port import Port
+from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.commands import Assign, Cancel, Command, Submit
@@ -38,7 +39,7 @@ class Worker:
             case Cancel(request_id):
                 self.engine.remove(request_id)
             case Assign(policy, borrow, lend):
-                self.target.controller.policy = policy
+                self.target.set_policy(policy)
                 self.target.drafts.set_leases(borrow)
                 self.drafter.set_leases(lend)
 
@@ -60,7 +61,7 @@ class Worker:
             mode=controller.mode,
             pass_s=controller.pass_s.value,
             rollback_ratio=controller.rollback_ratio.value,
-            r_star=controller.r_star,
+            r_star=None if controller.policy is Policy.AUTO else controller.r_star,
             totals=drafts.totals,
             borrowed=[
                 Borrowed(
@@ -71,6 +72,8 @@ class Worker:
                     drafted_rows=borrower.accepted_length.samples,
                     accepted_length=borrower.accepted_length.value,
                     draft_step_s=borrower.draft_step_s.value,
+                    judged_tokens=borrower.acceptance.rate.samples,
+                    acceptance=borrower.acceptance.rate.value,
                 )
                 for borrower in drafts.borrowers.values()
             ],

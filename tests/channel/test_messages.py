@@ -21,7 +21,7 @@ MESSAGES = [
     Open(1, [5, 6], 9, Sampling(0.8, 0.9, 40, seed=-7), True, b"salt"),
     Ask(1, 2, 9, [7], [8, 9], 4),
     Reply(1, 2, 12, Draft([5], [Proposal([5, 6], [0.1, 0.9])]), 0.01, 0.02),
-    Open(1, [5], 1, Sampling(), False, b"", rough=True),
+    Open(1, [5], 1, Sampling(), False, b"", int8=True),
     Ask(1, 2, 9, [7], [], 4, Cutoff(CHANCES, [0.1, 0.2], guesses=1)),
     Reply(1, 2, 12, Draft([5], [], [0.7]), 0.01, 0.02),
     Close(1),

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from spectre_ray.controller.cost import CostCurve, Work
+from spectre_ray.controller.cost import CostCurve, Shape
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -18,12 +18,12 @@ def taught(cost=kinked, count=600, curve=None, outliers=0.0):
     curve, chance = curve or CostCurve(noise=0.08), random.Random(0)
     for _ in range(count):
         tokens, stall = chance.randint(1, 16), 10 if chance.random() < outliers else 1
-        curve.observe(Work(tokens), cost(tokens) * chance.gauss(1, 0.05) * stall)
+        curve.observe(Shape(tokens), cost(tokens) * chance.gauss(1, 0.05) * stall)
     return curve
 
 
 def shape(curve):
-    return [curve.seconds(Work(tokens)) for tokens in (1, 4, 8, 16)]
+    return [curve.seconds(Shape(tokens)) for tokens in (1, 4, 8, 16)]
 
 
 @pytest.mark.parametrize("outliers", [0, 0.03])
@@ -39,15 +39,15 @@ def test_a_kinked_curve_is_learnt_through_noise_and_stalls(outliers):
 def test_a_plain_pass_and_a_prefill_tell_the_sizes_between():
     curve = CostCurve(noise=0.08)
     for tokens in [96, 1, 1, 1] * 10:
-        curve.observe(Work(tokens), kinked(tokens))
-    assert curve.seconds(Work(16)) == pytest.approx(kinked(16), rel=0.1)
+        curve.observe(Shape(tokens), kinked(tokens))
+    assert curve.seconds(Shape(16)) == pytest.approx(kinked(16), rel=0.1)
 
 
 def test_a_long_context_raises_the_cost_of_a_pass():
     curve = CostCurve(noise=0.08)
     for context in [100, 2000] * 40:
-        curve.observe(Work(1, context, context), 0.1 + 2e-5 * context)
-    extra_s = curve.seconds(Work(1, 2000, 2000)) - curve.seconds(Work(1, 100, 100))
+        curve.observe(Shape(1, context, context), 0.1 + 2e-5 * context)
+    extra_s = curve.seconds(Shape(1, 2000, 2000)) - curve.seconds(Shape(1, 100, 100))
     assert extra_s == pytest.approx(0.038, rel=0.2)
 
 
@@ -56,38 +56,38 @@ def test_the_whole_curve_follows_the_machines_speed_from_passes_of_one_size(fact
     curve = taught()
     before = shape(curve)
     for _ in range(40):
-        curve.observe(Work(8), factor * kinked(8))
+        curve.observe(Shape(8), factor * kinked(8))
     assert shape(curve) == pytest.approx([factor * seconds for seconds in before], rel=0.2)
 
 
 def test_after_doubt_one_timing_sets_the_level():
     curve = taught()
     curve.doubt()
-    curve.observe(Work(8), kinked(8) / 3)
-    assert curve.seconds(Work(8)) == pytest.approx(kinked(8) / 3, rel=0.1)
+    curve.observe(Shape(8), kinked(8) / 3)
+    assert curve.seconds(Shape(8)) == pytest.approx(kinked(8) / 3, rel=0.1)
 
 
 def test_a_flat_curve_is_learnt_when_the_first_pass_was_a_long_prefill():
     curve, chance = CostCurve(noise=0.08), random.Random(0)
-    curve.observe(Work(80), 0.1)
+    curve.observe(Shape(80), 0.1)
     for _ in range(50):
-        curve.observe(Work(chance.randint(12, 24)), 0.1)
-    assert curve.seconds(Work(8)) == pytest.approx(0.1, rel=0.15)
+        curve.observe(Shape(chance.randint(12, 24)), 0.1)
+    assert curve.seconds(Shape(8)) == pytest.approx(0.1, rel=0.15)
 
 
 @pytest.mark.parametrize("drag", [0, 0.9])
 def test_what_a_drafter_beside_it_costs_a_pass_is_learnt(drag):
     curve = taught(count=50)
     for overlap_s in [0, 0.05] * 50:
-        curve.observe(Work(4, overlap_s=overlap_s), kinked(4) + drag * overlap_s)
+        curve.observe(Shape(4, overlap_s=overlap_s), kinked(4) + drag * overlap_s)
     assert curve.drag() == pytest.approx(drag, abs=0.1)
 
 
 TIMINGS = {
-    "steady": lambda chance: (Work(1, 500, 500), 0.1),
-    "zero": lambda chance: (Work(chance.randint(1, 8)), 0.0),
+    "steady": lambda chance: (Shape(1, 500, 500), 0.1),
+    "zero": lambda chance: (Shape(chance.randint(1, 8)), 0.0),
     "wild": lambda chance: (
-        Work(n := chance.randint(1, 2000), c := chance.randint(n, 10**5), n * c, chance.random()),
+        Shape(n := chance.randint(1, 2000), c := chance.randint(n, 10**5), n * c, chance.random()),
         chance.choice([0.0, 10 ** chance.uniform(-6, 2)]),
     ),
 }
@@ -99,6 +99,6 @@ def test_no_run_of_timings_makes_a_cost_negative_or_nan(timings):
     for index in range(10_000):
         curve.observe(*TIMINGS[timings](chance))
         if index % 100 == 0:
-            assert 0 < curve.seconds(Work(3, 100, 300)) < math.inf
+            assert 0 < curve.seconds(Shape(3, 100, 300)) < math.inf
             costs = [*curve.token_seconds(1, 100, 100), curve.drag()]
             assert all(0 <= cost < math.inf for cost in costs)

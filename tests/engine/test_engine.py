@@ -83,13 +83,17 @@ def test_ragged_drafts_are_never_padded(tiny):
     assert size(plan) == 7
 
 
-def test_when_kv_is_short_a_drafts_length_does_not_decide_whether_its_start_is_verified(tiny):
-    """A draft's length depends on its tokens, so that would bias rejection sampling."""
-    engine = decoding(make_engine(tiny, max_model_len=64, kv_blocks=2), *requests(29, 29))
+@pytest.mark.parametrize(("kv_blocks", "lengths"), [(2, [2, 2]), (3, [2, 2]), (4, [15, 3])])
+def test_drafts_within_the_stated_room_are_never_cut(tiny, kv_blocks, lengths):
+    """A draft's length depends on its tokens, so a cut would bias rejection sampling."""
+    engine = decoding(make_engine(tiny, max_model_len=64, kv_blocks=kv_blocks), *requests(29, 29))
+    scheduler, drafts = engine.scheduler, {}
+    for row in scheduler.running:
+        left = scheduler.draft_budget(20) - sum(map(len, drafts.values()))
+        drafts[row.id] = Draft([5] * min(15, left, scheduler.draft_slots(row)))
 
-    short, long = (engine.scheduler.plan(96, {"r0": Draft([5] * n)})[0].draft for n in (2, 3))
-
-    assert short.tokens == long.tokens[:2]
+    assert [len(draft) for draft in drafts.values()] == lengths
+    assert [len(row.draft) for row in scheduler.plan(20, drafts)] == lengths
 
 
 def test_no_more_than_max_running_run_and_the_rest_start_in_order(tiny):

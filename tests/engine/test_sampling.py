@@ -85,7 +85,7 @@ def test_picks_repeat_for_a_seed_and_differ_between_seeds_and_choices():
 @pytest.mark.parametrize("sampling", [Sampling(), *SETTINGS], ids=str)
 def test_rating_a_pick_does_not_change_it(sampling):
     for position in range(50):
-        token, confidence = sampler.pick_and_rate(LOGITS, sampling, position)
+        token, confidence = sampler.pick_with_confidence(LOGITS, sampling, position)
 
         assert token == sampler.pick(LOGITS, sampling, position)
         assert 0 < confidence <= 1

@@ -12,6 +12,7 @@ from spectre_ray.router.registry import SETTLE_S, Registry
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Load, Orders, Profile, Report
 from spectre_ray.router.view import fleet_status
 from spectre_ray.speculation.commands import Assign
+from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.speculation.status import Borrowed, Status, Totals
 from tests.router.profiles import profile
 
@@ -155,10 +156,19 @@ def test_drafters_follow_the_load_within_five_seconds_and_steady_load_changes_no
         assert fleet.stays_undisturbed(30)
 
 
-@pytest.mark.parametrize(("rows", "drafter"), [(10, "135m"), (1000, "360m")])
-def test_poor_acceptance_counts_only_over_enough_rows(rows, drafter):
-    fleet = Fleet("1.7b", "360m", "135m").run()
-    fleet["1.7b"].found["135m"] = {"accepted_length": 1.1, "drafted_rows": rows}
+@pytest.mark.parametrize(
+    ("policy", "found", "drafter"),
+    [
+        (Policy.HYBRID, {"accepted_length": 1.1, "drafted_rows": 10}, "135m"),
+        (Policy.HYBRID, {"accepted_length": 1.1, "drafted_rows": 1000}, "360m"),
+        (Policy.AUTO, {"acceptance": 0.1, "judged_tokens": 10}, "135m"),
+        (Policy.AUTO, {"acceptance": 0.1, "judged_tokens": 40}, "360m"),
+        (Policy.AUTO, {"acceptance": 0.8, "judged_tokens": 900, "accepted_length": 1.1}, "135m"),
+    ],
+)
+def test_poor_acceptance_counts_only_over_enough_drafts(policy, found, drafter):
+    fleet = Fleet(profile("1.7b", borrowing=Borrowing(policy)), "360m", "135m").run()
+    fleet["1.7b"].found["135m"] = found
     assert fleet.run().drafters("1.7b") == {drafter}
 
 
@@ -188,7 +198,7 @@ def test_the_status_has_the_public_fields_and_the_reasons():
     identity = {"id": "1.7b", "model": "1.7b", "pid": 1, "node": "here"}
     load = {"running": 2, "waiting": 1, "kv_blocks_used": 7, "draft_sessions": 3}
     ends = {"target": "1.7b", "drafter": "135m", "transport": "ipc", "mode": "parallel"}
-    figures = {"gamma": 5, "rollback_ratio": 0.5, "r_star": 0.4, "accepted_length": 3.0}
+    figures = {"gamma": 16, "rollback_ratio": 0.5, "r_star": 0.4, "accepted_length": 3.0}
     assert target.items() >= (identity | load).items()
     assert pairing.items() >= (ends | figures).items()
     assert "ahead of load" in pairing["reason"]

@@ -116,7 +116,9 @@ def test_the_check_notices_a_token_that_decides_whether_it_is_verified(
 
 def test_a_proposals_confidence_does_not_depend_on_the_token_drawn(tiny):
     engine = make_engine(tiny)
-    picks = [Pick(replace(SAMPLING, seed=n), 0, propose=True, rate=True) for n in range(30)]
+    picks = [
+        Pick(replace(SAMPLING, seed=n), 0, propose=True, with_confidence=True) for n in range(30)
+    ]
     outcomes = [engine.step([Row("", 0, PROMPT, [0], pick)])[0] for pick in picks]
 
     assert len({outcome.tokens[0] for outcome in outcomes}) > 1

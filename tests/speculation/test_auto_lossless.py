@@ -133,7 +133,8 @@ def test_switching_the_policy_in_mid_request_changes_no_token(tiny, fair, expect
     requests = [make_request(0, sampling=LOOPING), make_request(1), make_request(2, 60, 40)]
     target.submit(*requests)
     for policy in cycle([Policy.AUTO, other]):
-        target.worker.target.controller.policy, passes = policy, len(target.plans) + 3
+        target.worker.target.set_policy(policy)
+        passes = len(target.plans) + 6
         fleet.run(lambda end=passes: len(target.plans) >= end or not target.engine.generations)
         if not target.engine.generations:
             break

@@ -32,7 +32,7 @@ def test_own_users_get_the_text_and_logprobs_of_an_unlent_replica(tiny, expected
     fleet.run()
 
     assert [fleet.answer(request.id) for request in own] == [expected(request) for request in own]
-    kinds = [{row.rough for row in plan} for plan in drafter.plans]
+    kinds = [{row.int8 for row in plan} for plan in drafter.plans]
     assert {True} in kinds
     assert {True, False} in kinds
 
@@ -40,9 +40,9 @@ def test_own_users_get_the_text_and_logprobs_of_an_unlent_replica(tiny, expected
 @pytest.mark.parametrize(
     ("user", "policy", "reused"),
     [("target", Policy.AUTO, 64), ("target", Policy.HYBRID, 0), ("drafter", Policy.AUTO, 0)],
-    ids=["another rough session", "an exact session", "an own user"],
+    ids=["another int8 session", "an exact session", "an own user"],
 )
-def test_a_rough_sessions_kv_serves_only_rough_sessions(tiny, expected, user, policy, reused):
+def test_a_int8_sessions_kv_serves_only_int8_sessions(tiny, expected, user, policy, reused):
     fleet, target, drafter = lent(tiny)
     request = make_request(prompt_tokens=70, max_tokens=10, logprobs=1)
     target.submit(request)

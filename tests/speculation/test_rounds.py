@@ -133,8 +133,8 @@ def test_a_useless_look_ahead_is_not_awaited_and_is_dropped_between_draft_steps(
 
 
 @pytest.fixture(scope="module")
-def rough(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("rough"), noise=0.05)
+def int8(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("int8"), noise=0.05)
 
 
 def fit_of_rejection_sampling(tiny, drafter, policy, samples=800):
@@ -168,10 +168,10 @@ def fit_of_rejection_sampling(tiny, drafter, policy, samples=800):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_rejection_verification_keeps_the_distribution(tiny, rough, policy):
-    assert fit_of_rejection_sampling(tiny, rough, policy) > 0.01
+def test_rejection_verification_keeps_the_distribution(tiny, int8, policy):
+    assert fit_of_rejection_sampling(tiny, int8, policy) > 0.01
 
 
-def test_the_distribution_check_notices_a_wrong_residual(tiny, rough, monkeypatch):
+def test_the_distribution_check_notices_a_wrong_residual(tiny, int8, monkeypatch):
     monkeypatch.setattr(verifier, "residual", lambda p, q: p)
-    assert fit_of_rejection_sampling(tiny, rough, Policy.ORDINARY) < 0.001
+    assert fit_of_rejection_sampling(tiny, int8, Policy.ORDINARY) < 0.001

@@ -66,6 +66,8 @@ def _multiply_share(x: Floats, weights: Panels, out: Floats, shares: int, task: 
     first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
     panel_bytes, k_bytes = weights.strides[:2]
     tiles = -(-rows // TILE_ROWS)
+    if tiles == 0:
+        return
     if tiles == 1:
         # A wide tile reads several panels at once. If they are short, it fetches the next few.
         is_short = rows <= 2 and panel_bytes <= _SMALL_PANEL_BYTES
