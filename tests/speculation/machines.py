@@ -50,14 +50,16 @@ class Pair:
         return self.target.now - started
 
     def rate(self, requests, tokens):
-        """Tokens a second over the first `tokens`, so that no straggler decides it."""
+        """Tokens a second over `tokens`, after a first five passes and before any straggler."""
 
         def committed():
             return sum(each[-1].usage.completion_tokens for each in self.fleet.outputs.values())
 
         self.target.submit(*requests)
-        self.fleet.run(lambda: committed() >= tokens)
-        return committed() / self.target.now
+        self.fleet.run(lambda: len(self.target.plans) >= 5)
+        before, started = committed(), self.target.now
+        self.fleet.run(lambda: committed() >= before + tokens)
+        return (committed() - before) / (self.target.now - started)
 
     def _draft(self, plan):
         return [
