@@ -1,5 +1,6 @@
 """What each part of `auto` earns: decodes with one of them taken out, on the bare engine.
 
+The arms take turns round by round, so the machine's drift hits them alike.
 With no fleet running: python -m benchmarks.ablation PROMPTS.jsonl
 """
 
@@ -11,13 +12,11 @@ from unittest.mock import patch
 from benchmarks.bare import Decoded, Models, Pair, compare
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.machine import this_machine
-from spectre_ray.bench.waves import rotated
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine import sampler
 from spectre_ray.speculation import auto
 from spectre_ray.speculation.borrower import Terms
 from spectre_ray.speculation.copying import Copier
-from spectre_ray.speculation.settings import Borrowing
 
 TOKENS = 48
 
@@ -30,24 +29,25 @@ def main(path: Path) -> None:
         "no int8": patch.object(auto, "Terms", lambda compress, int8: Terms(compress)),
         "no copying": patch.object(Copier, "continuation", lambda *_: ([], [])),
     }
-    pairs = {name: Pair(models.target, models.drafter, Borrowing()) for name in changes}
-    pairs["no drafter"] = Pair(models.target, None, Borrowing())
-    pairs["plain"] = Pair(models.target, None, Borrowing(Policy.OFF))
+    pairs = {name: Pair(models.target(), models.drafter(), Policy.AUTO) for name in changes}
+    pairs["ordinary"] = Pair(models.target(), models.drafter(), Policy.ORDINARY)
 
     results: dict[str, list[Decoded]] = {name: [] for name in pairs}
-    for index, prompt in enumerate(load_dataset(path)):
-        answers = set()
-        for name in rotated(list(pairs), index):
+    for prompt in load_dataset(path):
+        for name, pair in pairs.items():
             with changes.get(name, nullcontext()):
-                tokens, decoded = pairs[name].decode(models.encode(prompt), TOKENS)
-            answers.add(tuple(tokens))
-            results[name].append(decoded)
-        assert len(answers) == 1
+                pair.start(models.encode(prompt), TOKENS)
+        while busy := [name for name, pair in pairs.items() if pair.is_busy]:
+            name = min(busy, key=lambda name: len(pairs[name].tokens))
+            with changes.get(name, nullcontext()):
+                pairs[name].advance()
+        for name, pair in pairs.items():
+            assert pair.tokens == pairs["auto"].tokens
+            results[name].append(pair.decoded)
 
     print(this_machine())
     for name, arm in results.items():
         print(f"{name}: {compare(results['auto'], arm)} of auto")
-    print(f"no drafter: {compare(results['plain'], results['no drafter'])} of plain")
 
 
 if __name__ == "__main__":

@@ -10,16 +10,18 @@ from spectre_ray.bench.prompts import Prompt
 from spectre_ray.bench.stats import speed_up_interval
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Message
+from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Engine, Limits
-from spectre_ray.engine.loading import load_engine
-from spectre_ray.engine.request import Request, merged
+from spectre_ray.engine.request import Request
+from spectre_ray.engine.runner import Runner
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.llama import Llama
 from spectre_ray.speculation.drafter import Drafter
 from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.speculation.target import Target
 
-LIMITS = Limits(max_model_len=2048, kv_blocks=256)
+LIMITS = Limits(max_model_len=2048, kv_blocks=64)
 LEASE = Lease("", "target", "drafter", "ipc", "", "", LIMITS.max_model_len, shares_cores=True)
 
 Inbox = list[tuple[str, Message]]
@@ -54,26 +56,40 @@ class Models:
             Checkpoint.fetch(f"HuggingFaceTB/SmolLM2-{size}-Instruct", None, weights=True)
             for size in ("1.7B", "135M")
         )
-        kernels = CpuKernels(threads)
-        self.target = load_engine(large, kernels, LIMITS)
-        self.drafter = load_engine(small, kernels, LIMITS, int8_copy=True)
-        self._tokenizer, self._template = large.tokenizer(), ChatTemplate.of(large)
+        kernels, window = CpuKernels(threads), LIMITS.max_model_len
+        self._large, self._small = Llama(large, kernels, window), Llama(small, kernels, window)
+        self._int8_copy = Llama(small, kernels, window, int8=True)
+        self._checkpoint, self._tokenizer = large, large.tokenizer()
 
     def encode(self, prompt: Prompt) -> list[int]:
-        assert self._template
-        text = self._template.render(prompt.messages, {})
+        template = ChatTemplate.of(self._checkpoint)
+        assert template
+        text = template.render(prompt.messages, {})
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return tokens
 
+    def target(self) -> Engine:
+        return self._engine(Runner(self._large, LIMITS.kv_blocks))
+
+    def drafter(self) -> Engine:
+        return self._engine(Runner(self._small, LIMITS.kv_blocks, self._int8_copy))
+
+    def _engine(self, runner: Runner) -> Engine:
+        runner.warm_up()
+        return Engine(runner.step, self._tokenizer, self._checkpoint.end_tokens, LIMITS)
+
 
 class Pair:
-    """A controller of its own, over engines that several pairs may use one after another."""
+    """Decodes one greedy request at a time, a round at a time."""
 
-    def __init__(self, target: Engine, drafter: Engine | None, settings: Borrowing) -> None:
+    def __init__(self, target: Engine, drafter: Engine | None, policy: Policy) -> None:
         asks: Inbox = []
         replies: Inbox = []
+        self.tokens: list[int] = []
+        self.decoded = Decoded(0, 0.0)
         self._engine = target
-        self._target = Target(target, _Port(replies, asks, self._draft), settings, time.monotonic)
+        port = _Port(replies, asks, self._draft)
+        self._target = Target(target, port, Borrowing(policy), time.monotonic)
         self._drafter = None
         if drafter:
             port = _Port(asks, replies, lambda: None)
@@ -81,19 +97,29 @@ class Pair:
             self._drafter.set_leases([LEASE])
             self._target.drafts.set_leases([LEASE])
 
-    def decode(self, prompt: list[int], max_tokens: int) -> tuple[list[int], Decoded]:
-        """Greedily. A prompt that the target has seen comes from its cache."""
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._engine.generations)
+
+    def start(self, prompt: list[int], max_tokens: int) -> None:
+        """Runs up to the first token."""
         self._engine.add(Request(secrets.token_hex(4), prompt, max_tokens))
         while not (outputs := self._target.round()):
             pass
+        self._draft()  # its prefill, which in a fleet runs beside the target's
+        self.tokens, self.decoded = list(outputs[0].tokens), Decoded(0, 0.0)
+
+    def advance(self) -> None:
         started = time.monotonic()
-        while self._engine.generations:
-            outputs += self._target.round()
-        seconds = time.monotonic() - started
-        self._target.round()  # closes the session
-        self._draft()
-        tokens = merged(outputs).tokens
-        return tokens, Decoded(len(tokens) - len(outputs[0].tokens), seconds)
+        self.tokens += self._target.round()[0].tokens
+        seconds = self.decoded.seconds + time.monotonic() - started
+        self.decoded = Decoded(len(self.tokens) - 1, seconds)
+
+    def decode(self, prompt: list[int], max_tokens: int) -> Decoded:
+        self.start(prompt, max_tokens)
+        while self.is_busy:
+            self.advance()
+        return self.decoded
 
     def _draft(self) -> None:
         if self._drafter:

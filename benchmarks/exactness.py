@@ -38,7 +38,7 @@ def reference(prompts: list[Prompt]) -> list[tuple[str, int]]:
 
 async def main(prompts: list[Prompt], expected: list[tuple[str, int]]) -> bool:
     driver, all_equal = Driver(), True
-    for policy in ("off", "ordinary", "parallel", "hybrid"):
+    for policy in ("off", "ordinary", "parallel", "hybrid", "auto"):
         await driver.set_policy(TARGET, policy)
         # Each policy prefills once, in the batch. The runs alone then also check the prefix cache.
         batched = await asyncio.gather(

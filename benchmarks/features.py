@@ -37,7 +37,9 @@ async def main(prompts: list[Prompt]) -> None:
                 arms[on].append(await driver.ask(TARGET, prompt, TOKENS, **options))
         assert [reply.text for reply in arms[True]] == [reply.text for reply in arms[False]]
         counts = [reply.speculation for reply in arms[True] if reply.speculation]
-        length = 1 + sum(c.accepted for c in counts) / sum(c.rounds for c in counts)
+        length = 1 + sum(c.accepted + c.copied_accepted for c in counts) / sum(
+            c.rounds for c in counts
+        )
         plain, fast = decode_speed(arms[False]), decode_speed(arms[True])
         print(f"{name}: {plain:.2f} to {fast:.2f} tokens/s, {fast / plain:.2f}x, L {length:.2f}")
 

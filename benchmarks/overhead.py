@@ -18,10 +18,9 @@ from benchmarks.driver import TARGET, Driver
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.waves import rotated
 from spectre_ray.controller.controller import Policy
-from spectre_ray.speculation.settings import Borrowing
 
-PROMPTS, TOKENS = 8, 32
-BURSTS, BURST_TOKENS = 24, 6  # short, or health checks would take the fleet for dead
+PROMPTS, TOKENS = 8, 24
+BURSTS, BURST_TOKENS = 16, 6  # short, or health checks would take the fleet for dead
 
 
 @contextlib.contextmanager
@@ -36,8 +35,8 @@ def suspended(root: psutil.Process) -> Iterator[None]:
 async def main(path: Path, fleet: psutil.Process) -> None:
     driver, models, prompts = Driver(), Models(), load_dataset(path)
     pairs = {
-        True: Pair(models.target, models.drafter, Borrowing()),
-        False: Pair(models.target, None, Borrowing(Policy.OFF)),
+        True: Pair(models.target(), models.drafter(), Policy.AUTO),
+        False: Pair(models.target(), None, Policy.OFF),
     }
     results: dict[object, list[Decoded]] = defaultdict(list)
     arms = [(speculates, served) for speculates in pairs for served in (False, True)]
@@ -47,7 +46,7 @@ async def main(path: Path, fleet: psutil.Process) -> None:
                 reply = await driver.ask(TARGET, prompt, TOKENS, speculation=speculates)
                 decoded = Decoded(reply.decode_tokens, reply.decode_s)
             else:
-                _, decoded = pairs[speculates].decode(models.encode(prompt), TOKENS)
+                decoded = pairs[speculates].decode(models.encode(prompt), TOKENS)
             results[speculates, served].append(decoded)
     for speculates, name in ((False, "plain"), (True, "auto")):
         ratio = compare(results[speculates, False], results[speculates, True])
@@ -57,7 +56,7 @@ async def main(path: Path, fleet: psutil.Process) -> None:
         for is_alone in rotated([False, True], index):
             await asyncio.sleep(1)  # for Ray to work off what a suspension held back
             with suspended(fleet) if is_alone else contextlib.nullcontext():
-                results[is_alone].append(pairs[False].decode([1], BURST_TOKENS)[1])
+                results[is_alone].append(pairs[False].decode([1], BURST_TOKENS))
     print(f"Bare, beside an idle fleet: {compare(results[True], results[False])} of alone")
 
 

@@ -73,6 +73,8 @@ class Registry:
             self._offer(lease) for pair, lease in self.leases.items() if pair.target == profile.id
         )
         policy = self.overrides.policy(profile.model, profile.borrowing.policy)
+        if self.overrides.is_paused(profile.model):
+            policy = Policy.OFF  # or `auto` would go on copying
         return Orders(Assign(policy, tuple(filter(None, offered)), lend), self.overrides)
 
     def leave(self, replica_id: str, now: float) -> None:

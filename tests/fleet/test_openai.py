@@ -30,7 +30,12 @@ WEATHER_FORMAT = {"type": "json_schema", "json_schema": {"schema": Weather.model
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, steady):
     models = [
-        {"name": "large", "source": steady["target"], "threads": 1},
+        {
+            "name": "large",
+            "source": steady["target"],
+            "threads": 1,
+            "speculation": {"policy": "hybrid"},
+        },
         {"name": "small", "source": steady["drafter"], "threads": 1},
     ]
     args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}

@@ -21,6 +21,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory, steady):
     large = {"name": "org/large", "source": steady["target"], "threads": 1}
+    large |= {"speculation": {"policy": "hybrid"}}  # which drafts whatever it costs
     small = {"name": "small", "source": steady["drafter"], "threads": 1}
     small |= {"max_running_requests": 2, "max_queued_requests": 1}
     with Served(tmp_path_factory.mktemp("serving"), {"models": [large, small]}) as fleet:
@@ -51,7 +52,7 @@ def test_it_lists_its_models_and_their_health(fleet, client):
     assert fleet.http.get("/health/other").status_code == 404
 
 
-@pytest.mark.parametrize("policy", ["ordinary", "parallel", "hybrid"])
+@pytest.mark.parametrize("policy", ["auto", "ordinary", "parallel", "hybrid"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.8, "top_p": 0.9, "seed": 7}])
 def test_speculation_leaves_the_answer_unchanged(fleet, policy, sampling):
     fleet.change("policy", model="org/large", policy=policy)
@@ -61,7 +62,8 @@ def test_speculation_leaves_the_answer_unchanged(fleet, policy, sampling):
 
     assert fast["choices"] == plain["choices"]
     assert set(plain["speculation"].values()) == {0}
-    assert fast["speculation"]["accepted"] > 0
+    counts = fast["speculation"]  # on a busy machine, auto may rightly leave this drafter alone
+    assert counts["accepted"] + counts["copied_accepted"] > 0
 
 
 def test_the_status_describes_the_pairing(fleet):
@@ -153,7 +155,8 @@ def spectre(fleet, *arguments):
 def test_the_commands_pause_and_resume_speculation(fleet):
     assert json.loads(spectre(fleet, "pause"))["paused"]
     eventually(lambda: not fleet.pairings())
-    assert fleet.complete("org/large")["speculation"]["drafted"] == 0
+    eventually(lambda: fleet.replica("org/large")["policy"] == "off")
+    assert fleet.complete("org/large")["speculation"]["rounds"] == 0
     assert fleet.replica("org/large")["unpaired_reason"] == "speculation is paused"
 
     spectre(fleet, "resume")

@@ -36,7 +36,10 @@ def fleet(steady):
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
         lends = {"drafting": {"session_idle_s": 5}}
         models = [
-            *(model(name, steady["target"], "first") for name in TARGETS),
+            *(
+                model(name, steady["target"], "first", speculation={"policy": "hybrid"})
+                for name in TARGETS
+            ),
             model("near", steady["drafter"], "first", **lends),
             model("far", steady["drafter"], "second", **lends),
         ]

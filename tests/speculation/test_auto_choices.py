@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 
 from spectre_ray.channel.messages import Ask, Reply
+from spectre_ray.controller.auto import Auto, Prices
 from spectre_ray.controller.controller import Mode, Policy
 from tests.speculation.machines import Machine, Pair, unrepetitive
+from tests.support.memory_fleet import make_engine, make_request
 
 KINKED = Machine()
 FLAT = Machine(token_s=0.0)
@@ -21,6 +23,14 @@ def plain_s(machine, batch, tokens):
 
 def drafting_share(plans):
     return sum(any(row.draft.drafted for row in plan) for plan in plans) / len(plans)
+
+
+def over_the_best_fixed_policy(target, drafter, machine, batch):
+    def rate(policy):
+        pair = Pair(target, drafter, machine, policy)
+        return pair.rate(unrepetitive(batch, 300), 150 + 40 * batch)
+
+    return rate(Policy.AUTO) / max(map(rate, (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)))
 
 
 def test_the_time_of_plain_decoding_is_that_of_the_off_policy(tiny):
@@ -84,17 +94,52 @@ def test_a_compute_bound_batch_is_left_to_decode_plainly(tiny, fair):
         pytest.param(KINKED, "fair", 1, id="kinked-1"),
         pytest.param(KINKED, "fair", 4, id="kinked-4"),
         pytest.param(KINKED, "fair", 8, id="kinked-8"),
-        pytest.param(FLAT, "fair", 8, id="flat-8"),
         pytest.param(replace(KINKED, draft_step_s=0.02), "tiny", 1, id="slow twin-1"),
     ],
 )
 def test_auto_keeps_up_with_the_best_of_the_papers_policies(request, tiny, machine, drafter, batch):
-    def rate(policy):
-        pair = Pair(tiny, request.getfixturevalue(drafter), machine, policy)
-        return pair.rate(unrepetitive(batch, 300), 150 + 40 * batch)
+    assert over_the_best_fixed_policy(tiny, request.getfixturevalue(drafter), machine, batch) > 0.95
 
-    best = max(map(rate, (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)))
-    assert rate(Policy.AUTO) > 0.95 * best
+
+def test_where_tokens_are_free_a_batch_loses_little_by_waiting_for_its_longest_draft(tiny, fair):
+    assert over_the_best_fixed_policy(tiny, fair, FLAT, batch=8) > 0.92
+
+
+def test_a_useless_drafter_does_not_hide_a_good_one(tiny):
+    pair = Pair(tiny, tiny, KINKED)
+    pair.is_misled = True
+    good = pair.fleet.add("good", make_engine(tiny, max_model_len=512), KINKED.draft_step_s)
+    pair.fleet.pair((pair.target, pair.drafter), (pair.target, good))
+    pair.drafter.token_s = 0.05  # so that a session with it is never worth opening again
+    pair.time(*unrepetitive(1, 100))
+    assert pair.time(*unrepetitive(1, 100, first=1)) < plain_s(KINKED, 1, 100) / 2
+
+
+def test_a_prompt_that_only_the_target_has_cached_does_not_make_prefill_look_dear(tiny):
+    pair = Pair(tiny, tiny, replace(KINKED, shares_cores=True))
+    pair.time(make_request(0, 1, prompt_tokens=300, speculation=False))
+    pair.time(make_request(0, 30, prompt_tokens=300))
+
+    (borrower,) = pair.target.worker.target.drafts.borrowers.values()
+    assert 0 < borrower.prefill_token_s.value < 2 * KINKED.draft_step_s / 8
+
+
+def test_a_drafter_that_slows_down_during_look_aheads_is_found_out(tiny):
+    pair = Pair(tiny, tiny, replace(KINKED, draft_step_s=0.03))
+    pair.time(*unrepetitive(1, 100))
+    pair.drafter.step_s = 0.15
+    pair.time(*unrepetitive(1, 100, first=1))
+    assert pair.time(*unrepetitive(1, 100, first=2)) < 1.05 * plain_s(KINKED, 1, 100)
+
+
+def test_a_probe_comes_even_if_its_price_rises_faster_than_the_savings():
+    auto, prices = Auto(), Prices(10, 0.1, 0.1, [0.0])
+    for backlog in range(1, 50):
+        auto.observe_unused_drafter(prices, round_s=0.1)
+        if auto.pay_for_probe(prefill_s=0.02 + 0.003 * backlog):
+            break
+    assert backlog < 49
+    assert not auto.pay_for_probe(prefill_s=0.001)  # it is in debt
 
 
 @pytest.mark.parametrize("shares_cores", [False, True], ids=["own cores", "shared cores"])
