@@ -19,8 +19,8 @@ Status = dict[str, Any]
 
 
 class Driver:
-    def __init__(self) -> None:
-        self.server = Server(open_http(), URL, timeout_s=900)
+    def __init__(self, url: str = URL) -> None:
+        self.server = Server(open_http(), url, timeout_s=900)
         print(this_machine())
 
     async def ask(self, model: str, prompt: Prompt, max_tokens: int, **fields: object) -> Reply:

@@ -1,14 +1,15 @@
 """What serving costs against the bare engine: the request's path, and Ray's idle work.
 
-Serve serve_configs/fleet.yaml, then: python -m benchmarks.overhead PROMPTS.jsonl PID
+Serve serve_configs/fleet.yaml, then: python -m benchmarks.overhead PROMPTS.jsonl PID [PEER_URL]
 PID is that `spectre serve`. It and its children are suspended for a second or two at a time.
+With a URL, it measures instead what the idle fleet costs that server.
 """
 
 import asyncio
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ from spectre_ray.bench.waves import rotated
 from spectre_ray.controller.controller import Policy
 
 PROMPTS, TOKENS = 8, 24
-BURSTS, BURST_TOKENS = 16, 6  # short, or health checks would take the fleet for dead
+BURSTS, BURST_TOKENS = 12, 6  # short, or health checks would take the fleet for dead
 
 
 @contextlib.contextmanager
@@ -52,13 +53,33 @@ async def main(path: Path, fleet: psutil.Process) -> None:
         ratio = compare(results[speculates, False], results[speculates, True])
         print(f"Over HTTP, {name}: {ratio} of the bare engine beside an idle fleet")
 
+    async def bare() -> Decoded:
+        return pairs[False].decode([1], BURST_TOKENS)
+
+    print(f"Bare, beside an idle fleet: {await beside(fleet, bare)} of alone")
+
+
+async def measure_peer(path: Path, fleet: psutil.Process, url: str) -> None:
+    driver, prompt = Driver(url), load_dataset(path)[0]
+
+    async def peer() -> Decoded:
+        reply = await driver.ask("peer", prompt, BURST_TOKENS)
+        return Decoded(reply.decode_tokens, reply.decode_s)
+
+    await peer()  # so that its prompt is cached
+    print(f"The peer, beside an idle fleet: {await beside(fleet, peer)} of alone")
+
+
+async def beside(fleet: psutil.Process, decode: Callable[[], Awaitable[Decoded]]) -> str:
+    results: dict[bool, list[Decoded]] = {False: [], True: []}
     for index in range(BURSTS):
         for is_alone in rotated([False, True], index):
             await asyncio.sleep(1)  # for Ray to work off what a suspension held back
             with suspended(fleet) if is_alone else contextlib.nullcontext():
-                results[is_alone].append(pairs[False].decode([1], BURST_TOKENS))
-    print(f"Bare, beside an idle fleet: {compare(results[True], results[False])} of alone")
+                results[is_alone].append(await decode())
+    return compare(results[True], results[False])
 
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1]), psutil.Process(int(sys.argv[2]))))
+    dataset, root = Path(sys.argv[1]), psutil.Process(int(sys.argv[2]))
+    asyncio.run(measure_peer(dataset, root, sys.argv[3]) if sys.argv[3:] else main(dataset, root))

@@ -146,6 +146,13 @@ def test_a_replica_with_stale_overrides_is_brought_up_to_date():
     assert fleet.run()["135m"].orders.overrides == Overrides(revision=2, paused=True)
 
 
+def test_a_paused_model_is_told_to_decode_plainly():
+    fleet = Fleet("1.7b", "135m").run()
+    fleet.registry.overrides = fleet.registry.overrides.changed("pause", "1.7b", None)
+    policies = [fleet.run()[name].orders.assign.policy for name in ("1.7b", "135m")]
+    assert policies == [Policy.OFF, Policy.AUTO]
+
+
 def test_drafters_follow_the_load_within_five_seconds_and_steady_load_changes_no_lease():
     fleet = Fleet("1.7b-a", "1.7b-b", "135m-a", "135m-b").run()
     for busy, idle in [("1.7b-a", "1.7b-b"), ("1.7b-b", "1.7b-a")] * 2:
