@@ -62,8 +62,11 @@ def test_speculation_leaves_the_answer_unchanged(fleet, policy, sampling):
 
     assert fast["choices"] == plain["choices"]
     assert set(plain["speculation"].values()) == {0}
-    counts = fast["speculation"]  # on a busy machine, auto may rightly leave this drafter alone
-    assert counts["accepted"] + counts["copied_accepted"] > 0
+    counts = fast["speculation"]
+    if policy != "auto":
+        assert counts["accepted"] > 0
+    elif not sampling:  # it may rightly spurn a drafter of half the size, but greedy text repeats
+        assert counts["accepted"] + counts["copied_accepted"] > 0
 
 
 def test_the_status_describes_the_pairing(fleet):

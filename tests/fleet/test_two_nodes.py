@@ -18,6 +18,7 @@ pytestmark = pytest.mark.fleet
 
 TARGETS, TAILS = ["head-a", "head-b"], ["near", "far"]
 LONG = {"max_tokens": 3000, "temperature": 0.8, "seed": 11}
+HYBRID = {"policy": "hybrid"}  # which drafts whatever it costs
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
@@ -36,10 +37,7 @@ def fleet(steady):
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
         lends = {"drafting": {"session_idle_s": 5}}
         models = [
-            *(
-                model(name, steady["target"], "first", speculation={"policy": "hybrid"})
-                for name in TARGETS
-            ),
+            *(model(name, steady["target"], "first", speculation=HYBRID) for name in TARGETS),
             model("near", steady["drafter"], "first", **lends),
             model("far", steady["drafter"], "second", **lends),
         ]
@@ -217,7 +215,7 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
         return [card["id"] for card in fleet.http.get("/v1/models").json()["data"]]
 
     before = processes()
-    guest = model("guest", steady["target"], "second", replicas=2)
+    guest = model("guest", steady["target"], "second", replicas=2, speculation=HYBRID)
     with fleet.load("head-b", 1, stream=False, max_tokens=50):
         serve.run(
             build_fleet({"join": "fleet", "models": [guest]}), name="extra", route_prefix=None

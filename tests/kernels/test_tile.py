@@ -31,6 +31,7 @@ def assembly(isa, element, triple, cpu):
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
     count, floats = ir.IntType(64), ir.FloatType().as_pointer()
     operands = [floats, count, element.as_pointer(), count, floats, count, count, ir.IntType(1)]
+    operands += [count, count]  # what to prefetch
     module = ir.Module()
     module.triple, module.data_layout = triple, str(machine.target_data)
     function = ir.Function(module, ir.FunctionType(count, [count, count, *operands]), "tiles")
