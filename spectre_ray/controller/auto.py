@@ -48,7 +48,6 @@ class Auto:
         self._steps_ahead = Estimate(memory=16)
         self._savings_s = 0.0
         self._last_wait_failed = False
-        self._rows_ahead = 0  # during the last pass
 
     def meet_drafters(self, shares_cores: bool) -> None:
         """What was learnt of the last ones need not hold for these."""
@@ -114,15 +113,14 @@ class Auto:
             return
         self.steps.observe(Shape(max(1, tokens / steps)), waited_s / steps)
 
-    def observe_look_ahead(self, steps: int, latency_s: float) -> None:
+    def observe_look_ahead(self, steps: int, latency_s: float, rows: int) -> None:
         self._steps_ahead.add(steps)
-        self.observe_wait(latency_s, steps, steps * max(1, self._rows_ahead))
+        self.observe_wait(latency_s, steps, steps * max(1, rows))
 
     def observe_pass(
         self, shape: Shape, pass_s: float, rows_ahead: int, is_disturbed: bool
     ) -> None:
         """A pass is disturbed if a drafter was in prefill beside it, for who knows how long."""
-        self._rows_ahead = rows_ahead
         if rows_ahead:
             overlap_s = (self._steps_ahead.value or _FIRST_STEPS) * self._step_s(rows_ahead)
             shape = shape._replace(overlap_s=overlap_s)

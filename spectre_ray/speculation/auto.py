@@ -139,7 +139,7 @@ class AutoTactics:
                 guesses.append(guess)
         self._has_heard = bool(guesses)
         if last := max(guesses, key=lambda guess: guess.latency_s, default=None):
-            self._auto.observe_look_ahead(last.steps, last.latency_s)
+            self._auto.observe_look_ahead(last.steps, last.latency_s, self._rows_ahead)
 
     def _note_mode(self, plan: Plan) -> None:
         decoding = self._engine.scheduler.decoding

@@ -138,6 +138,10 @@ class Borrower:
     def close(self, request_id: str) -> None:
         self._send(Close(self.sessions.pop(request_id).id))
 
+    def close_all(self) -> None:
+        for request_id in list(self.sessions):
+            self.close(request_id)
+
     def tend(self, now: float) -> None:
         """Closes sessions whose window is full, and keeps in touch with those in prefill."""
         for request_id, session in list(self.sessions.items()):
@@ -225,8 +229,7 @@ class Borrower:
         self.breaker.count_miss()
         if self.breaker.state is BreakerState.OPEN:
             logger.warning("%s keeps missing deadlines; decoding without it", self.lease.drafter)
-            for request_id in list(self.sessions):
-                self.close(request_id)
+            self.close_all()
 
     def _reach(self, generation: Generation) -> int:
         """How far past the committed tokens a draft and its look-ahead can go."""

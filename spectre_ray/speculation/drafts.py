@@ -70,8 +70,7 @@ class RemoteDrafts:
 
     def close_sessions(self) -> None:
         for borrower in self.borrowers.values():
-            for request_id in list(borrower.sessions):
-                borrower.close(request_id)
+            borrower.close_all()
 
     def borrower_of(self, generation: Generation) -> Borrower | None:
         return next((b for b in self.borrowers.values() if generation.id in b.sessions), None)

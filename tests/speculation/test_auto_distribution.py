@@ -15,6 +15,7 @@ from spectre_ray.engine.plan import Pick, Row
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.auto import AutoTactics
 from spectre_ray.speculation.settings import Verification
+from tests.speculation.distributions import opening_chances
 from tests.support.memory_fleet import make_engine, paired
 
 # Three possible tokens, and a prompt made of them, so that there is always something to copy.
@@ -27,18 +28,7 @@ COUNTED, SAMPLES = 4, 1000
 
 @pytest.fixture(scope="module")
 def chances(tiny):
-    """Of each way for an answer to begin."""
-    engine, chances = make_engine(tiny), {(): 1.0}
-    pick = Pick(SAMPLING, 0, propose=True)
-    for _ in range(COUNTED):
-        chances = {
-            (*start, token): chance * p
-            for start, chance in chances.items()
-            for q in [engine.step([Row("", 0, [*PROMPT, *start], [0], pick)])[0].proposal]
-            for token, p in zip(q.tokens, q.probabilities, strict=True)
-            if p > 0
-        }
-    return chances
+    return opening_chances(make_engine(tiny), PROMPT, SAMPLING, COUNTED)
 
 
 @pytest.fixture(autouse=True)

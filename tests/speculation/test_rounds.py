@@ -8,9 +8,10 @@ from scipy.stats import chisquare
 from spectre_ray.channel.messages import Ask, Open, Reply
 from spectre_ray.controller.controller import Mode, Policy
 from spectre_ray.engine import verifier
-from spectre_ray.engine.plan import Draft, Pick, Row
+from spectre_ray.engine.plan import Draft
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.settings import Verification
+from tests.speculation.distributions import opening_chances
 from tests.support.checkpoints import write_checkpoint
 from tests.support.memory_fleet import make_engine, make_request, paired
 
@@ -133,23 +134,14 @@ def test_a_useless_look_ahead_is_not_awaited_and_is_dropped_between_draft_steps(
 
 
 @pytest.fixture(scope="module")
-def int8(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("int8"), noise=0.05)
+def rough(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("rough"), noise=0.05)
 
 
 def fit_of_rejection_sampling(tiny, drafter, policy, samples=800):
     """The p-value of the first three tokens' joint counts against the target's distribution."""
     engine, prompt = make_engine(tiny, max_batch_tokens=256), [60, 61]
-    chances = {(): 1.0}
-    for _ in range(3):
-        pick = Pick(Sampling(1.0, top_k=3), 0, propose=True)
-        chances = {
-            (*start, token): chance * p
-            for start, chance in chances.items()
-            for q in [engine.step([Row("", 0, [*prompt, *start], [0], pick)])[0].proposal]
-            for token, p in zip(q.tokens, q.probabilities, strict=True)
-            if p > 0
-        }
+    chances = opening_chances(engine, prompt, Sampling(1.0, top_k=3), 3)
 
     fleet, target, _ = paired(
         engine, make_engine(drafter), policy=policy, verification=Verification.REJECTION
@@ -168,10 +160,10 @@ def fit_of_rejection_sampling(tiny, drafter, policy, samples=800):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_rejection_verification_keeps_the_distribution(tiny, int8, policy):
-    assert fit_of_rejection_sampling(tiny, int8, policy) > 0.01
+def test_rejection_verification_keeps_the_distribution(tiny, rough, policy):
+    assert fit_of_rejection_sampling(tiny, rough, policy) > 0.01
 
 
-def test_the_distribution_check_notices_a_wrong_residual(tiny, int8, monkeypatch):
+def test_the_distribution_check_notices_a_wrong_residual(tiny, rough, monkeypatch):
     monkeypatch.setattr(verifier, "residual", lambda p, q: p)
-    assert fit_of_rejection_sampling(tiny, int8, Policy.ORDINARY) < 0.001
+    assert fit_of_rejection_sampling(tiny, rough, Policy.ORDINARY) < 0.001
