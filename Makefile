@@ -16,7 +16,7 @@ serve: setup
 	@exec $(BIN)/spectre serve $(CONFIG)
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

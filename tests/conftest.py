@@ -16,6 +16,14 @@ def pytest_configure(config):
     config.add_cleanup(lambda: environment.__exit__(None, None, None))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs the Ray clusters, one after another and first, as they take longest."""
+    for item in items:
+        if item.get_closest_marker("fleet"):
+            item.add_marker(pytest.mark.xdist_group("fleet"))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The usual target. As its own drafter it is the twin, whose every draft is accepted."""

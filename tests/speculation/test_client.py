@@ -84,7 +84,8 @@ def test_an_engine_streams_frees_what_is_cancelled_and_loads_no_web_stack(
             return outputs
 
     outputs = asyncio.run(scenario())
-    assert len(outputs) == request.max_tokens
+    assert len(outputs) > 1
+    assert merged(outputs).tokens == expected(request).tokens
     assert merged(outputs).text == expected(request).text
     lines = capfd.readouterr().err.splitlines()
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
