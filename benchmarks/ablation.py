@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.bare import Decoded, Models, Pair, compare
+from benchmarks.bare import Decoded, Models, Solo, compare
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.machine import this_machine
 from spectre_ray.controller.controller import Policy
@@ -29,8 +29,8 @@ def main(path: Path) -> None:
         "no int8": patch.object(auto, "Terms", lambda compress, int8: Terms(compress)),
         "no copying": patch.object(Copier, "continuation", lambda *_: ([], [])),
     }
-    pairs = {name: Pair(models.target(), models.drafter(), Policy.AUTO) for name in changes}
-    pairs["ordinary"] = Pair(models.target(), models.drafter(), Policy.ORDINARY)
+    pairs = {name: Solo(models.target(), models.drafter(), Policy.AUTO) for name in changes}
+    pairs["ordinary"] = Solo(models.target(), models.drafter(), Policy.ORDINARY)
 
     results: dict[str, list[Decoded]] = {name: [] for name in pairs}
     for prompt in load_dataset(path):

@@ -33,7 +33,7 @@ def write(source: Path, folder: Path, weights: dict[str, Tensor], **config: obje
 
 def main(folder: Path) -> None:
     tail = Checkpoint.fetch(TAIL, None, weights=True)
-    weights, width = load_file(tail.folder / "model.safetensors"), tail.architecture.mlp_size
+    weights, width = load_file(tail.folder / "model.safetensors"), tail.config["intermediate_size"]
 
     head = {"lm_head.weight": weights["model.embed_tokens.weight"].roll(1, dims=0)}
     write(tail.folder, folder / "wrong", weights | head, tie_word_embeddings=False)

@@ -17,6 +17,8 @@ import numpy as np
 
 from spectre_ray.bench.machine import this_machine
 from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Draft, Pick, Row
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.runner import Runner
@@ -26,7 +28,6 @@ from spectre_ray.kernels.cpu.packing import Arena
 from spectre_ray.kernels.cpu.simd import LANES, at, lane_sum, load, splat
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.llama import Llama
 
 SHORT, LONG = 100, 2000  # tokens of context
 STREAM_BYTES = 1 << 30
@@ -93,8 +94,10 @@ def main() -> None:
     options = parser.parse_args()
 
     checkpoint = Checkpoint.fetch(options.model, None, weights=True)
-    model = Llama(checkpoint, CpuKernels(options.threads), LONG + 100, options.int8)
-    runner = Runner(model, blocks_for(LONG + 100))
+    model = load_model(
+        checkpoint, CpuKernels(options.threads), options.int8, max_positions=LONG + 100
+    )
+    runner = Runner(Passes(model, blocks_for(LONG + 100)))
     runner.warm_up()
     for start in range(0, LONG, 32):  # untouched KV would all be one page of zeros
         runner.step([Row("", start, [7], list(range(blocks_for(start + 1))), None)])
@@ -115,13 +118,13 @@ def main() -> None:
 
     bandwidth = options.threads * STREAM_BYTES / min(seconds[f"read {n}"] for n in STREAMS)
     peak = options.threads * TILE_REPEATS * TILE_ROWS * TILE_DEPTH * PANEL / seconds["multiply"]
-    weights = checkpoint.weight_bytes // 2  # of 16 bits each
+    weights = checkpoint.outline.parameters
     print(this_machine())
     print(f"Memory {bandwidth / 1e9:.1f} GB/s; multipliers {peak / 1e9:.0f} G multiply-adds/s")
     print("tokens  context      ms  over 1 token  of memory  of multipliers")
     for tokens, context in shapes:
         pass_s, one_s = seconds[str((tokens, context))], seconds[str((1, SHORT))]
-        read = weights * (2 - options.int8) + context * model.architecture.kv_bytes_per_token
+        read = weights * (2 - options.int8) + context * 4 * checkpoint.outline.kv_values_per_token()
         print(
             f"{tokens:6} {context:8} {1000 * pass_s:7.1f} {pass_s / one_s:13.2f} "
             f"{read / pass_s / bandwidth:10.0%} {weights * tokens / pass_s / peak:15.0%}"

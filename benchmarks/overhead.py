@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.bare import Decoded, Models, Pair, compare
+from benchmarks.bare import Decoded, Models, Solo, compare
 from benchmarks.driver import TARGET, Driver
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.waves import rotated
@@ -36,8 +36,8 @@ def suspended(root: psutil.Process) -> Iterator[None]:
 async def main(path: Path, fleet: psutil.Process) -> None:
     driver, models, prompts = Driver(), Models(), load_dataset(path)
     pairs = {
-        True: Pair(models.target(), models.drafter(), Policy.AUTO),
-        False: Pair(models.target(), None, Policy.OFF),
+        True: Solo(models.target(), models.drafter(), Policy.AUTO),
+        False: Solo(models.target(), None, Policy.OFF),
     }
     results: dict[object, list[Decoded]] = defaultdict(list)
     arms = [(speculates, served) for speculates in pairs for served in (False, True)]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -7,6 +9,9 @@ from tests.support.checkpoints import HERMES_TEMPLATE, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # its threads wait for one another, which is very slow on a busy machine
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_configure(config):
@@ -22,6 +27,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("fleet"):
             item.add_marker(pytest.mark.xdist_group("fleet"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fleets_stay_on_the_cpu(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("fleet"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,8 @@ from spectre_ray.api.job import Chat, Dialect, Job, Json
 from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.api.spelling import Speller
 from spectre_ray.engine.request import Output, Request, Sampling
-from spectre_ray.models.architecture import ModelError
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 

@@ -19,7 +19,7 @@ class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
         self.tokenizer = checkpoint.tokenizer()
         self._max_model_len = max_model_len
-        self._vocab_size = checkpoint.architecture.vocab_size
+        self._vocab_size = checkpoint.vocab_size
         self._template = ChatTemplate.of(checkpoint)
         self._literal = checkpoint.tokenizer()
         self._literal.encode_special_tokens = True  # that is, as ordinary text

@@ -9,8 +9,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Json, ToolFormat
-from spectre_ray.models.architecture import ModelError
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
 
 
 class ChatTemplate:

@@ -27,6 +27,7 @@ class Replica(Struct, frozen=True):
     policy: str | None = None
     gamma: int | None = None
     verification: str | None = None
+    device: str | None = None
     totals: Totals | None = None
 
 

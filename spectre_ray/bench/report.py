@@ -80,7 +80,7 @@ def figures_of(cell: Cell, seed: int) -> Figures:
             for task, arms in _by_task(cell).items()
         },
         mismatches={arm: list(_mismatches(cell.arms[PLAIN], cell.arms[arm])) for arm in others},
-        must_match=[] if cell.samples_by_rejection else ours,
+        must_match=[] if cell.samples_by_rejection or cell.on_gpu else ours,
         equations={
             arm: solve(cell.rounds[arm], cell.concurrency, summaries[arm].decode_tokens_per_s)
             for arm in ours
@@ -175,3 +175,5 @@ def _caveats(cell: Cell, summaries: Mapping[str, stats.Summary]) -> Iterator[str
         yield f"The intervals rest on {draws} samples; with under {FEW_DRAWS} they are too narrow."
     if cell.samples_by_rejection:
         yield "Rejection sampling keeps the distribution, not the seeded text: texts may differ."
+    if cell.on_gpu:
+        yield "A GPU's rounding depends on the size of a pass: texts may differ at a near tie."

@@ -65,6 +65,7 @@ class Cell(Struct, frozen=True, kw_only=True):
     temperature: float
     concurrency: Positive
     samples_by_rejection: bool
+    on_gpu: bool = False
     rounds: dict[str, Rounds]
     notes: list[str]
     arms: dict[str, list[Wave]]

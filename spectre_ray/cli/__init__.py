@@ -4,6 +4,7 @@ import typer
 
 from spectre_ray.bench.command import bench
 from spectre_ray.cli import admin
+from spectre_ray.cli.check import check
 from spectre_ray.cli.serve import serve
 
 app = typer.Typer(
@@ -14,6 +15,7 @@ app = typer.Typer(
 )
 for command in (
     serve,
+    check,
     bench,
     admin.pause,
     admin.resume,

@@ -21,6 +21,8 @@ from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS
 from spectre_ray.speculation.commands import CHANNEL_PORTS
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 
+_GPU_RUNNING_REQUESTS, _GPU_BATCH_TOKENS = 128, 2048
+
 
 class ConfigError(Exception):
     """The message names each key at fault, and the cause."""
@@ -61,6 +63,7 @@ def _model_name(name: str) -> str:
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
+Word = BeforeValidator(_word)
 Port = Annotated[Whole, Field(ge=1024, le=65535)]
 
 
@@ -78,10 +81,10 @@ class _Section(BaseModel):
 
 
 class SpeculationConfig(_Section):
-    policy: Annotated[Policy, BeforeValidator(_word)] = Borrowing.policy
+    policy: Annotated[Policy, Word] = Borrowing.policy
     gamma: Whole = Field(Borrowing.gamma, ge=2, le=MAX_GAMMA)
-    verification: Annotated[Verification, BeforeValidator(_word)] = Borrowing.verification
-    compression: Annotated[Compression, BeforeValidator(_word)] = Borrowing.compression
+    verification: Annotated[Verification, Word] = Borrowing.verification
+    compression: Annotated[Compression, Word] = Borrowing.compression
     breaker_misses: Whole = Field(Borrowing.breaker_misses, ge=1, le=1000)
     breaker_rounds: Whole = Field(Borrowing.breaker_rounds, ge=1, le=1_000_000)
     drafters: list[str] | None = None
@@ -107,26 +110,50 @@ class ModelConfig(_Section):
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
     source: str = Field(min_length=1)
     revision: str | None = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
+    quantization: Annotated[Literal["none", "int8"], Word] = "none"
+    tensor_parallel: Whole = Field(1, ge=1, le=64)
+    num_gpus: Number | None = Field(None, ge=0.01)
+    accelerator_type: str | None = Field(None, min_length=1)
     replicas: Whole = Field(1, ge=1, le=1000)
     threads: Whole | None = Field(None, ge=1, le=1024)
     num_cpus: Number = Field(0, ge=0)
     resources: dict[str, Annotated[Number, Field(gt=0)]] = {}
     max_model_len: Whole | None = Field(None, ge=2)
     kv_cache_gib: Number | None = Field(None, gt=0, le=1e6)
-    max_running_requests: Whole = Field(Limits.max_running_requests, ge=1, le=256)
+    max_running_requests: Whole | None = Field(None, ge=1, le=256)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
-    max_batch_tokens: Whole = Field(Limits.max_batch_tokens, ge=2, le=16384)
+    max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
     stream_interval_s: Number = Field(0, ge=0, le=1)
     speculation: SpeculationConfig = SpeculationConfig()
     drafting: DraftingConfig = DraftingConfig()
 
+    @property
+    def ranks(self) -> int:
+        """Over all its replicas."""
+        return self.replicas * self.tensor_parallel
+
+    @property
+    def wants_gpu(self) -> bool:
+        return self.device == "cuda" or bool(self.num_gpus or self.accelerator_type)
+
+    def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
+        """`max_running_requests` and `max_batch_tokens`, with the device's defaults."""
+        tokens = self.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else Limits.max_batch_tokens)
+        usual = min(_GPU_RUNNING_REQUESTS, tokens - 1) if on_gpu else Limits.max_running_requests
+        return self.max_running_requests or usual, tokens
+
     @model_validator(mode="after")
-    def _budget_covers_a_batch(self) -> Self:
-        if self.max_batch_tokens <= self.max_running_requests:
+    def _is_consistent(self) -> Self:
+        if self.device == "cpu" and self.wants_gpu:
+            raise ValueError("num_gpus and accelerator_type are for a GPU, and device is cpu")
+        if (self.num_gpus or 1) > 1:
             raise ValueError(
-                f"max_batch_tokens ({self.max_batch_tokens}) must be above "
-                f"max_running_requests ({self.max_running_requests})"
+                "num_gpus is each rank's share of one GPU; for more, use tensor_parallel"
             )
+        if self.tensor_parallel > 1 and (self.num_gpus or 1) < 1:
+            raise ValueError("with tensor_parallel each rank needs a whole GPU; leave out num_gpus")
         return self
 
 

@@ -3,8 +3,10 @@
 import os
 from typing import Any
 
+import ray
 from ray import serve
 
+from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.gateway import Gateway, Member
 from spectre_ray.deployments.names import PLACEMENT, deployment_name
@@ -21,7 +23,7 @@ _MAX_HTTP_REQUESTS = 8192
 def build_fleet(args: dict[str, Any]) -> serve.Application:
     """The application builder: `args` is a fleet config. See docs/configuration.md."""
     config = FleetConfig.parse(args)
-    footprints = survey(config)
+    footprints = survey(config, _cluster_gpus())
     models = [_model(config, footprints, index) for index in range(len(footprints))]
     if config.join:
         return _deployment(Member, "member").bind(*models)
@@ -37,6 +39,22 @@ def build_fleet(args: dict[str, Any]) -> serve.Application:
     return gateway.bind(config, router, *models)
 
 
+def rank_resources(model: Footprint) -> dict[str, float]:
+    """A bundle for one rank. It may not be empty, so it has a sliver of a CPU at least."""
+    config = model.config
+    bundle = {"CPU": max(config.num_cpus, 0.01), "GPU": model.gpu_share} | config.resources
+    if config.accelerator_type:
+        bundle[f"accelerator_type:{config.accelerator_type}"] = 0.001  # as Ray asks for an actor
+    return {name: amount for name, amount in bundle.items() if amount}
+
+
+def _cluster_gpus() -> int:
+    if not ray.is_initialized():
+        return machine.usable_gpus()
+    gpus = int(ray.cluster_resources().get("GPU", 0)) if machine.torch_has_cuda() else 0
+    return min(gpus, machine.capable_gpus()) if len(ray.nodes()) == 1 else gpus
+
+
 def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve.Application:
     model = fleet.models[index]
     # Tokens stay out: a runtime environment shows in the dashboard. Workers inherit their node's.
@@ -45,21 +63,28 @@ def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve
         for name, value in os.environ.items()
         if name.startswith("HF_") and "TOKEN" not in name
     }
+    actor: dict[str, Any] = {
+        "num_cpus": model.num_cpus,
+        "num_gpus": footprints[index].gpu_share,
+        "resources": model.resources,
+        "runtime_env": {"env_vars": hub},
+    }
+    if model.accelerator_type:
+        actor["accelerator_type"] = model.accelerator_type
+    bundles = [rank_resources(footprints[index])] * model.tensor_parallel
+    group = {"placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
     return _deployment(
         ModelReplica,
         deployment_name(model.name, fleet.join),
         num_replicas=model.replicas,
-        ray_actor_options={
-            "num_cpus": model.num_cpus,
-            "resources": model.resources,
-            "runtime_env": {"env_vars": hub},
-        },
+        ray_actor_options=actor,
         max_ongoing_requests=_MAX_HTTP_REQUESTS,  # the replica keeps its own queue, and its limit
         graceful_shutdown_timeout_s=DRAIN_S,
         request_router_config={
             "request_router_class": "spectre_ray.deployments.routing.LendingAwareRouter",
             "request_routing_stats_period_s": 1.0,
         },
+        **(group if model.tensor_parallel > 1 else {}),
     ).bind(fleet, footprints, index)
 
 

@@ -14,13 +14,13 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from spectre_ray.deployments.config import ConfigError
-from spectre_ray.deployments.fleet import DRAIN_S
+from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.keys import exposure_warning
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_file import ServeFile
-from spectre_ray.deployments.sizing import GIB
-from spectre_ray.models.architecture import ModelError
+from spectre_ray.deployments.sizing import GIB, Footprint
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
 
 _START_TIMEOUT_S = 1800
 _REMINDER_S = 20
@@ -30,7 +30,8 @@ _OBJECT_STORE_BYTES = 256 << 20  # only requests and their text pass through it
 def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     say(f"Checking {path}")
     file = ServeFile.read(path)
-    for model in file.check_machine():
+    models = file.check_machine()
+    for model in models:
         config = model.config
         say(f"Fetching {config.name} from {config.source} ({model.weight_bytes / GIB:.1f} GiB)")
         try:
@@ -55,6 +56,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # only now, because Ray sets its own
         signal.signal(number, lambda *_: stop.set())
     try:
+        _check_resources(models)
         _deploy(file)
         if _await_running(file, stop, say):
             http = file.schema.http_options
@@ -69,6 +71,18 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     finally:
         ray.shutdown()
     say("Stopped")
+
+
+def _check_resources(models: list[Footprint]) -> None:
+    """Ray would wait for a node that has them, and this cluster gets no more nodes."""
+    have = ray.cluster_resources()
+    for model in models:
+        if lacking := [name for name in rank_resources(model) if name not in have]:
+            kinds = [name for name in have if name.startswith("accelerator_type")]
+            raise ConfigError(
+                f"{model.config.name} needs {lacking[0]}, which this machine does not have"
+                + f" (it has {', '.join(kinds)})" * bool(kinds)
+            )
 
 
 def _deploy(file: ServeFile) -> None:

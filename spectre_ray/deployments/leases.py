@@ -5,7 +5,6 @@ import logging
 import time
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -40,7 +39,7 @@ class LeaseKeeper:
         self._router: DeploymentHandle[Any] | None = None
         self._router_is_away = False
         self._orders = Orders(Assign(profile.borrowing.policy), Overrides())
-        self._gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+        self._gpus = [] if profile.gpu is None else [profile.gpu]
         self._renewed_at = self._measured_at = now = time.monotonic()
         self._requests, self._lent_share = Meter(now), Meter(now)
         self._measured = 0.0, 0.0

@@ -42,10 +42,11 @@ def local_ray_environment() -> Iterator[None]:
         with contextlib.suppress(OSError):  # a home may be read-only, or not there
             (home / ".cache").mkdir(exist_ok=True)
             token = {"RAY_AUTH_TOKEN_PATH": str(_auth_token(home))}
+        kept = {"TRITON_HOME": str(home)}  # or its kernels would be compiled anew at every start
         for entry in home.glob("*"):
             if entry.name not in ("ray_bootstrap_config.yaml", ".ray"):
                 (Path(folder) / entry.name).symlink_to(entry)
-        os.environ.update(_TUNING | token | before | _QUIET | {"HOME": folder})
+        os.environ.update(_TUNING | token | kept | before | _QUIET | {"HOME": folder})
         try:
             yield
         finally:

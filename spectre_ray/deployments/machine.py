@@ -1,6 +1,7 @@
 """What this machine, or this container's share of it, has to offer."""
 
 import contextlib
+import importlib.util
 import math
 import os
 import sys
@@ -38,6 +39,32 @@ def usable_cores() -> int:
     if quota := _cgroup_numbers("cpu.max"):
         limits.append(math.ceil(quota[0] / quota[1]))
     return min(limits)
+
+
+def torch_has_cuda() -> bool:
+    """Without importing it."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda*")))
+
+
+def usable_gpus() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return capable_gpus()
+    return min(capable_gpus(), sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+
+
+def capable_gpus() -> int:
+    """Those from Ampere on, whether or not this process may see them."""
+    if not torch_has_cuda():
+        return 0
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return sum(pynvml.nvmlDeviceGetCudaComputeCapability(gpu)[0] >= 8 for gpu in handles)
+        finally:
+            pynvml.nvmlShutdown()
+    return 0
 
 
 def gpu_load(devices: Sequence[int | str]) -> tuple[float, float] | None:

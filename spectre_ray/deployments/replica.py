@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
-import ray
+from msgspec.structs import replace
 from ray import serve
 
 from spectre_ray.api.backend import Question, ReplicaLostError
@@ -15,14 +15,14 @@ from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Json, Taken
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import FleetConfig
+from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.relay import PULSE_S, Relayed, relay
 from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
 from spectre_ray.engine.request import Output, Usage
-from spectre_ray.models.architecture import ModelError
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.router.reports import Profile
+from spectre_ray.models.fields import ModelError
 from spectre_ray.speculation.client import EngineClient, EngineDiedError
 from spectre_ray.speculation.commands import EngineSpec
 
@@ -48,44 +48,44 @@ class ModelReplica:
     async def _start(self, fleet: FleetConfig, models: list[Footprint], model: Footprint) -> None:
         config = model.config
         limits = model.limits(default_kv_tokens(models, machine.total_memory_bytes()))
-        needed, available = model.memory_bytes(limits), machine.available_memory_bytes()
+        self._capacity = limits.max_running_requests + config.max_queued_requests
+        needed, available = model.memory_bytes(limits.kv_blocks), machine.available_memory_bytes()
         if needed > available:
             raise ModelError(
                 f"too little memory: it needs {needed / GIB:.1f} GiB and this node has "
                 f"{available / GIB:.1f} GiB available; lower its kv_cache_gib or max_model_len"
             )
+        self._followers = followers = Followers(model)
         checkpoint = Checkpoint.fetch(config.source, config.revision, weights=True)
-        self._codec = Codec(checkpoint, limits.max_model_len)
-        self._window = limits.max_model_len
+        here, cores = Place.here(), machine.usable_cores()
         spec = EngineSpec(
             checkpoint=str(checkpoint.folder),
             limits=limits,
-            threads=config.threads or machine.usable_cores(),
+            setup=model.setup(cores),
+            rank=await followers.prepare(),
             borrowing=config.speculation.borrowing(),
             lending=config.drafting.lending(),
-            int8_copy=model.int8_copy,
-            host=ray.util.get_node_ip_address(),
+            host=here.host,
             ports=fleet.channel_ports,
         )
         self._engine = EngineClient(spec)
+        followers.start(spec.setup, limits, fail=self._engine.close)
         await self._engine.start()
+        followers.watch(fail=self._engine.close)
+        self._window = self._engine.status.max_model_len
+        self._codec = Codec(checkpoint, self._window)
 
         context = serve.get_replica_context()
-        drafters, targets = config.speculation.drafters, config.drafting.targets
-        profile = Profile(
+        ranks_here = 1 + sum(place.node == here.node for place in followers.places)
+        profile = replace(
+            model.profile(),
             id=f"{config.name}#{context.replica_id.unique_id}",
-            model=config.name,
-            node=ray.get_runtime_context().get_node_id(),
+            node=here.node,
             pid=self._engine.pid,
-            vocabulary=checkpoint.vocabulary_digest(),
-            weight_bytes=model.weight_bytes,
-            window=limits.max_model_len,
-            borrowing=spec.borrowing,
-            drafters=None if drafters is None else frozenset(drafters),
-            targets=None if targets is None else frozenset(targets),
-            max_own_requests=config.drafting.max_own_requests,
-            max_targets=config.drafting.max_targets,
-            core_share=spec.threads / machine.usable_cores(),
+            window=self._window,
+            core_share=ranks_here * spec.setup.threads / cores,
+            gpu=here.gpu,
+            followers=tuple((place.node, place.pid) for place in followers.places),
         )
         self._leases = LeaseKeeper(self._engine, profile, fleet.join or context.app_name)
 
@@ -97,7 +97,7 @@ class ModelReplica:
 
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         config = self._config
-        if self._admitted >= config.max_running_requests + config.max_queued_requests:
+        if self._admitted >= self._capacity:
             raise ApiError(429, f"the queue of {config.name} is full", code="queue_full")
         self._admitted += 1
         try:
@@ -144,3 +144,5 @@ class ModelReplica:
             await self._leases.hand_back()
         if hasattr(self, "_engine"):
             self._engine.close()
+        if hasattr(self, "_followers"):
+            self._followers.close()

@@ -11,6 +11,7 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import ConfigError, FleetConfig, explain, unknown_key
+from spectre_ray.deployments.gpus import gpus_needed
 from spectre_ray.deployments.keys import read_keys
 from spectre_ray.deployments.sizing import Footprint, check_memory, survey
 
@@ -50,7 +51,7 @@ class ServeFile:
         return cls(schema, fleets)
 
     def check_machine(self) -> list[Footprint]:
-        """Checks the port, the keys, the models' sources and the memory. Returns every model."""
+        """Checks the port, the keys, the models' sources, memory and GPUs. Returns every model."""
         http = self.schema.http_options
         try:
             family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
@@ -59,12 +60,19 @@ class ServeFile:
             raise ConfigError(
                 f"http_options: cannot listen on {http.host}:{http.port}: {error}"
             ) from None
-        models, available = [], machine.available_memory_bytes()
+        models, available, gpus = [], machine.available_memory_bytes(), machine.usable_gpus()
         for fleet in self.fleets.values():
             read_keys(fleet)
-            footprints = survey(fleet)
+            footprints = survey(fleet, gpus)
             available -= check_memory(footprints, machine.total_memory_bytes(), available)
             models += footprints
+        needed = gpus_needed([m.config for m in models], [m.gpu_share for m in models])
+        if needed > gpus:
+            build = "" if machine.torch_has_cuda() else ", since its torch is a CPU build"
+            raise ConfigError(
+                f"the models need {needed:g} GPU(s), and this machine offers {gpus}{build}; "
+                "change their device, num_gpus, tensor_parallel or replicas"
+            )
         return models
 
 

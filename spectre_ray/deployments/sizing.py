@@ -5,14 +5,20 @@ from dataclasses import dataclass, replace
 
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
+from spectre_ray.deployments.gpus import gpu_shares
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
-from spectre_ray.kernels.interface import BLOCK_TOKENS
-from spectre_ray.models.architecture import ModelError
+from spectre_ray.engine.setup import Device, Dtype, Setup, gpu_working_bytes, kv_block_bytes
+from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
+from spectre_ray.router.eligibility import cannot_pair
+from spectre_ray.router.reports import Profile
+from spectre_ray.speculation.lender import MAX_SESSIONS
 
 GIB = 1 << 30
 _PROCESS_BYTES = GIB // 2  # a replica's two Python processes
+_GPU_PROCESS_BYTES = 2 * GIB  # with CUDA's libraries
 _FLEET_SHARE = 0.6  # of the machine, when the config leaves the pools to us
 _FEWEST_TOKENS = 2048
 _MOST_WINDOWS = 32
@@ -22,94 +28,172 @@ _MOST_BYTES = 8 * GIB
 @dataclass(frozen=True)
 class Footprint:
     config: ModelConfig
-    weight_bytes: int
-    token_bytes: int  # of KV
+    weight_bytes: int  # over all its ranks
+    token_bytes: int  # of KV, on each rank
     max_positions: int
     int8_copy: bool = False
+    vocabulary: str = ""
+    gpu_share: float = 0.0  # of each rank; 0 is a CPU
+    gpu_working_bytes: int = 0
 
     @property
-    def fixed_bytes(self) -> int:
-        """All but the KV pool. An int8 copy is at most half the size of its weights."""
-        return self.weight_bytes + self.int8_copy * self.weight_bytes // 2 + _PROCESS_BYTES
+    def rank_weight_bytes(self) -> int:
+        """An int8 copy is at most half the size of its weights."""
+        copy_bytes = self.int8_copy * self.weight_bytes // 2
+        return (self.weight_bytes + copy_bytes) // self.config.tensor_parallel
+
+    @property
+    def fewest_kv_blocks(self) -> int:
+        config = self.config
+        if config.kv_cache_gib:
+            return int(config.kv_cache_gib * GIB) // (self.token_bytes * BLOCK_TOKENS)
+        return blocks_for(config.max_model_len or min(self.max_positions, _FEWEST_TOKENS))
 
     def limits(self, default_tokens: int) -> Limits:
+        """On a GPU the pool is an upper bound, which the engine lowers to what fits."""
         config = self.config
         window = config.max_model_len or self.max_positions
+        running, batch_tokens = config.batch_limits(on_gpu=bool(self.gpu_share))
         if config.kv_cache_gib:
-            blocks = int(config.kv_cache_gib * GIB) // (self.token_bytes * BLOCK_TOKENS)
+            blocks = self.fewest_kv_blocks
+        elif self.gpu_share:
+            blocks = (running + MAX_SESSIONS) * blocks_for(window)
         else:
             tokens = min(default_tokens, _MOST_WINDOWS * window, _MOST_BYTES // self.token_bytes)
             blocks = blocks_for(max(tokens, config.max_model_len or 1))
-        return Limits(
-            max_model_len=min(window, blocks * BLOCK_TOKENS),
-            kv_blocks=blocks,
-            max_running_requests=config.max_running_requests,
-            max_batch_tokens=config.max_batch_tokens,
+        return Limits(min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens)
+
+    def setup(self, cores: int) -> Setup:
+        config = self.config
+        return Setup(
+            device=Device.CUDA if self.gpu_share else Device.CPU,
+            dtype=None if config.dtype == "auto" else Dtype(config.dtype),
+            int8=config.quantization == "int8",
+            int8_copy=self.int8_copy,
+            threads=config.threads or max(1, cores // config.tensor_parallel),
+            gpu_share=self.gpu_share,
+            fewest_kv_blocks=self.fewest_kv_blocks,
         )
 
-    def memory_bytes(self, limits: Limits) -> int:
-        """For one replica, with its pool full."""
-        return self.fixed_bytes + limits.kv_blocks * BLOCK_TOKENS * self.token_bytes
+    def profile(self) -> Profile:
+        """All that decides who may draft for whom. A replica fills in the rest."""
+        config = self.config
+        drafters, targets = config.speculation.drafters, config.drafting.targets
+        return Profile(
+            id=config.name,
+            model=config.name,
+            node="",
+            pid=0,
+            vocabulary=self.vocabulary,
+            weight_bytes=self.weight_bytes,
+            window=self.max_positions,
+            borrowing=config.speculation.borrowing(),
+            drafters=None if drafters is None else frozenset(drafters),
+            targets=None if targets is None else frozenset(targets),
+            max_own_requests=config.drafting.max_own_requests,
+            max_targets=config.drafting.max_targets,
+            gpu_share=self.gpu_share,
+        )
+
+    def memory_bytes(self, kv_blocks: int) -> int:
+        """Of its node, for one rank with its pool full."""
+        if self.gpu_share:
+            return _GPU_PROCESS_BYTES
+        return self.rank_weight_bytes + _PROCESS_BYTES + kv_blocks * BLOCK_TOKENS * self.token_bytes
 
 
-def survey(fleet: FleetConfig) -> list[Footprint]:
-    """Checks each model's small files against its config."""
-    models = [_survey(model, f"models[{index}]") for index, model in enumerate(fleet.models)]
-    return [replace(model, int8_copy=_keeps_int8_copy(model, models)) for model in models]
+def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
+    """Checks each model's small files against its config, for a cluster with `gpus`."""
+    keys = [f"models[{index}]" for index in range(len(fleet.models))]
+    opened = list(map(_open, fleet.models, keys))
+    sizes = list(map(_weight_bytes, fleet.models, opened))
+    # The application that is joined has shared out the GPUs already.
+    shares = gpu_shares(fleet.models, sizes, 0 if fleet.join else gpus)
+    models = list(map(_footprint, fleet.models, opened, shares, keys))
+    targets = [model.profile() for model in models]
+    return [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
 
 
-def _keeps_int8_copy(model: Footprint, fleet: Sequence[Footprint]) -> bool:
-    """Unless its config says, a model keeps one if its own application could borrow it."""
+def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
+    """Unless its config says: if it could be borrowed, and reading weights is what takes time."""
+    if model.config.quantization == "int8":
+        return False
     if model.config.drafting.int8 is not None:
         return model.config.drafting.int8
-    return model.config.drafting.targets != [] and any(
-        model.weight_bytes < target.weight_bytes
-        if target.config.speculation.drafters is None
-        else model.config.name in target.config.speculation.drafters
-        for target in fleet
-    )
+    drafter = model.profile()
+    return not model.gpu_share and not all(cannot_pair(target, drafter) for target in targets)
 
 
-def _survey(model: ModelConfig, key: str) -> Footprint:
+def _open(model: ModelConfig, key: str) -> Checkpoint:
     try:
         checkpoint = Checkpoint.fetch(model.source, model.revision, weights=False)
-        shape = checkpoint.architecture
+        outline = checkpoint.outline
         checkpoint.tokenizer()
         ChatTemplate.of(checkpoint)
     except ModelError as error:
         raise ConfigError(f"{key}.source: {error}") from None
-    if (model.max_model_len or 0) > shape.max_positions:
+    try:
+        outline.check_split(model.tensor_parallel)
+    except ModelError as error:
+        raise ConfigError(f"{key}.tensor_parallel is {model.tensor_parallel}; {error}") from None
+    if (model.max_model_len or 0) > outline.max_positions:
         raise ConfigError(
             f"{key}.max_model_len is {model.max_model_len}; "
-            f"the model has {shape.max_positions} positions"
+            f"the model has {outline.max_positions} positions"
         )
+    return checkpoint
+
+
+def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
+    return Dtype(checkpoint.dtype if model.dtype == "auto" else model.dtype)
+
+
+def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
+    itemsize = 1 if model.quantization == "int8" else _dtype(model, checkpoint).itemsize
+    return checkpoint.outline.parameters * itemsize
+
+
+def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float, key: str) -> Footprint:
+    outline, dtype = checkpoint.outline, _dtype(model, checkpoint)
+    running, tokens = model.batch_limits(on_gpu=bool(gpu_share))
+    if tokens <= running:
+        raise ConfigError(
+            f"{key}: max_batch_tokens ({tokens}) must be above max_running_requests ({running})"
+        )
+    device = Device.CUDA if gpu_share else Device.CPU
+    block_bytes = kv_block_bytes(outline, device, dtype, model.tensor_parallel)
     footprint = Footprint(
-        model, checkpoint.weight_bytes, shape.kv_bytes_per_token, shape.max_positions
+        model,
+        _weight_bytes(model, checkpoint),
+        block_bytes // BLOCK_TOKENS,
+        outline.max_positions,
+        vocabulary=checkpoint.vocabulary_digest(),
+        gpu_share=gpu_share,
+        gpu_working_bytes=gpu_working_bytes(outline, dtype, tokens),
     )
     needed = model.max_model_len or BLOCK_TOKENS
-    if model.kv_cache_gib and footprint.limits(0).kv_blocks < blocks_for(needed):
-        least_gib = blocks_for(needed) * BLOCK_TOKENS * footprint.token_bytes / GIB
+    if model.kv_cache_gib and footprint.fewest_kv_blocks < blocks_for(needed):
         raise ConfigError(
             f"{key}.kv_cache_gib is {model.kv_cache_gib:g}; "
-            f"{needed} tokens take {least_gib:.3g} GiB"
+            f"{needed} tokens take {blocks_for(needed) * block_bytes / GIB:.3g} GiB"
         )
     return footprint
 
 
 def default_kv_tokens(fleet: Sequence[Footprint], memory_bytes: int) -> int:
-    """The pool that each replica can have if all of them share this machine."""
+    """The pool that each replica on a CPU can have if all of them share this machine."""
     spare, token_bytes = _FLEET_SHARE * memory_bytes, 0
     for model in fleet:
-        fixed = model.fixed_bytes + (model.config.kv_cache_gib or 0) * GIB
-        spare -= model.config.replicas * fixed
-        token_bytes += 0 if model.config.kv_cache_gib else model.config.replicas * model.token_bytes
+        is_given = bool(model.config.kv_cache_gib or model.gpu_share)
+        spare -= model.config.ranks * model.memory_bytes(is_given * model.fewest_kv_blocks)
+        token_bytes += 0 if is_given else model.config.ranks * model.token_bytes
     return max(_FEWEST_TOKENS, int(spare / max(token_bytes, 1)))
 
 
 def check_memory(fleet: Sequence[Footprint], total_bytes: int, available_bytes: int) -> int:
     """Returns what the whole fleet needs, if that is available."""
     tokens = default_kv_tokens(fleet, total_bytes)
-    needs = [model.config.replicas * model.memory_bytes(model.limits(tokens)) for model in fleet]
+    needs = [each.config.ranks * each.memory_bytes(each.limits(tokens).kv_blocks) for each in fleet]
     if sum(needs) > available_bytes:
         largest = needs.index(max(needs))
         raise ConfigError(

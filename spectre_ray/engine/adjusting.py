@@ -7,11 +7,18 @@ from spectre_ray.engine.request import Sampling
 from spectre_ray.kernels.interface import Floats
 
 
+def adjusts(pick: Pick) -> bool:
+    """Whether any rule applies, at any of the pick's positions."""
+    sampling = pick.sampling
+    is_short = pick.position - sampling.answer_start < sampling.min_tokens
+    return bool(sampling.penalises or sampling.logit_bias or is_short or pick.masks)
+
+
 def adjust(logits: Floats, pick: Pick, index: int) -> Floats:
     """For the position after `index` drafts, which count as if they were already committed."""
     sampling = pick.sampling
     answered = pick.position + index - sampling.answer_start
-    if sampling.penalises or sampling.logit_bias or answered < sampling.min_tokens or pick.masks:
+    if adjusts(pick):
         logits = logits.copy()
     if sampling.penalises:
         _penalise(logits, pick.history + pick.draft.tokens[:index], answered, sampling)

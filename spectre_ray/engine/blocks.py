@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 
 from spectre_ray.engine.sequence import Sequence
-from spectre_ray.kernels.interface import BLOCK_TOKENS
+from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 
 def blocks_for(tokens: int) -> int:

@@ -1,6 +1,6 @@
 """One model's requests, KV pool and runner, behind admit, plan, step and commit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
@@ -31,7 +31,9 @@ class Engine:
         tokenizer: Tokenizer,
         end_tokens: frozenset[int],
         limits: Limits,
+        fallbacks: Mapping[str, str] | None = None,
     ) -> None:
+        self.fallbacks = dict(fallbacks or {})  # why each of these GPU kernels is not in use
         self.step = step
         self.limits = limits
         self.pool = BlockPool(limits.kv_blocks)

@@ -1,18 +1,83 @@
-"""Builds a warm engine from a checkpoint."""
+"""Builds a warm engine from a checkpoint, on a CPU or a GPU, or one of its other ranks."""
 
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+from spectre_ray.engine.concluding import conclude
 from spectre_ray.engine.engine import Engine, Limits
+from spectre_ray.engine.gpu_loading import Loaded, load_on_gpu
+from spectre_ray.engine.group import Group
+from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.setup import Device, Dtype, Rank, Setup
+from spectre_ray.kernels.batch import BLOCK_TOKENS
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.gpu.device import Gpu, NoGpuError
 from spectre_ray.kernels.interface import Kernels
+from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.llama import Llama
+from spectre_ray.models.decoder import Decoder, Model
+from spectre_ray.models.fields import ModelError
+from spectre_ray.models.ranks import ALONE, Ranks
+from spectre_ray.models.weights import StoredWeights
 
 
 def load_engine(
-    checkpoint: Checkpoint, kernels: Kernels, limits: Limits, int8_copy: bool = False
+    checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | None = None
 ) -> Engine:
-    """`int8_copy` is a second set of weights, for drafting."""
-    model = Llama(checkpoint, kernels, limits.max_model_len)
-    copy = Llama(checkpoint, kernels, limits.max_model_len, int8=True) if int8_copy else None
-    runner = Runner(model, limits.kv_blocks, copy)
+    """On a GPU, the engine's limits may be less than these: its KV pool is what fits."""
+    loaded = _load(checkpoint, setup, limits, rank)
+    runner = Runner(loaded.passes, loaded.conclude)
     runner.warm_up()
-    return Engine(runner.step, checkpoint.tokenizer(), checkpoint.end_tokens, limits)
+    blocks = loaded.passes.kv_blocks
+    window = min(limits.max_model_len, blocks * BLOCK_TOKENS)
+    limits = replace(limits, kv_blocks=blocks, max_model_len=window)
+    return Engine(
+        runner.step, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks
+    )
+
+
+def follow(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank) -> NoReturn:
+    """Loads this rank's share, and takes part in each of rank 0's passes."""
+    _load(checkpoint, setup, limits, rank).passes.follow()
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    int8: bool = False,
+    *,
+    max_positions: int,
+    dtype: Dtype | None = None,
+    ranks: Ranks = ALONE,
+) -> Model:
+    outline = checkpoint.outline
+    outline.check_split(ranks.count)
+    if isinstance(outline, Architecture):
+        weights = StoredWeights(checkpoint, dtype, kernels.device)
+        return Decoder(outline, weights, kernels, max_positions, int8, ranks)
+    from spectre_ray.models.foreign import ForeignModel  # transformers takes seconds
+
+    return ForeignModel(checkpoint.folder, outline, kernels, dtype or checkpoint.dtype, int8)
+
+
+def _gpu(rank: Rank | None) -> Gpu:
+    try:
+        return Gpu(rank.gpu, has_peers=True) if rank else Gpu()
+    except NoGpuError as error:
+        raise ModelError(f"{error}; mend the driver, or say `device: cpu`") from None
+
+
+def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | None) -> Loaded:
+    # The backend comes first: it may wait for the compile lock, which rank 0 holds in warm-up.
+    backend = _gpu(rank) if setup.device is Device.CUDA else CpuKernels(setup.threads)
+    ranks = Group(rank, backend.device) if rank else ALONE
+    build = partial(
+        load_model, checkpoint, max_positions=limits.max_model_len, dtype=setup.dtype, ranks=ranks
+    )
+    if not isinstance(backend, CpuKernels):
+        setup = replace(setup, dtype=setup.dtype or Dtype(checkpoint.dtype))
+        return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks)
+    model, copy = build(backend, setup.int8), build(backend, True) if setup.int8_copy else None
+    return Loaded(Passes(model, ranks.least(limits.kv_blocks), copy, ranks), conclude, {})

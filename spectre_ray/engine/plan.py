@@ -66,6 +66,14 @@ class Row(Struct, frozen=True):
     def draft(self) -> Draft:
         return self.pick.draft if self.pick else NO_DRAFT
 
+    @property
+    def wanted_logits(self) -> list[int]:
+        """Which of its tokens need the logits after them: to score a prompt, then to pick."""
+        picking = (
+            range(len(self.tokens) - 1, len(self.tokens) + len(self.draft)) if self.pick else ()
+        )
+        return [*range(len(self.following)), *picking]
+
 
 class Outcome(Struct, frozen=True):
     tokens: list[int] = []  # the accepted drafts, then the bonus

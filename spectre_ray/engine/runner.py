@@ -1,84 +1,48 @@
-"""Runs a plan on a model. The only part of the engine that holds tensors."""
+"""Runs a plan on a model. With what it is given, the only part of the engine that holds tensors."""
 
-from itertools import accumulate
+from collections.abc import Callable
 
 import numpy as np
 
-from spectre_ray.engine import sampler
-from spectre_ray.engine.adjusting import adjust
+from spectre_ray.engine.concluding import conclude
+from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Outcome, Pick, Plan, Row
 from spectre_ray.engine.request import Sampling
-from spectre_ray.engine.scoring import score
-from spectre_ray.engine.verifier import verify
-from spectre_ray.kernels.interface import Batch, Floats
+from spectre_ray.kernels.batch import Batch, Run
+from spectre_ray.kernels.interface import Array
 from spectre_ray.kernels.jit import compile_lock
 from spectre_ray.kernels.noise import uniform
-from spectre_ray.models.llama import Llama
 
 
 class Runner:
-    def __init__(self, model: Llama, kv_blocks: int, int8_copy: Llama | None = None) -> None:
-        self._model = model
-        self._int8_model = int8_copy or model
-        self._cache = model.new_cache(kv_blocks)
+    def __init__(
+        self, passes: Passes, conclude: Callable[[Plan, Array], list[Outcome]] = conclude
+    ) -> None:
+        self._passes, self._conclude = passes, conclude
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel. Call it before any KV block is in use."""
         with compile_lock():
             for int8 in (False, True):
-                pick = Pick(Sampling(temperature=1.0), position=1, with_confidence=int8)
-                self.step([Row("warm-up", 0, [0], [0], pick, int8=int8)])
+                # With a bias, so that a GPU's replica too compiles the host's sampler.
+                for sampling in (Sampling(1.0, top_p=0.9), Sampling(1.0, logit_bias={0: 1.0})):
+                    pick = Pick(sampling, position=1, with_confidence=int8)
+                    self.step([Row("warm-up", 0, [0], [0], pick, int8=int8)])
             uniform(np.uint64(0), 0)
 
     def step(self, plan: Plan) -> list[Outcome]:
-        batch = self._batch(plan)
-        wanted = [_wanted_logits(row) for row in plan]
-        starts = batch.starts.tolist()
-        scored = [
-            start + index for start, own in zip(starts, wanted, strict=False) for index in own
-        ]
         # Int8 rows ride in an exact pass if there is one: its weights are being read anyway.
-        model = self._int8_model if all(row.int8 for row in plan) else self._model
-        logits = model.forward(batch, self._cache, np.array(scored, np.int32))
-        return [
-            _conclude(row, logits[end - len(own) : end])
-            for row, own, end in zip(plan, wanted, accumulate(map(len, wanted)), strict=True)
-        ]
+        logits = self._passes.run(self._batch(plan), int8=all(row.int8 for row in plan))
+        return self._conclude(plan, logits)
 
     def _batch(self, plan: Plan) -> Batch:
-        runs = [row.tokens + row.draft.tokens for row in plan]
-        tokens = np.array([token for run in runs for token in run], np.int32)
+        runs, scored, start = [], [], 0
+        for row in plan:
+            runs.append(Run(row.tokens + row.draft.tokens, row.start, row.blocks))
+            scored += [start + index for index in row.wanted_logits]
+            start += len(runs[-1].tokens)
+        batch = Batch.of(runs, scored)
         # A partner with a larger embedding table can send ids beyond ours. Such a draft is
         # rejected and such a context only makes for poor drafts, so any stand-in will do.
-        tokens[tokens >= self._model.architecture.vocab_size] = 0
-        positions = [
-            row.start + i for row, run in zip(plan, runs, strict=True) for i in range(len(run))
-        ]
-        tables = np.zeros((len(plan), max(len(row.blocks) for row in plan)), np.int32)
-        for table, row in zip(tables, plan, strict=True):
-            table[: len(row.blocks)] = row.blocks
-        starts = list(accumulate(map(len, runs), initial=0))
-        return Batch(tokens, np.array(positions, np.int32), np.array(starts, np.int32), tables)
-
-
-def _wanted_logits(row: Row) -> list[int]:
-    """Which of a row's tokens need the logits after them: to score a prompt, then to pick."""
-    picking = range(len(row.tokens) - 1, len(row.tokens) + len(row.draft)) if row.pick else ()
-    return [*range(len(row.following)), *picking]
-
-
-def _conclude(row: Row, logits: Floats) -> Outcome:
-    pick = row.pick
-    if pick and pick.propose:
-        token, proposal = sampler.propose(adjust(logits[0], pick, 0), pick.sampling, pick.position)
-        # Of the distribution and not of the token, whose value must not decide if it is verified.
-        return Outcome([token], proposal, confidence=max(proposal.probabilities))
-    if pick and pick.with_confidence:
-        adjusted = adjust(logits[0], pick, 0)
-        token, confidence = sampler.pick_with_confidence(adjusted, pick.sampling, pick.position)
-        return Outcome([token], confidence=confidence)
-    tokens = verify(logits[len(row.following) :], pick) if pick else []
-    if row.logprobs is None:
-        return Outcome(tokens)
-    scored = zip(logits, row.following + tokens, strict=False)
-    return Outcome(tokens, scores=[score(each, token, row.logprobs) for each, token in scored])
+        batch.tokens[batch.tokens >= self._passes.vocab_size] = 0
+        return batch

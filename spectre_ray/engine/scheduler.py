@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from spectre_ray.engine.blocks import BlockPool, blocks_for
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import NO_DRAFT, Draft, Plan
-from spectre_ray.kernels.interface import BLOCK_TOKENS
+from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 
 class Scheduler:

@@ -1,32 +1,22 @@
 """What a decoder asks of a backend."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:  # the gateway reads BLOCK_TOKENS, and should not pay for torch
-    from torch import Tensor
+from spectre_ray.kernels.batch import Batch
 
-BLOCK_TOKENS = 32
-"""Tokens in one block of the paged KV cache."""
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Array: TypeAlias = Any
 """Storage in a backend's own layout. Callers only hold it, hand it back and add activations."""
 
-Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """The tokens of one pass: a run of any length from each sequence, with no padding."""
-
-    tokens: Ints  # [tokens]
-    positions: Ints  # [tokens]
-    starts: Ints  # [sequences + 1], where each run begins in `tokens`
-    block_tables: Ints  # [sequences, blocks]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +26,22 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
+class Heads:
+    """What happens to projected queries, keys and values, in this order."""
+
+    count: int  # of queries
+    bias: Array | None = None
+    norm: Norm | None = None  # [2, head_dim]: for each query head, and for each key head
+    rope: Array | None = None  # [positions, 2, head_dim / 2]: cosines, then sines
+    window: int = 0  # the tokens that one can see, itself among them; 0 is all
+
+
+@dataclass(frozen=True, slots=True)
 class Attention:
     norm: Norm
     qkv: Array  # the query, key and value projections, stacked
+    heads: Heads
     output: Array
-    rope: Array  # [positions, 2, head_dim / 2]: cosines, then sines
-    heads: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,31 +52,59 @@ class Mlp:
 
 
 @dataclass(frozen=True, slots=True)
+class Experts:
+    """MLPs, of which a router chooses `top_k` for each token."""
+
+    norm: Norm
+    router: Array
+    gate_up: Array  # from `matrices`
+    down: Array
+    top_k: int
+    rescales: bool  # the chosen experts' shares, to a sum of 1
+
+
+@dataclass(frozen=True, slots=True)
 class LayerCache:
     keys: Array
     values: Array
 
 
 class Kernels(Protocol):
-    """A backend. Activations and KV are fp32.
+    """A backend. `attention`, `mlp` and `experts` return what to add to the residual stream `x`."""
 
-    `attention` and `mlp` return what to add to the residual stream `x` ([tokens, hidden]).
-    """
+    device: "torch.device"
+    dtype: "torch.dtype"  # of activations and KV
 
     def matrix(self, weight: "Tensor", int8: bool = False) -> Array:
-        """Stores an [outputs, inputs] weight, exactly or as `rounding.to_int8` rounds it."""
+        """Stores an [outputs, inputs] weight, as it is or as `rounding.to_int8` rounds it."""
+
+    def matrices(self, weights: Iterable["Tensor"], count: int, int8: bool = False) -> Array:
+        """Stores `count` weights of one shape."""
 
     def constant(self, values: "Tensor") -> Array:
         """Stores a small tensor as fp32."""
 
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache: ...
 
-    def embed(self, table: Array, batch: Batch) -> Array: ...
+    def stage(self, batch: Batch) -> Batch:
+        """Puts a batch where the methods below can read it, unless it is there."""
+
+    def embed(self, table: Array, tokens: Array) -> Array:
+        """Returns [tokens, hidden]."""
 
     def attention(self, x: Array, layer: Attention, cache: LayerCache, batch: Batch) -> Array:
         """Also writes the batch's keys and values to `cache`."""
 
     def mlp(self, x: Array, layer: Mlp) -> Array: ...
 
-    def logits(self, x: Array, rows: Ints, norm: Norm, head: Array, vocab_size: int) -> Floats:
-        """Scores the token that follows each of `rows`, as [rows, vocab_size] on the host."""
+    def experts(self, x: Array, layer: Experts) -> Array: ...
+
+    def logits(self, x: Array, rows: Array, norm: Norm, head: Array, outputs: int) -> Array:
+        """Scores the token that follows each of `rows`, as [rows, outputs]."""
+
+    # The two costly steps by themselves, for a model whose other steps are torch's.
+
+    def project(self, x: "Tensor", weight: Array, outputs: int) -> "Tensor": ...
+
+    def attend(self, qkv: "Tensor", heads: Heads, cache: LayerCache, batch: Batch) -> "Tensor":
+        """`attention` between its two projections."""

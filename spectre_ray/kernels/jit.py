@@ -18,7 +18,10 @@ def _cache_folder() -> Path:
     # Numba notices a change only in a function's own file, and our kernels inline one another
     # across files. So the folder's name covers all their sources, and the tile's shape.
     digest = hashlib.sha256(repr(HOST).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    here = Path(__file__).parent
+    for source in sorted(
+        [*here.glob("cpu/*.py"), here / "noise.py", here / "batch.py", Path(__file__)]
+    ):
         digest.update(source.read_bytes())
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spectre-ray"
     return Path(os.environ.get("NUMBA_CACHE_DIR") or default) / f"kernels-{digest.hexdigest()[:16]}"

@@ -1,86 +1,182 @@
-"""Reads a decoder's shape from its config.json, refusing what we would compute wrongly."""
+"""Reads a model's shape from its config.json. The native families differ only in its fields."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from spectre_ray.models.fields import Config, ModelError, number, size
+from spectre_ray.models.rope import KINDS, Rope, rope_section
 
-class ModelError(Exception):
-    """A model that cannot be served. The message names the cause."""
+# For each native family, what transformers assumes of a key that is left out.
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_FAMILIES: dict[str, Config] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
+}
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Outline:
+    """What is known of any model, native or not, before its weights are read."""
+
+    family: str
     vocab_size: int
     hidden_size: int
-    mlp_size: int
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    norm_eps: float
-    rope_theta: float
     max_positions: int
-    tied_embeddings: bool
+    parameters: int
+
+    def kv_values_per_token(self, ranks: int = 1) -> int:
+        """On each rank. When there are more ranks than KV heads, several hold the same head."""
+        return self.layers * 2 * max(1, self.kv_heads // ranks) * self.head_dim
+
+    def check_split(self, ranks: int) -> None:
+        if ranks > 1:
+            raise ModelError(f"{self.family} runs through transformers, and so on one rank only")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    top_k: int
+    mlp_size: int
+    rescales: bool
+    layers: frozenset[int]  # the others have one MLP
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Architecture":
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        quantization = config.get("quantization_config") or {}
-        for key, value, supported in (
-            ("model_type", config.get("model_type"), "llama"),
-            ("hidden_act", config.get("hidden_act", "silu"), "silu"),
-            ("rope_type", rope.get("rope_type", rope.get("type", "default")), "default"),
-            ("attention_bias", config.get("attention_bias", False), False),
-            ("mlp_bias", config.get("mlp_bias", False), False),
-            ("quant_method", quantization.get("quant_method"), None),
-        ):
-            if value != supported:
-                raise ModelError(
-                    f"config.json has {key} {value!r}; only {supported!r} is supported"
-                )
+    def from_config(cls, config: Config, layers: int) -> "Mixture":
+        experts = size(
+            config, "num_local_experts" if "num_local_experts" in config else "num_experts"
+        )
+        top_k, step = size(config, "num_experts_per_tok", 8), size(config, "decoder_sparse_step", 1)
+        if top_k > experts:
+            raise ModelError(f"config.json has num_experts_per_tok {top_k} of {experts} experts")
+        dense = _list(config, "mlp_only_layers")
+        sparse = frozenset(index for index in range(step - 1, layers, step) if index not in dense)
+        width = size(config, "moe_intermediate_size")
+        return cls(experts, top_k, width, bool(config.get("norm_topk_prob")), sparse)
 
-        hidden_size, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-        kv_heads = _size(config, "num_key_value_heads", heads)
-        head_dim = _size(config, "head_dim", hidden_size // heads)
-        if heads % kv_heads or head_dim % 2:
-            raise ModelError(
-                f"config.json has {heads} heads of {head_dim} over {kv_heads} KV heads; "
-                "the heads must divide evenly, and their size be even"
+
+@dataclass(frozen=True)
+class Architecture(Outline):
+    """A model that our own decoder runs."""
+
+    mlp_size: int
+    norm_eps: float
+    rope: Rope
+    tied_embeddings: bool
+    windows: tuple[int, ...]  # of each layer; 0 sees everything
+    qkv_bias: bool
+    head_norm: bool
+    mixture: Mixture | None
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Architecture":
+        """For a config with nothing `foreign_about` it."""
+        family = config["model_type"]
+        config = _FAMILIES[family] | config
+        hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
+        kv_heads = size(config, "num_key_value_heads", heads)
+        head_dim = size(config, "head_dim", hidden // heads)
+        check_heads(heads, kv_heads, head_dim)
+        layers, positions = (
+            size(config, "num_hidden_layers"),
+            size(config, "max_position_embeddings", 2048),
+        )
+        vocab_size, mlp_size = size(config, "vocab_size"), size(config, "intermediate_size")
+        is_tied = bool(config.get("tie_word_embeddings"))
+        mixture = Mixture.from_config(config, layers) if family == "qwen3_moe" else None
+
+        rows = layers * (2 * (heads + kv_heads) * head_dim + 3 * mlp_size) + vocab_size * (
+            2 - is_tied
+        )
+        if mixture:
+            rows += len(mixture.layers) * (
+                mixture.experts * (3 * mixture.mlp_size + 1) - 3 * mlp_size
             )
         return cls(
-            vocab_size=_size(config, "vocab_size"),
-            hidden_size=hidden_size,
-            mlp_size=_size(config, "intermediate_size"),
-            layers=_size(config, "num_hidden_layers"),
+            family=family,
+            vocab_size=vocab_size,
+            hidden_size=hidden,
+            layers=layers,
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            norm_eps=_number(config, "rms_norm_eps", 1e-6),
-            rope_theta=_number(config | rope, "rope_theta", 10_000),
-            max_positions=_size(config, "max_position_embeddings", 2048),
-            tied_embeddings=bool(config.get("tie_word_embeddings", False)),
+            max_positions=positions,
+            parameters=rows * hidden,
+            mlp_size=mlp_size,
+            norm_eps=number(config, "rms_norm_eps", 1e-6),
+            rope=Rope.from_config(config, positions),
+            tied_embeddings=is_tied,
+            windows=_windows(config, layers),
+            qkv_bias=family == "qwen2",
+            head_norm=family in ("qwen3", "qwen3_moe"),
+            mixture=mixture,
         )
 
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim * 4
+    def check_split(self, ranks: int) -> None:
+        def fits(count: int) -> bool:
+            return not self.heads % count and not (self.kv_heads % count and count % self.kv_heads)
 
-    @property
-    def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        return self.hidden_size * (self.layers * (attention + 3 * self.mlp_size) + embeddings)
+        if not fits(ranks):
+            choices = ", ".join(str(count) for count in range(1, self.heads + 1) if fits(count))
+            raise ModelError(
+                f"{self.heads} heads over {self.kv_heads} KV heads do not split {ranks} ways; "
+                f"use {choices}"
+            )
 
 
-def _size(config: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    if type(value) is not int or value < 1:
-        raise ModelError(f"config.json has {key} {value!r}; it must be a positive integer")
+def foreign_about(config: Config) -> str | None:
+    """The first setting that our own decoder does not compute, if there is one."""
+    rope = rope_section(config)
+    for source, key, native in (
+        ({"model_type": None} | config, "model_type", tuple(_FAMILIES)),
+        (config, "hidden_act", ("silu",)),
+        (config, "attention_bias", (False, None)),
+        (config, "mlp_bias", (False, None)),
+        (rope, "rope_type", KINDS),
+        (rope, "partial_rotary_factor", (1, None)),
+        (rope, "mscale_all_dim", (None,)),
+        (rope, "truncate", (True,)),
+    ):
+        if key in source and source[key] not in native:
+            return f"{key} {source[key]!r}"
+    return None
+
+
+def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
+    if heads % kv_heads or head_dim % 2:
+        raise ModelError(
+            f"config.json has {heads} heads of {head_dim} over {kv_heads} KV heads; "
+            "the heads must divide evenly, and their size be even"
+        )
+
+
+def _windows(config: Config, layers: int) -> tuple[int, ...]:
+    family = config["model_type"]
+    is_on = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
+    if not is_on or config["sliding_window"] is None:
+        return (0,) * layers
+    window = size(config, "sliding_window")
+    if family != "qwen3_moe" and (kinds := _list(config, "layer_types")):
+        if len(kinds) != layers:
+            raise ModelError(f"config.json has {len(kinds)} layer_types for {layers} layers")
+        return tuple(window * (kind == "sliding_attention") for kind in kinds)
+    if family in ("mistral", "qwen3_moe"):
+        return (window,) * layers
+    first = config["max_window_layers"] and size(config, "max_window_layers")
+    return tuple(window * (index >= (first or 0)) for index in range(layers))
+
+
+def _list(config: Config, key: str) -> list[object]:
+    if not isinstance(value := config.get(key) or [], list):
+        raise ModelError(f"config.json has {key} {value!r}; it must be a list")
     return value
-
-
-def _number(config: dict[str, Any], key: str, default: float) -> float:
-    value = default if config.get(key) is None else config[key]
-    if type(value) not in (int, float) or not value > 0:
-        raise ModelError(f"config.json has {key} {value!r}; it must be a positive number")
-    return float(value)

@@ -7,13 +7,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
-from spectre_ray.models.architecture import Architecture, ModelError
+from spectre_ray.models.architecture import Architecture, Outline, foreign_about
+from spectre_ray.models.fields import Config, ModelError, section, size
 
 _DESCRIPTION_FILES = [
     "config.json",
@@ -50,7 +50,7 @@ class Checkpoint:
                 f"{source!r} is not a folder, and the Hugging Face hub did not give it: {cause}"
             ) from error
 
-    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+    def read_json(self, name: str, *, required: bool = True) -> Config:
         path = self.folder / name
         if not required and not path.exists():
             return {}
@@ -63,20 +63,72 @@ class Checkpoint:
         return content
 
     @cached_property
-    def architecture(self) -> Architecture:
-        return Architecture.from_config(self.read_json("config.json"))
+    def config(self) -> Config:
+        return self.read_json("config.json")
+
+    @cached_property
+    def outline(self) -> Outline:
+        """An `Architecture` if the model is native. Refuses one that cannot be served."""
+        is_fp8 = self._is_fp8()
+        if (setting := foreign_about(self.config)) is None:
+            return Architecture.from_config(self.config)
+        if is_fp8:
+            raise ModelError(f"config.json has {setting}; FP8 is read only for the native families")
+        from spectre_ray.models.foreign import foreign_outline  # transformers takes seconds
+
+        try:
+            return foreign_outline(self.folder)
+        except ModelError as error:
+            raise ModelError(
+                f"config.json has {setting}, which cannot be served: {error}"
+            ) from None
 
     @property
-    def weight_bytes(self) -> int:
-        """The memory that the weights will take, known before they are downloaded."""
-        config = self.read_json("config.json")
-        wide = config.get("dtype", config.get("torch_dtype")) == "float32"
-        return self.architecture.parameters * (4 if wide else 2)
+    def vocab_size(self) -> int:
+        """Without the cost of a foreign model's `outline`, where that can be spared."""
+        return (
+            size(self.config, "vocab_size")
+            if "vocab_size" in self.config
+            else self.outline.vocab_size
+        )
+
+    @property
+    def dtype(self) -> str:
+        """Of the weights, or for FP8 of those that it widens to."""
+        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
+        if not dtype and foreign_about(self.config):
+            return "float32"  # as the models were that came before this key
+        return str(dtype) if dtype in ("float16", "float32") else "bfloat16"
+
+    @property
+    def fp8_block(self) -> tuple[int, int]:
+        """The rows and columns that share a scale, in a checkpoint that is scaled by blocks."""
+        block = section(self.config, "quantization_config").get("weight_block_size") or (128, 128)
+        match block:
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return rows, columns
+        raise ModelError(f"config.json has weight_block_size {block!r}; it must be two sizes")
+
+    def _is_fp8(self) -> bool:
+        """Refuses every other quantisation."""
+        if not (quantization := section(self.config, "quantization_config", "compression_config")):
+            return False
+        method, layout = quantization.get("quant_method"), quantization.get("format")
+        if method in ("fp8", "fbgemm_fp8") or (method, layout) == (
+            "compressed-tensors",
+            "float-quantized",
+        ):
+            return True
+        named = f"{method!r} in format {layout!r}" if layout else repr(method)
+        raise ModelError(
+            f"config.json has quant_method {named}; use an "
+            "FP8 checkpoint, or an unquantised one with `quantization: int8`"
+        )
 
     @property
     def end_tokens(self) -> frozenset[int]:
         generation = self.read_json("generation_config.json", required=False)
-        ends = generation.get("eos_token_id", self.read_json("config.json").get("eos_token_id"))
+        ends = generation.get("eos_token_id", self.config.get("eos_token_id"))
         return frozenset([ends] if isinstance(ends, int) else ends or [])
 
     def tokenizer(self) -> Tokenizer:

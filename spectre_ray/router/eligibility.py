@@ -22,10 +22,13 @@ def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Override
     # It is taken back above its limit, and offered again only below half of it.
     if load.requests > drafter.max_own_requests * (1 if is_lent else 0.5):
         return "is busy with its own users"
-    # Drafting shows in a GPU's figures too, so they can only speak against starting.
-    if not is_lent and (load.gpu_utilization or 0) > _GPU_BUSY:
+    # Drafting shows in a GPU's figures too, so they can only speak against starting. And those
+    # of a shared GPU may be the very target's that wants the drafts.
+    if is_lent or drafter.gpu_share < 1:
+        return None
+    if (load.gpu_utilization or 0) > _GPU_BUSY:
         return "is on a busy GPU"
-    if not is_lent and (load.gpu_memory or 0) > _GPU_FULL:
+    if (load.gpu_memory or 0) > _GPU_FULL:
         return "is on a full GPU"
     return None
 

@@ -121,8 +121,7 @@ class Registry:
             target_key=target.status.address.public_key,
             drafter_key=drafter.status.address.public_key,
             window=drafter.profile.window,
-            shares_cores=is_local
-            and target.profile.core_share + drafter.profile.core_share > 1.001,
+            shares_cores=target.profile.takes_turns_with(drafter.profile),
         )
 
     def _offer(self, lease: Lease) -> Lease | None:

@@ -35,6 +35,15 @@ class Profile(Struct, frozen=True):
     max_targets: int = MAX_TARGETS
     core_share: float = 0.0  # its threads, over its node's cores
     protocol: int = PROTOCOL_VERSION
+    gpu: str | None = None  # rank 0's, on its node
+    gpu_share: float = 1.0
+    followers: tuple[tuple[str, int], ...] = ()  # the node and pid of each further rank
+
+    def takes_turns_with(self, other: "Profile") -> bool:
+        """Whether the two compute on the same cores, or the same GPU."""
+        if self.node != other.node or self.gpu != other.gpu:
+            return False
+        return self.gpu is not None or self.core_share + other.core_share > 1.001
 
 
 class Load(Struct, frozen=True):

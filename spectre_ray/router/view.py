@@ -45,9 +45,16 @@ def _replica(report: Report, registry: Registry) -> dict[str, Any]:
         "model": profile.model,
         "pid": profile.pid,
         "node": profile.node,
+        "device": "cpu" if profile.gpu is None else "cuda",
+        "ranks": [
+            {"node": node, "pid": pid}
+            for node, pid in ((profile.node, profile.pid), *profile.followers)
+        ],
+        "fallbacks": status.fallbacks,
         "running": status.running,
         "waiting": status.waiting,
         "kv_blocks_used": status.kv_blocks_used,
+        "kv_blocks": status.kv_blocks,
         "draft_sessions": status.draft_sessions,
         "max_model_len": profile.window,
         "policy": status.policy.value,

@@ -62,6 +62,7 @@ class EngineClient:
         self._socket.bind(f"ipc://{self._folder}/commands")
         self._lifeline, far_end = socket.socketpair()
         self._lifeline.setblocking(False)
+        rank_environment = spec.rank.environment if spec.rank else {}
         with far_end:
             self._process = subprocess.Popen(
                 [
@@ -72,7 +73,7 @@ class EngineClient:
                     json.encode(spec).decode(),
                 ],
                 stdin=far_end.fileno(),
-                env=os.environ | _NO_OTHER_THREAD_POOLS,
+                env={**os.environ, **_NO_OTHER_THREAD_POOLS, **rank_environment},
             )
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
         for task in self._tasks:

@@ -8,6 +8,7 @@ from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.request import Output, Request
+from spectre_ray.engine.setup import Rank, Setup
 from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.speculation.status import Status
 
@@ -19,10 +20,10 @@ class EngineSpec(Struct, frozen=True):
 
     checkpoint: str  # a folder
     limits: Limits
-    threads: int
+    setup: Setup = Setup()
+    rank: Rank | None = None
     borrowing: Borrowing = Borrowing()
     lending: Lending = Lending()
-    int8_copy: bool = False
     host: str = "127.0.0.1"
     ports: tuple[int, int] = CHANNEL_PORTS
 

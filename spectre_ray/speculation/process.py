@@ -18,8 +18,8 @@ import zmq
 from msgspec import json, msgpack
 
 from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, Keys, Socket, TargetPort
-from spectre_ray.models.architecture import ModelError
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
 from spectre_ray.speculation.commands import Command, EngineSpec, Event, Failed, Outputs
 from spectre_ray.speculation.worker import Worker
 
@@ -41,10 +41,8 @@ def _hold_lifeline(folder: Path) -> NoReturn:
 def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
     # Imported only now that the lifeline is held: torch and Numba take seconds.
     from spectre_ray.engine.loading import load_engine
-    from spectre_ray.kernels.cpu import CpuKernels
 
-    checkpoint, kernels = Checkpoint(Path(spec.checkpoint)), CpuKernels(spec.threads)
-    engine = load_engine(checkpoint, kernels, spec.limits, spec.int8_copy)
+    engine = load_engine(Checkpoint(Path(spec.checkpoint)), spec.setup, spec.limits, spec.rank)
     engine.compiler.warm_up()
     keys = Keys.generate()
     target_port = TargetPort(replica.context, keys)

@@ -51,3 +51,6 @@ class Status(Struct, frozen=True, tag=True):
     totals: Totals
     borrowed: list[Borrowed]
     lent: list[Lease]
+    max_model_len: int = 0
+    kv_blocks: int = 0
+    fallbacks: dict[str, str] = {}  # why each of these GPU kernels is not in use

@@ -78,4 +78,7 @@ class Worker:
                 for borrower in drafts.borrowers.values()
             ],
             lent=list(self.drafter.leases.values()),
+            max_model_len=self.engine.limits.max_model_len,
+            kv_blocks=self.engine.limits.kv_blocks,
+            fallbacks=self.engine.fallbacks,
         )

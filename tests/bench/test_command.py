@@ -67,6 +67,13 @@ def test_changed_text_fails_unless_sampled_by_rejection(
     assert (tmp_path / "out.json").exists()
 
 
+def test_changed_text_on_a_gpu_is_shown_and_is_no_failure(server):
+    server.texts["speculative"], server.replica["device"] = "onE", "cuda"
+    result = invoke("--limit", 1)
+    assert result.exit_code == 0
+    assert "prompt 'code' differs at character 2" in result.stdout
+
+
 def test_a_peer_may_differ_and_never_sees_the_key(server, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
     result = invoke("--limit", 1, "--peer-url", "127.0.0.1:8080", "--api-key-env", "KEY")

@@ -8,6 +8,7 @@ from spectre_ray.cli import app
 def refusal(monkeypatch, tmp_path):
     """Runs `spectre serve`, which must refuse before Ray starts, and returns what it said."""
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("the config was accepted"))
 
     def refusal(path):
@@ -25,6 +26,7 @@ def refusal(monkeypatch, tmp_path):
         ("source: TINY, thread: 2", "unknown key 'thread'; did you mean 'threads'?"),
         ("source: TINY/absent", "models[0].source: there is no folder"),
         ("source: TINY, kv_cache_gib: 100000", "too little memory"),
+        ("source: TINY, device: cuda", "need 1 GPU(s), and this machine offers 0"),
         ("source: [", "not valid YAML"),
     ],
 )

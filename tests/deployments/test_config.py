@@ -50,7 +50,6 @@ def test_quoted_numbers_are_numbers():
         ("speculation: {policy: fast}", "policy is 'fast'; it must be 'off', 'ordinary'"),
         ("replicas: yes", "models[1].replicas is True; use a number"),
         ("kv_cache_gib: .nan", "models[1].kv_cache_gib is nan; it must be a finite number"),
-        ("max_batch_tokens: 8", "max_batch_tokens (8) must be above max_running_requests"),
         ("source: ", "models[1].source is missing"),
         ("name: a", "2 models have the name 'a'"),
         ("name: live", "models[1].name is 'live'; use printable text"),

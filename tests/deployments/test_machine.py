@@ -52,6 +52,31 @@ def test_gpu_load_is_the_highest_among_a_replicas_own_devices(monkeypatch, devic
     assert nvml.users == 0
 
 
+@pytest.mark.parametrize(
+    ("majors", "visible", "has_cuda", "usable"),
+    [
+        ([9, 8, 7], None, True, 2),
+        ([9, 9], "1", True, 1),
+        ([9, 9], "", True, 0),
+        ([9, 9], None, False, 0),
+    ],
+)
+def test_a_gpu_counts_if_it_is_recent_visible_and_torch_can_use_it(
+    monkeypatch, majors, visible, has_cuda, usable
+):
+    nvml = FakeNvml()
+    nvml.nvmlDeviceGetCount = lambda: len(majors)
+    nvml.nvmlDeviceGetHandleByIndex = majors.__getitem__
+    nvml.nvmlDeviceGetCudaComputeCapability = lambda major: (major, 0)
+    monkeypatch.setattr(machine, "pynvml", nvml)
+    monkeypatch.setattr(machine, "torch_has_cuda", lambda: has_cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+
+    assert (machine.usable_gpus(), nvml.users) == (usable, 0)
+
+
 def test_absent_nvml_is_no_error(monkeypatch):
     def absent():
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)

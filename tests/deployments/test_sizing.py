@@ -6,7 +6,7 @@ import pytest
 
 from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.deployments.sizing import GIB, Footprint, check_memory, default_kv_tokens, survey
-from spectre_ray.kernels.interface import BLOCK_TOKENS
+from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 
 def smollm2(**largest):
@@ -54,8 +54,7 @@ def test_too_little_memory_names_the_largest_model_and_the_way_out():
 def test_an_int8_copy_is_counted_and_comes_out_of_the_default_pools():
     plain = smollm2()
     copied = [replace(plain[0], int8_copy=True), *plain[1:]]
-    limits = plain[0].limits(2048)
-    assert copied[0].memory_bytes(limits) - plain[0].memory_bytes(limits) == 269_000_000 // 2
+    assert copied[0].memory_bytes(64) - plain[0].memory_bytes(64) == 269_000_000 // 2
     assert default_kv_tokens(copied, 16 * GIB) < default_kv_tokens(plain, 16 * GIB)
 
 
@@ -90,6 +89,7 @@ def test_a_survey_needs_no_weights(tiny, tmp_path):
     ("keys", "message"),
     [
         ({"max_model_len": 513}, r"models\[0\]\.max_model_len is 513; the model has 512"),
+        ({"max_batch_tokens": 8}, r"max_batch_tokens \(8\) must be above max_running_requests"),
         ({"kv_cache_gib": 1e-7}, r"models\[0\]\.kv_cache_gib is 1e-07; \d+ tokens take"),
         ({"kv_cache_gib": 1e-4, "max_model_len": 512}, r"512 tokens take 0\.000244 GiB"),
     ],
@@ -105,6 +105,6 @@ def test_a_missing_model_is_refused(tmp_path):
 
 
 def test_an_unsupported_architecture_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    with pytest.raises(ConfigError, match=r"models\[0\]\.source: .*model_type 'gpt2'"):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    with pytest.raises(ConfigError, match=r"models\[0\]\.source: .*model_type 'mamba'"):
         surveyed(tmp_path)

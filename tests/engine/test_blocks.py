@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from spectre_ray.engine.blocks import BlockPool
 from spectre_ray.engine.sequence import Sequence
-from spectre_ray.kernels.interface import BLOCK_TOKENS
+from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 
 def sequence(*fills, salt=b"", tail=1):

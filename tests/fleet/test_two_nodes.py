@@ -4,14 +4,19 @@ import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import ray
+import torch
 from ray import serve
 from ray.cluster_utils import Cluster
 
 from spectre_ray import build_fleet
+from spectre_ray.engine.request import Sampling
+from tests.support.checkpoints import FAMILIES, write_checkpoint
+from tests.support.memory_fleet import make_engine, make_request, plain
 from tests.support.real_fleet import Fleet, eventually, free_port, is_alive, model_of
 
 pytestmark = pytest.mark.fleet
@@ -241,3 +246,42 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
         assert fleet.interrupted("head-a", leave, **LONG)[0] == plain_text
         eventually(lambda: "guest" not in served() and not fleet.replicas("guest"))
     assert processes() == before
+
+
+def test_two_ranks_give_one_ranks_text_and_outlive_the_loss_of_one(fleet, steady, tmp_path):
+    shape = {"hidden_size": 256, "intermediate_size": 2048, "dtype": torch.float32}
+    experts = write_checkpoint(
+        tmp_path, **FAMILIES["qwen3_moe"] | shape | {"moe_intermediate_size": 256}
+    )
+    sources = {"dense": Path(steady["target"]), "experts": experts}
+    request = make_request(max_tokens=400, sampling=Sampling(0.8, seed=11))
+    fields = {"prompt": request.prompt, "max_tokens": 400, "temperature": 0.8, "seed": 11}
+    expected = {
+        name: plain(make_engine(source, max_model_len=512), request).text
+        for name, source in sources.items()
+    }
+    models = [
+        model(name, str(source), "second", tensor_parallel=2, speculation=HYBRID)
+        for name, source in sources.items()
+    ]
+    serve.run(build_fleet({"join": "fleet", "models": models}), name="split", route_prefix=None)
+
+    def drafts(name):
+        answer = fleet.complete(name, **fields)
+        assert answer["choices"][0]["text"] == expected[name]
+        return answer["speculation"]
+
+    eventually(lambda: len(fleet.status()["replicas"]) == 6)
+    eventually(lambda: drafts("experts")["drafted"])  # which has no twin
+    eventually(lambda: drafts("dense")["accepted"])
+
+    victim = fleet.replica("dense")
+    first, second = (rank["pid"] for rank in victim["ranks"])
+    text, _ = fleet.interrupted("dense", lambda: os.kill(second, signal.SIGKILL), **fields)
+
+    assert text == expected["dense"]
+    assert fleet.replica("dense")["id"] != victim["id"]
+    assert not is_alive(first)
+    ranks = [rank["pid"] for name in sources for rank in fleet.replica(name)["ranks"]]
+    serve.delete("split")
+    eventually(lambda: not any(map(is_alive, ranks)))

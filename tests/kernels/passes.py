@@ -4,19 +4,19 @@ As a program, `passes CHECKPOINT OUT.npz` records what another process computes 
 """
 
 import sys
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from numba.core import event
 
 from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.runner import Runner
+from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
-from spectre_ray.kernels.interface import Batch
 from spectre_ray.kernels.isa import HOST
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.llama import Llama
 
 ODD_SIZES = {
     "vocab_size": 301,
@@ -29,7 +29,7 @@ ODD_SIZES = {
 
 
 def load(folder, kernels, int8=False):
-    return Llama(Checkpoint(folder), kernels, max_positions=256, int8=int8)
+    return load_model(Checkpoint(folder), kernels, int8, max_positions=256)
 
 
 def random_tokens(*lengths):
@@ -45,12 +45,9 @@ def logits_of(model, sequences, chunk=256, shuffle=0):
     parts = [[] for _ in sequences]
     for start in range(0, max(map(len, sequences)), chunk):
         live = [i for i, tokens in enumerate(sequences) if len(tokens) > start]
-        runs = [sequences[i][start : start + chunk] for i in live]
-        starts = np.array(list(accumulate(map(len, runs), initial=0)), np.int32)
-        positions = np.concatenate([start + np.arange(len(run), dtype=np.int32) for run in runs])
-        batch = Batch(np.concatenate(runs).astype(np.int32), positions, starts, tables[live])
-        logits = model.forward(batch, cache, np.arange(len(positions), dtype=np.int32))
-        for i, part in zip(live, np.split(logits, starts[1:-1]), strict=True):
+        batch = Batch.of([Run(sequences[i][start : start + chunk], start, tables[i]) for i in live])
+        logits = np.asarray(model.forward(batch, cache), np.float32)
+        for i, part in zip(live, np.split(logits, batch.starts[1:-1]), strict=True):
             parts[i].append(part)
     return [np.concatenate(each) for each in parts]
 
@@ -58,7 +55,7 @@ def logits_of(model, sequences, chunk=256, shuffle=0):
 def sample_logits(folder):
     """Of a warm replica, over passes of every height from 1 to beyond the tallest tile."""
     model = load(folder, CpuKernels(threads=2))
-    Runner(model, kv_blocks=1).warm_up()
+    Runner(Passes(model, kv_blocks=1)).warm_up()
     sequences = random_tokens(70)
     return np.concatenate([logits_of(model, sequences, chunk)[0] for chunk in range(1, 15)])
 

@@ -14,7 +14,7 @@ from spectre_ray.kernels.cpu.threads import ThreadPool
 @pytest.mark.parametrize("threads", [2, 3])
 def test_many_small_jobs_in_a_row_are_each_complete_on_return(threads):
     # Small integers make every sum exact, so any difference is a lost or late task.
-    random, pool, arena = np.random.default_rng(0), ThreadPool(threads), Arena()
+    random, pool, arena = np.random.default_rng(0), ThreadPool(threads), Arena().take
     weights = [random.integers(-8, 8, (size, 24)) for size in (5, 130, 700, 1500)]
     packed = [pack(torch.from_numpy(weight).bfloat16(), arena) for weight in weights]
     jobs = [(i % 4, random.integers(-8, 8, (1 + i % 3, 24))) for i in range(3000)]
@@ -30,7 +30,9 @@ def test_a_pools_threads_end_when_it_is_dropped(threads):
     before = set(threading.enumerate())
     pool = ThreadPool(threads)
     started = set(threading.enumerate()) - before
-    matmul(np.ones((1, 8), np.float32), pack(torch.ones(900, 8).bfloat16(), Arena()), pool.board)
+    matmul(
+        np.ones((1, 8), np.float32), pack(torch.ones(900, 8).bfloat16(), Arena().take), pool.board
+    )
     assert sum(thread.is_alive() for thread in started) == threads - 1
 
     del pool

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spectre_ray.kernels.reference import ReferenceKernels
-from spectre_ray.models.architecture import ModelError
+from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
 from tests.kernels.passes import load
-from tests.support.checkpoints import END_TOKEN, byte_tokenizer, write_checkpoint
+from tests.support.checkpoints import END_TOKEN, FAMILIES, byte_tokenizer, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -31,19 +31,38 @@ def hub(monkeypatch, tiny):
 
 def assert_refused(folder, cause):
     with pytest.raises(ModelError, match=cause):
-        load(folder, ReferenceKernels())
+        load(folder, TorchKernels())
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"model_type": "mamba"}, "model_type 'mamba'"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type 'llama3'"),
-        ({"rope_scaling": {"type": "linear"}}, "rope_type 'linear'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
-        ({"attention_bias": True}, "attention_bias True"),
-        ({"mlp_bias": True}, "mlp_bias True"),
+        ({"model_type": "made_up"}, "model_type 'made_up'.*no causal model"),
+        ({"model_type": None}, "model_type None"),
+        ({"model_type": "bert"}, "model_type 'bert'.*not a decoder"),
+        ({"model_type": "bloom"}, "model_type 'bloom'.*another attention"),
+        ({"model_type": "gemma2"}, "model_type 'gemma2'.*caps its attention"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'.*longest"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor None"),
+        ({"rope_scaling": "yarn"}, "rope_scaling 'yarn'"),
+        ({"attention_bias": True}, "lack model.layers.0.self_attn.k_proj.bias"),
+        ({"model_type": "mistral", "sliding_window": -1}, "sliding_window -1"),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok 8 of 4"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
+        (
+            {
+                "quantization_config": {
+                    "quant_method": "compressed-tensors",
+                    "format": "pack-quantized",
+                }
+            },
+            "'compressed-tensors' in format 'pack-quantized'",
+        ),
+        (
+            {"model_type": "gpt2", "quantization_config": {"quant_method": "fp8"}},
+            "FP8 is read only",
+        ),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
         ({"num_key_value_heads": 3}, "4 heads of 16 over 3 KV heads"),
         ({"head_dim": 15}, "4 heads of 15"),
@@ -114,12 +133,12 @@ def test_the_generation_config_overrides_the_end_tokens(folder):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_config_alone_tells_the_size_of_the_matrices(tmp_path, dtype, tied):
-    folder = write_checkpoint(tmp_path, dtype=dtype, tie_word_embeddings=tied)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_config_alone_tells_the_size_of_the_matrices(tmp_path, family, tied):
+    folder = write_checkpoint(tmp_path, tie_word_embeddings=tied, **FAMILIES[family])
     tensors = load_file(folder / "model.safetensors").values()
 
-    assert Checkpoint(folder).weight_bytes == sum(t.nbytes for t in tensors if t.ndim == 2)
+    assert Checkpoint(folder).outline.parameters == sum(t.numel() for t in tensors if t.ndim == 2)
 
 
 @pytest.mark.parametrize("weights", [False, True])

@@ -29,7 +29,7 @@ from spectre_ray.speculation.client import EngineClient
 from spectre_ray.speculation.commands import EngineSpec
 
 async def main():
-    client = EngineClient(EngineSpec(sys.argv[1], Limits(64, 4), threads=1))
+    client = EngineClient(EngineSpec(sys.argv[1], Limits(64, 4)))
     await client.start()
     print(client.pid, client.status.address.ipc, flush=True)
     await asyncio.to_thread(sys.stdin.read)
@@ -46,9 +46,7 @@ def roomy(tmp_path_factory):
 
 @asynccontextmanager
 async def started(checkpoint):
-    client = EngineClient(
-        EngineSpec(str(checkpoint), Limits(WINDOW, blocks_for(WINDOW)), threads=1)
-    )
+    client = EngineClient(EngineSpec(str(checkpoint), Limits(WINDOW, blocks_for(WINDOW))))
     try:
         await client.start()
         yield client

@@ -1,4 +1,4 @@
-"""Tiny Llama checkpoints with random weights and a byte-level tokenizer."""
+"""Tiny checkpoints with random weights and a byte-level tokenizer."""
 
 import json
 
@@ -24,6 +24,36 @@ LLAMA3_TEMPLATE = (
     '{% if tools %}Environment: ipython. Answer with "name" and "parameters": {{ tools | tojson }}'
     "{% endif %}" + TEMPLATE
 )
+_STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 128}
+FAMILIES = {
+    "llama": {},
+    "llama3": {
+        "rope_scaling": _STRETCHED
+        | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 37},
+    "qwen2": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 9,
+        "max_window_layers": 1,
+    },
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "rope_scaling": _STRETCHED | {"rope_type": "yarn"},
+    },
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 44,
+        "norm_topk_prob": True,
+    },
+}
+"""Overrides of config.json that use what is particular to each native family."""
 
 
 def byte_tokenizer(reverse=False):
@@ -111,10 +141,26 @@ def _shapes(config):
         "self_attn.k_proj": (kv, hidden),
         "self_attn.v_proj": (kv, hidden),
         "self_attn.o_proj": (hidden, q),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
     }
+    if config["model_type"].startswith("qwen3"):
+        layer |= {"self_attn.q_norm": (head_dim,), "self_attn.k_norm": (head_dim,)}
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
+        prefix, parts = f"model.layers.{index}", dict(layer)
+        if "num_experts" in config and index not in config["mlp_only_layers"]:
+            parts["mlp.gate"] = (config["num_experts"], hidden)
+            for expert in range(config["num_experts"]):
+                parts |= _mlp(f"mlp.experts.{expert}", hidden, config["moe_intermediate_size"])
+        else:
+            parts |= _mlp("mlp", hidden, mlp)
+        shapes |= {f"{prefix}.{name}.weight": shape for name, shape in parts.items()}
+        if config["model_type"] == "qwen2":
+            sizes = {"q": q, "k": kv, "v": kv}
+            shapes |= {
+                f"{prefix}.self_attn.{name}_proj.bias": (size,) for name, size in sizes.items()
+            }
     return shapes
+
+
+def _mlp(prefix, hidden, width):
+    sizes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    return {f"{prefix}.{name}_proj": size for name, size in sizes.items()}

@@ -16,7 +16,7 @@ from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.loading import load_engine
 from spectre_ray.engine.request import Request, merged
-from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.engine.setup import Setup
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.commands import Assign, Submit
 from spectre_ray.speculation.settings import Borrowing, Lending
@@ -25,9 +25,11 @@ from spectre_ray.speculation.worker import Worker
 _TICK_S = 1e-4
 
 
-def make_engine(folder, threads=1, int8_copy=False, **limits):
+def make_engine(folder, threads=1, int8=False, int8_copy=False, **limits):
     limits = {"max_model_len": 256, "kv_blocks": 128} | limits
-    return load_engine(Checkpoint(folder), CpuKernels(threads), Limits(**limits), int8_copy)
+    return load_engine(
+        Checkpoint(folder), Setup(threads=threads, int8=int8, int8_copy=int8_copy), Limits(**limits)
+    )
 
 
 def make_request(number=0, max_tokens=60, prompt_tokens=10, **fields):

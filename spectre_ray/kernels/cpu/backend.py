@@ -1,32 +1,48 @@
 """The `Kernels` interface over the compiled blocks."""
 
+from collections.abc import Iterable
+
 import numpy as np
+import torch
 from torch import Tensor
 
-from spectre_ray.kernels.cpu.attention import KEY_PANELS
-from spectre_ray.kernels.cpu.blocks import attention_block, mlp_block, norm_and_project
-from spectre_ray.kernels.cpu.matmul import PANEL
+from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Ints
+from spectre_ray.kernels.cpu.attention import KEY_PANELS, Layout, Recipe
+from spectre_ray.kernels.cpu.blocks import (
+    attention_block,
+    experts_block,
+    heads_block,
+    mlp_block,
+    norm_and_project,
+)
+from spectre_ray.kernels.cpu.matmul import PANEL, matmul
 from spectre_ray.kernels.cpu.packing import Arena, Panels, lazy_zeros, pack, pack_int8, unpack_rows
 from spectre_ray.kernels.cpu.threads import ThreadPool
-from spectre_ray.kernels.interface import (
-    BLOCK_TOKENS,
-    Attention,
-    Batch,
-    Floats,
-    Ints,
-    LayerCache,
-    Mlp,
-    Norm,
-)
+from spectre_ray.kernels.interface import Attention, Experts, Floats, Heads, LayerCache, Mlp, Norm
+
+# An empty array in place of None, so that one compiled block serves every family.
+_NO_BIAS, _NO_NORM, _NO_ROPE = (np.empty((0,) * rank, np.float32) for rank in (1, 2, 3))
 
 
 class CpuKernels:
+    device, dtype = torch.device("cpu"), torch.float32
+
     def __init__(self, threads: int = 1) -> None:
         self._pool = ThreadPool(threads)
         self._arena = Arena()
 
     def matrix(self, weight: Tensor, int8: bool = False) -> Panels:
-        return (pack_int8 if int8 else pack)(weight, self._arena)
+        return (pack_int8 if int8 else pack)(weight, self._arena.take)
+
+    def matrices(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Panels:
+        stack = None
+        for index, weight in enumerate(weights):
+            panels = (pack_int8 if int8 else pack)(weight, np.empty)
+            if stack is None:
+                stack = self._arena.take((count, *panels.shape), panels.dtype)
+            stack[index] = panels
+        assert stack is not None
+        return stack
 
     def constant(self, values: Tensor) -> Floats:
         return np.array(values.float().numpy(), order="C")
@@ -38,8 +54,11 @@ class CpuKernels:
             values=lazy_zeros((kv_heads, blocks * value_panels, BLOCK_TOKENS, PANEL)),
         )
 
-    def embed(self, table: Panels, batch: Batch) -> Floats:
-        return unpack_rows(table, batch.tokens)
+    def stage(self, batch: Batch) -> Batch:
+        return batch
+
+    def embed(self, table: Panels, tokens: Ints) -> Floats:
+        return unpack_rows(table, tokens)
 
     def attention(self, x: Floats, layer: Attention, cache: LayerCache, batch: Batch) -> Floats:
         return attention_block(
@@ -48,10 +67,9 @@ class CpuKernels:
             layer.norm.eps,
             layer.qkv,
             layer.output,
-            layer.heads,
-            layer.rope,
+            _recipe(layer.heads),
             (cache.keys, cache.values),
-            (batch.positions, batch.starts, batch.block_tables),
+            _layout(batch),
             self._pool.board,
         )
 
@@ -59,7 +77,44 @@ class CpuKernels:
         norm = layer.norm
         return mlp_block(x, norm.weight, norm.eps, layer.gate_up, layer.down, self._pool.board)
 
-    def logits(self, x: Floats, rows: Ints, norm: Norm, head: Panels, vocab_size: int) -> Floats:
-        return norm_and_project(x[rows], norm.weight, norm.eps, head, self._pool.board)[
-            :, :vocab_size
-        ]
+    def experts(self, x: Floats, layer: Experts) -> Floats:
+        return experts_block(
+            x,
+            layer.norm.weight,
+            layer.norm.eps,
+            layer.router,
+            layer.gate_up,
+            layer.down,
+            layer.top_k,
+            layer.rescales,
+            self._pool.board,
+        )
+
+    def logits(self, x: Floats, rows: Ints, norm: Norm, head: Panels, outputs: int) -> Floats:
+        return norm_and_project(x[rows], norm.weight, norm.eps, head, self._pool.board)[:, :outputs]
+
+    def project(self, x: Tensor, weight: Panels, outputs: int) -> Tensor:
+        product = matmul(x.contiguous().numpy(), weight, self._pool.board)
+        return torch.from_numpy(product)[:, :outputs].contiguous()
+
+    def attend(self, qkv: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
+        kv, board = (cache.keys, cache.values), self._pool.board
+        mixed = heads_block(self.constant(qkv), _recipe(heads), kv, _layout(batch), board)
+        return torch.from_numpy(mixed)[:, : heads.count * cache.keys.shape[2]]
+
+
+def _recipe(heads: Heads) -> Recipe:
+    norm, eps = (heads.norm.weight, heads.norm.eps) if heads.norm else (_NO_NORM, 0.0)
+    bias = _NO_BIAS if heads.bias is None else heads.bias
+    return (
+        heads.count,
+        bias,
+        norm,
+        eps,
+        _NO_ROPE if heads.rope is None else heads.rope,
+        heads.window,
+    )
+
+
+def _layout(batch: Batch) -> Layout:
+    return batch.positions, batch.slots, batch.starts, batch.block_tables

@@ -1,8 +1,10 @@
 """Each half of a layer as one compiled call, so that Python is a small part of a pass."""
 
+import math
+
 import numpy as np
 
-from spectre_ray.kernels.cpu.attention import Cache, Layout, attend, rotate_and_cache
+from spectre_ray.kernels.cpu.attention import Cache, Layout, Recipe, attend, rotate_and_cache
 from spectre_ray.kernels.cpu.matmul import inputs_of, matmul, scratch
 from spectre_ray.kernels.cpu.packing import Panels
 from spectre_ray.kernels.cpu.simd import LANES, at, exp, lane_sum, load, splat, store
@@ -44,28 +46,88 @@ def norm_and_project(x: Floats, norm: Floats, eps: float, weights: Panels, board
 
 
 @kernel
+def heads_block(qkv: Floats, recipe: Recipe, cache: Cache, layout: Layout, board: Board) -> Floats:
+    window = recipe[-1]
+    return attend(rotate_and_cache(qkv, recipe, cache, layout), window, cache, layout, board)
+
+
+@kernel
 def attention_block(
     x: Floats,
     norm: Floats,
     eps: float,
     qkv: Panels,
     output: Panels,
-    heads: int,
-    rope: Floats,
+    recipe: Recipe,
     cache: Cache,
     layout: Layout,
     board: Board,
 ) -> Floats:
-    projected = norm_and_project(x, norm, eps, qkv, board)
-    queries = rotate_and_cache(projected, heads, rope, cache, layout)
-    return matmul(attend(queries, cache, layout, board), output, board)[:, : x.shape[1]]
+    mixed = heads_block(norm_and_project(x, norm, eps, qkv, board), recipe, cache, layout, board)
+    return matmul(mixed, output, board)[:, : x.shape[1]]
+
+
+@kernel
+def _feed_forward(x: Floats, gate_up: Panels, down: Panels, board: Board) -> Floats:
+    width = inputs_of(down)
+    hidden = scratch(len(x), width)
+    _gate(matmul(x, gate_up, board), width, hidden)
+    return matmul(hidden, down, board)
 
 
 @kernel
 def mlp_block(
     x: Floats, norm: Floats, eps: float, gate_up: Panels, down: Panels, board: Board
 ) -> Floats:
-    width = inputs_of(down)
-    hidden = scratch(len(x), width)
-    _gate(norm_and_project(x, norm, eps, gate_up, board), width, hidden)
-    return matmul(hidden, down, board)[:, : x.shape[1]]
+    return _feed_forward(_normalise(x, norm, eps), gate_up, down, board)[:, : x.shape[1]]
+
+
+@kernel
+def _route(scores: Floats, experts: int, top_k: int, rescales: bool) -> Floats:
+    """Each expert's share of each token, as [experts, tokens]: 0 unless it is chosen."""
+    shares = np.zeros((experts, len(scores)), np.float32)
+    for token in range(len(scores)):
+        weights, total, chosen = scores[token, :experts], 0.0, 0.0
+        top = weights[weights.argmax()]
+        for expert in range(experts):
+            weights[expert] = math.exp(weights[expert] - top)
+            total += weights[expert]
+        for _ in range(top_k):
+            best = weights.argmax()
+            chosen += weights[best]
+            shares[best, token], weights[best] = weights[best], -1
+        for expert in range(experts):
+            shares[expert, token] /= chosen if rescales else total
+    return shares
+
+
+@kernel
+def experts_block(
+    x: Floats,
+    norm: Floats,
+    eps: float,
+    router: Panels,
+    gate_up: Panels,
+    down: Panels,
+    top_k: int,
+    rescales: bool,
+    board: Board,
+) -> Floats:
+    """Each expert runs once, on all its tokens. A token's experts are summed in their own order."""
+    normalised, width = _normalise(x, norm, eps), x.shape[1]
+    shares = _route(matmul(normalised, router, board), len(down), top_k, rescales)
+    out, gathered = np.zeros(x.shape, np.float32), scratch(len(x), width)
+    tokens = np.empty(len(x), np.int64)
+    for expert in range(len(down)):
+        count = 0
+        for token in range(len(x)):
+            if shares[expert, token] > 0:
+                for i in range(width):
+                    gathered[count, i] = normalised[token, i]
+                tokens[count], count = token, count + 1
+        if count:
+            results = _feed_forward(gathered[:count], gate_up[expert], down[expert], board)
+            for row, token in enumerate(tokens[:count]):
+                for i in range(width):
+                    out[token, i] += shares[expert, token] * results[row, i]
+    return out

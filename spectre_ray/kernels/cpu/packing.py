@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,8 @@ from spectre_ray.kernels.rounding import to_int8
 
 Panels: TypeAlias = NDArray[Any]
 """[panels, inputs, words], in one of the formats that `tile` lists."""
+
+Allocator: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 
 SCALE_ROWS = 4
 """What an int8 panel has beyond its inputs: room for the bytes of its fp32 scales."""
@@ -47,13 +50,13 @@ class Arena:
         return taken.view(dtype).reshape(shape)
 
 
-def pack(weight: torch.Tensor, arena: Arena) -> Panels:
+def pack(weight: torch.Tensor, allocate: Allocator) -> Panels:
     """Packs an [outputs, inputs] weight exactly. Outputs are padded with zeros to whole panels."""
     if weight.dtype == torch.float16 and not HOST.converts_fp16:
         weight = weight.float()
     outputs, inputs = weight.shape
     values = (weight.view(torch.uint16) if weight.itemsize == 2 else weight).numpy()
-    panels = arena.take((-(-outputs // HOST.panel), inputs, HOST.panel), values.dtype)
+    panels = allocate((-(-outputs // HOST.panel), inputs, HOST.panel), values.dtype)
     paired = weight.dtype == torch.bfloat16
     order = np.arange(HOST.panel).reshape(2, -1).T.ravel() if paired else np.arange(HOST.panel)
 
@@ -67,9 +70,9 @@ def pack(weight: torch.Tensor, arena: Arena) -> Panels:
     return panels.view(np.uint32) if paired else panels
 
 
-def pack_int8(weight: torch.Tensor, arena: Arena) -> Panels:
+def pack_int8(weight: torch.Tensor, allocate: Allocator) -> Panels:
     outputs, inputs = weight.shape
-    panels = arena.take((-(-outputs // HOST.panel), inputs + SCALE_ROWS, HOST.panel), np.int8)
+    panels = allocate((-(-outputs // HOST.panel), inputs + SCALE_ROWS, HOST.panel), np.int8)
     stride = max(1, _PACK_BYTES // (4 * panels[0].nbytes))
     for first in range(0, len(panels), stride):
         rows = weight[first * HOST.panel : (first + stride) * HOST.panel]

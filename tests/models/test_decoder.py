@@ -7,35 +7,40 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from spectre_ray.engine.request import Request
 from spectre_ray.kernels.cpu import CpuKernels
-from spectre_ray.kernels.reference import ReferenceKernels
+from spectre_ray.kernels.torch_backend import TorchKernels
+from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
 from tests.engine.driving import answers
 from tests.kernels.passes import ODD_SIZES, load, logits_of, random_tokens
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.memory_fleet import make_engine
 
-VARIANTS = {
-    "untied": {},
+VARIANTS = FAMILIES | {
     "tied": {"tie_word_embeddings": True},
     "sharded": {"shards": 3},
     "odd sizes": ODD_SIZES | {"hidden_size": 78},
     "rope_theta and eps": {"rope_theta": 500.0, "rms_norm_eps": 0.01},
     "rope_parameters": {"rope_parameters": {"rope_type": "default", "rope_theta": 130_000.0}},
+    "linear rope": {"rope_scaling": {"type": "linear", "factor": 2.0}},
+    "mistral without a window": {"model_type": "mistral", "sliding_window": None},
+    "mistral with layer_types": FAMILIES["mistral"]
+    | {"head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    "qwen2 with its window off": FAMILIES["qwen2"] | {"use_sliding_window": False},
+    "qwen2 with layer_types": FAMILIES["qwen2"]
+    | {"layer_types": ["sliding_attention", "full_attention"]},
+    "experts in every other layer": FAMILIES["qwen3_moe"]
+    | {
+        "num_hidden_layers": 2,
+        "mlp_only_layers": [0],
+        "decoder_sparse_step": 2,
+        "norm_topk_prob": False,
+    },
 }
 QUESTIONS = [
     "Why does bread go stale?",
     "Write a Python function that counts the vowels in a word, and explain each of its lines.",
     "Translate into French: the harbour is quiet tonight. 🌙",
 ]
-
-
-@pytest.fixture(autouse=True)
-def one_torch_thread():
-    """Torch's threads wait for one another, which is very slow on a busy machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -45,7 +50,8 @@ def test_logits_match_transformers(tmp_path, variant):
     with torch.no_grad():
         expected = theirs(torch.tensor(sequences)).logits
 
-    for kernels in (CpuKernels(), ReferenceKernels()):
+    assert isinstance(Checkpoint(folder).outline, Architecture)
+    for kernels in (CpuKernels(), TorchKernels()):
         np.testing.assert_allclose(logits_of(load(folder, kernels), sequences), expected, atol=2e-4)
 
 

@@ -1,0 +1,41 @@
+"""`spectre check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+
+def check(
+    config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")],
+    gpus: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help="The cluster's GPUs, for `device: auto`.", show_default="this machine's"
+        ),
+    ] = None,
+) -> None:
+    """Check a config, and show each model's memory and drafters. Loads no weights."""
+    # Here, so that the other commands start without Ray.
+    from spectre_ray.deployments import machine
+    from spectre_ray.deployments.config import ConfigError
+    from spectre_ray.deployments.preview import memory_table, pairing_lines
+    from spectre_ray.deployments.serve_file import ServeFile
+    from spectre_ray.deployments.sizing import survey
+
+    gpus = machine.usable_gpus() if gpus is None else gpus
+    try:
+        file = ServeFile.read(config)
+        fleets = {name: survey(fleet, gpus) for name, fleet in file.fleets.items()}
+    except ConfigError as error:
+        typer.echo(f"error: {config}: {error}", err=True)
+        raise typer.Exit(1) from None
+
+    Console().print(memory_table(list(fleets.values()), machine.total_memory_bytes()))
+    if any(model.gpu_share for fleet in fleets.values() for model in fleet):
+        typer.echo("A figure with + is the least: the pool then fills the rank's share of its GPU.")
+    for host in (name for name, fleet in file.fleets.items() if not fleet.join):
+        members = [name for name, fleet in file.fleets.items() if host in (name, fleet.join)]
+        typer.echo("\n" + "\n".join(pairing_lines([m for name in members for m in fleets[name]])))
+    typer.echo(f"\n{config} is valid.")

@@ -1,0 +1,48 @@
+"""Decides which models run on a GPU, and how much of one each replica reserves."""
+
+import math
+from collections.abc import Sequence
+
+from spectre_ray.deployments.config import ModelConfig
+
+_OVERHEAD_BYTES = 4 << 30  # what a replica needs of a shared GPU beside its weights, roughly
+
+
+def gpu_shares(
+    models: Sequence[ModelConfig], weight_bytes: Sequence[int], gpus: int
+) -> list[float]:
+    """For each model's every rank, in a cluster with `gpus`. 0 is a CPU.
+
+    Where the config does not say, each gets a whole GPU. If there are too few, the largest do,
+    and the others share what is left.
+    """
+    shares, undecided = [0.0] * len(models), []
+    for index, model in enumerate(models):
+        if model.wants_gpu or (model.device == "auto" and gpus):
+            if model.num_gpus or model.tensor_parallel > 1 or model.accelerator_type:
+                shares[index] = model.num_gpus or 1.0
+            else:
+                undecided.append(index)
+    spare = gpus - gpus_needed(models, shares)
+    left = spare if spare < 1 else math.floor(spare)
+    undecided.sort(key=lambda index: -weight_bytes[index])
+
+    def replicas() -> int:
+        return sum(models[index].replicas for index in undecided)
+
+    # With none left, only more nodes can help. Those may as well bring a GPU for each.
+    while undecided and (left <= 0 or replicas() <= left or models[undecided[0]].replicas < left):
+        shares[undecided[0]] = 1.0
+        left -= models[undecided.pop(0)].replicas
+    needs = {index: weight_bytes[index] + _OVERHEAD_BYTES for index in undecided}
+    total = sum(models[index].replicas * need for index, need in needs.items())
+    for index, need in needs.items():
+        # Over several GPUs only equal shares are sure to pack.
+        share = left * need / total if left <= 1 else 1 / math.ceil(replicas() / left)
+        shares[index] = max(math.floor(100 * share + 1e-6) / 100, 0.01)
+    return shares
+
+
+def gpus_needed(models: Sequence[ModelConfig], shares: Sequence[float]) -> float:
+    each = (model.ranks * share for model, share in zip(models, shares, strict=True))
+    return round(sum(each), 4)

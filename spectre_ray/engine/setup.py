@@ -1,0 +1,67 @@
+"""How a model is to be run, and what that takes in memory. Imports no torch."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from spectre_ray.kernels.batch import BLOCK_TOKENS
+from spectre_ray.models.architecture import Outline
+
+GPU_FILL = 0.92
+"""Of a replica's share of a GPU. The rest is for CUDA's context, NCCL and fragmentation."""
+
+_SAMPLER_BYTES = 512 << 20
+
+
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+class Dtype(StrEnum):
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FLOAT32 = "float32"
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self is Dtype.FLOAT32 else 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: Device = Device.CPU
+    dtype: Dtype | None = None  # none is the checkpoint's
+    int8: bool = False
+    int8_copy: bool = False  # a second set of weights, for drafting
+    threads: int = 1
+    gpu_share: float = 1.0
+    fewest_kv_blocks: int = 1  # to start with, where a GPU has no room for all that are asked for
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One of the processes that share a model. Rank 0 listens for the others at `meeting`."""
+
+    index: int
+    count: int
+    meeting: tuple[str, int]
+    host: str  # its own
+    visible_gpus: str | None = None
+    gpu: int = 0  # among those
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For its process, before torch is imported."""
+        return {"CUDA_VISIBLE_DEVICES": self.visible_gpus} if self.visible_gpus else {}
+
+
+def kv_block_bytes(model: Outline, device: Device, dtype: Dtype, ranks: int) -> int:
+    """On each rank. A CPU keeps KV in fp32, so that its answers are exact."""
+    itemsize = dtype.itemsize if device is Device.CUDA else 4
+    return BLOCK_TOKENS * model.kv_values_per_token(ranks) * itemsize
+
+
+def gpu_working_bytes(model: Outline, dtype: Dtype, max_batch_tokens: int) -> int:
+    """A bound on what a pass and the graphs need beside weights and KV: most of it is logits."""
+    values = 3 * model.vocab_size + 32 * model.hidden_size
+    return max_batch_tokens * values * dtype.itemsize + _SAMPLER_BYTES

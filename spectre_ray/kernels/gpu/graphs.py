@@ -1,0 +1,90 @@
+"""Replays small passes from CUDA graphs, since launching their kernels takes longer than they do.
+
+A graph's sizes and addresses are fixed. So a batch is padded to the next size that has one, and
+copied into a buffer that they all read.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Extent, Run
+from spectre_ray.kernels.gpu.device import Gpu
+from spectre_ray.kernels.torch_backend import pinned
+
+# Up to some 200 tokens a pass is bound by reading the weights, and padding is nearly free.
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64))
+_MOST_ERROR = 0.1  # NCCL may round differently in a graph. Stale logits are off by all they have.
+
+
+class Graphs:
+    """Call `rehearse`, `record` and `check` in turn. Ranks must agree after each on going on."""
+
+    def __init__(self, forward: Callable[[Batch], Tensor], gpu: Gpu, largest: Extent) -> None:
+        self._forward, self._gpu = forward, gpu
+        self._sizes = BUCKETS[: bisect_left(BUCKETS, largest.tokens) + 1]
+        self._extents = [
+            Extent(size, min(size, largest.sequences), largest.blocks, scored=size)
+            for size in self._sizes
+        ]
+        length = self._extents[-1].offsets[-1]
+        self._input = torch.zeros(length, dtype=torch.int32, device=gpu.device)
+        self._output = torch.empty(0)
+        self._replays: dict[Extent, Callable[[], None]] = {}
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The logits are valid until the next call."""
+        if (extent := self._extent_for(batch.extent)) is None:
+            return self._forward(batch)
+        self._load(batch, extent)
+        self._replays[extent]()
+        return self._output[: len(batch.scored)]
+
+    def rehearse(self) -> None:
+        """Compiles the kernels for every size, which must not happen while recording."""
+        for extent in reversed(self._extents):
+            self._load(Batch.of([Run([], 0, [0])]), extent)
+            logits = self._forward(Batch.view(self._input, extent))
+            if not len(self._output):
+                self._output = torch.empty_like(logits)
+
+    def record(self) -> None:
+        record = self._gpu.recorder()
+        for extent in reversed(self._extents):  # so that the rest fit in the memory of the first
+            self._replays[extent] = record(partial(self._run, extent))
+
+    def check(self, kv_blocks: int) -> None:
+        """Replays each graph on tokens that it has not seen. Overwrites some of the cache."""
+        errors = {}
+        for extent in self._extents:
+            count = min(extent.sequences, kv_blocks, 3)
+            length = min(extent.tokens // count, BLOCK_TOKENS // 4)
+            runs = [
+                Run([(extent.tokens + i + j) % 16 for j in range(length)], 0, [i])
+                for i in range(count)
+            ]
+            self._output.fill_(torch.nan)
+            self._load(Batch.of(runs), extent)
+            self._replays[extent]()
+            expected = self._forward(Batch.view(self._input, extent))
+            actual, expected = (each[: count * length].float() for each in (self._output, expected))
+            errors[extent.tokens] = float((actual - expected).norm() / expected.norm())
+        for size, error in errors.items():  # only now, or a rank would leave the others mid-pass
+            if not error < _MOST_ERROR:
+                raise AssertionError(f"the logits of {size} tokens' graph are off by {error:.0%}")
+
+    def _extent_for(self, needed: Extent) -> Extent | None:
+        for extent in self._extents[bisect_left(self._sizes, needed.tokens) :]:
+            if all(have >= need for have, need in zip(extent, needed, strict=True)):
+                return extent
+        return None
+
+    def _load(self, batch: Batch, extent: Extent) -> None:
+        flat = pinned(batch.flatten(extent), self._gpu.device)
+        self._input[: len(flat)].copy_(flat, non_blocking=True)
+
+    def _run(self, extent: Extent) -> None:
+        self._output[: extent.scored] = self._forward(Batch.view(self._input, extent))

@@ -1,0 +1,73 @@
+"""The one decoder of every native family."""
+
+from typing import Protocol
+
+import torch
+
+from spectre_ray.kernels.batch import Batch
+from spectre_ray.kernels.interface import Array, Kernels, LayerCache, Mlp
+from spectre_ray.models.architecture import Architecture
+from spectre_ray.models.layers import Layers
+from spectre_ray.models.ranks import ALONE, Ranks
+from spectre_ray.models.weights import Weights
+
+_TABLE_ROWS = 16  # a multiple, for which a GPU's products are fastest
+
+
+class Model(Protocol):
+    vocab_size: int
+
+    def new_cache(self, blocks: int) -> list[LayerCache]: ...
+
+    def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
+        """Runs one pass, and returns the logits after each of the batch's scored tokens."""
+
+
+class Decoder:
+    def __init__(
+        self,
+        shape: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        max_positions: int,
+        int8: bool = False,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.vocab_size = shape.vocab_size
+        self._shape, self._kernels, self._ranks = shape, kernels, ranks
+        layers = Layers(shape, weights, kernels, ranks, int8)
+
+        # Ranks have equal runs of the vocabulary, and after it zeros, for the others' tokens.
+        self._run = self._table_height = shape.vocab_size
+        if ranks.count > 1:
+            self._run = -(-shape.vocab_size // (ranks.count * _TABLE_ROWS)) * _TABLE_ROWS
+            self._table_height = self._run + _TABLE_ROWS
+        own = range(shape.vocab_size)[ranks.index * self._run :][: self._run]
+        self._embedding = self._head = layers.table("model.embed_tokens", own, self._table_height)
+        if not shape.tied_embeddings:
+            self._head = layers.table("lm_head", own, self._table_height)
+
+        rope = kernels.constant(torch.from_numpy(shape.rope.table(shape.head_dim, max_positions)))
+        self._layers = [
+            (layers.attention(i, rope), layers.feed_forward(i)) for i in range(shape.layers)
+        ]
+        self._norm = layers.norm("model.norm")
+
+    def new_cache(self, blocks: int) -> list[LayerCache]:
+        kv_heads, head_dim = len(self._ranks.share(self._shape.kv_heads)), self._shape.head_dim
+        return [self._kernels.layer_cache(blocks, kv_heads, head_dim) for _ in self._layers]
+
+    def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
+        kernels, add_up = self._kernels, self._ranks.add_up
+        batch = kernels.stage(batch)
+        x = add_up(kernels.embed(self._embedding, self._table_rows(batch.tokens)))
+        for (attention, mlp), layer_cache in zip(self._layers, cache, strict=True):
+            x += add_up(kernels.attention(x, attention, layer_cache, batch))
+            x += add_up(kernels.mlp(x, mlp) if isinstance(mlp, Mlp) else kernels.experts(x, mlp))
+        logits = kernels.logits(x, batch.scored, self._norm, self._head, self._table_height)
+        return self._ranks.side_by_side(logits[:, : self._run])[:, : self.vocab_size]
+
+    def _table_rows(self, tokens: Array) -> Array:
+        if self._ranks.count == 1:
+            return tokens
+        return (tokens - self._ranks.index * self._run).clip(-1, self._run) % (self._run + 1)

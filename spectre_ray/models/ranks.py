@@ -1,0 +1,35 @@
+"""A model's place among the processes that share it."""
+
+from spectre_ray.kernels.batch import Batch
+from spectre_ray.kernels.interface import Array
+
+
+class Ranks:
+    """One rank alone. `engine.group.Group` is the same among several."""
+
+    index, count = 0, 1
+
+    def share(self, total: int) -> range:
+        """This rank's part of `total` things: one of them, if there are not enough to go round."""
+        start = self.index * total // self.count
+        return range(start, max((self.index + 1) * total // self.count, start + 1))
+
+    def add_up(self, x: Array) -> Array:
+        """The sum of every rank's `x`."""
+        return x
+
+    def side_by_side(self, x: Array) -> Array:
+        """Every rank's columns, in order."""
+        return x
+
+    def least(self, value: int) -> int:
+        return value
+
+    def announce(self, batch: Batch, int8: bool) -> None:
+        """Tells the others of rank 0's next pass."""
+
+    def hear(self) -> tuple[Batch, bool]:
+        raise RuntimeError("a rank that is alone has no other to follow")
+
+
+ALONE = Ranks()

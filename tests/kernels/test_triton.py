@@ -1,0 +1,118 @@
+"""Each Triton operation matches the reference. The interpreter's bf16 products are wrong, so these
+are in fp16 and fp32."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from spectre_ray.kernels.gpu import attention
+from spectre_ray.kernels.gpu.checks import compare
+from spectre_ray.kernels.gpu.ops import TRITON
+from spectre_ray.kernels.gpu.samples import Proportions, Samples
+from spectre_ray.kernels.noise import gumbel_argmax, lead
+from spectre_ray.kernels.reference import REFERENCE, Draws, Ops
+from tests.support.gpu import DEVICE
+
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
+EVEN = Proportions(64, 4, 2, 32, 4096, int8=True, experts=8, top_k=2)
+ODD = Proportions(70, 5, 1, 38, 2301, True, True, int8=True, experts=7, top_k=3, rescales=False)
+RUNS = {  # (start, tokens) of each sequence
+    "decodes on both sides of a page's end": [(30, 1), (31, 1), (32, 1), (63, 1), (64, 1)],
+    "verifies across one": [(28, 4), (29, 4), (32, 16)],
+    "prefills of whole pages and tiles": [(0, 32), (0, 64), (32, 33)],
+    "empty runs first, between and last": [(0, 0), (5, 2), (0, 0), (0, 0), (0, 13), (0, 0)],
+    "nothing but padding": [(0, 0)],
+    "a long context beside a short one": [(0, 1), (517, 3)],
+}
+
+
+def assert_matches(name, cases):
+    cases = list(cases)
+    assert cases
+    for arguments in cases:
+        compare(getattr(TRITON, name), getattr(REFERENCE, name), arguments)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"), [(EVEN, HALF), (ODD, torch.float32)], ids=["even", "odd"]
+)
+@pytest.mark.parametrize("name", Ops._fields)
+def test_an_operation_matches_on_its_start_up_samples(name, model, dtype):
+    assert_matches(name, getattr(Samples(model, DEVICE, dtype), name)())
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_ragged_batches_are_cached_and_attended_to(runs):
+    samples = Samples(replace(ODD, rope=runs != "verifies across one"), DEVICE, torch.float16)
+
+    assert_matches("rotate_and_cache", samples.rotate_and_cache(RUNS[runs]))
+    assert_matches("attend", samples.attend(RUNS[runs]))
+
+
+def test_a_tile_finds_its_sequence_among_more_than_are_searched_at_once(monkeypatch):
+    monkeypatch.setattr(attention, "_SEQUENCES_AT_ONCE", 2)
+
+    assert_matches("attend", Samples(ODD, DEVICE, torch.float32).attend([(3, 1), (0, 9)] * 3))
+
+
+def test_attention_reads_nothing_past_a_sequences_end():
+    queries, _, cache, batch = next(Samples(ODD, DEVICE, torch.float32).attend([(0, 35)]))
+    is_stale = torch.ones(len(cache.keys), dtype=torch.bool, device=DEVICE)
+    is_stale[batch.slots[:35]] = False
+    cache.keys[is_stale] = cache.values[is_stale] = torch.nan
+
+    assert TRITON.attend(queries, 0, cache, batch).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["normalise", "gate", "int8_linear", "route", "mix_experts"])
+def test_no_rows_give_no_rows(name):
+    arguments = next(getattr(Samples(EVEN, DEVICE, torch.float16), name)())
+
+    assert_matches(name, [[a[:0] if isinstance(a, torch.Tensor) else a for a in arguments]])
+
+
+@pytest.mark.parametrize("ops", [TRITON, REFERENCE], ids=["triton", "reference"])
+def test_a_gpu_draws_the_same_noise_as_a_cpu(ops):
+    random, count = np.random.default_rng(0), 12
+    logits = random.standard_normal((count, 2500), np.float32)
+    keys = random.integers(2**64, size=count, dtype=np.uint64)
+    indices = np.arange(count + 1, dtype=np.int32)
+    columns = indices[:-1], keys.view(np.int64), np.full(count, 0.5, np.float32)
+    columns += np.full(count, -np.inf, np.float32), np.full(count, -1, np.int32), indices
+    draws = Draws(*(torch.tensor(column, device=DEVICE) for column in columns))
+
+    tokens, leads = ops.pick(torch.tensor(logits, device=DEVICE), draws)
+
+    expected = [gumbel_argmax(row * 2, key) for row, key in zip(logits, keys, strict=True)]
+    assert tokens.tolist() == expected != logits.argmax(axis=1).tolist()
+    hosts = [lead(*each, 0.5) for each in zip(logits, expected, keys, strict=True)]
+    assert leads.tolist() == pytest.approx(hosts, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_logits_that_are_not_numbers_still_give_a_token():
+    logits, draws = next(Samples(ODD, DEVICE, torch.float16).pick())
+    tokens, _ = TRITON.pick(logits.fill_(torch.nan), draws)
+
+    assert all(0 <= token < ODD.vocab_size for token in tokens[draws.starts[:-1]].tolist())
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_ahead_of_time(capability, tmp_path, pytestconfig):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability)]
+    result = subprocess.run(
+        command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
+    )
+
+    assert result.returncode == 0, result.stderr
+    compiled = {line.split()[0] for line in result.stdout.splitlines()}
+    assert compiled == {
+        *("_normalise", "_gate", "_rotate_and_cache", "_attend", "_merge", "_int8_linear"),
+        *("_route", "_group", "_grouped_linear", "_pick_in_chunk", "_verify"),
+    }

@@ -1,0 +1,91 @@
+"""FP8 checkpoints, and weights in another dtype."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
+from spectre_ray.models.weights import StoredWeights
+from tests.kernels.passes import load, logits_of, random_tokens
+from tests.support.checkpoints import write_checkpoint
+
+UP, SHAPE = "model.layers.1.mlp.up_proj.weight", (120, 64)
+LAYOUTS = {  # the config, the scales' suffix, and the rows and columns under one scale
+    "blocks": ({"quant_method": "fp8", "weight_block_size": [32, 48]}, "_scale_inv", (32, 48)),
+    "rows": (
+        {"quant_method": "compressed-tensors", "format": "float-quantized"},
+        "_scale",
+        (1, 999),
+    ),
+    "tensor": ({"quant_method": "fp8"}, "_scale", (999, 999)),
+}
+
+
+def write_fp8(folder, layout):
+    """Returns what its tensors stand for."""
+    config, suffix, (height, width) = LAYOUTS[layout]
+    path = write_checkpoint(folder, quantization_config=config) / "model.safetensors"
+    stored, meant = {}, {}
+    for name, weight in load_file(path).items():
+        stored[name] = meant[name] = weight.clone()
+        if "_proj" in name:
+            grid = -(-weight.shape[0] // height), -(-weight.shape[1] // width)
+            scales = 0.01 + torch.rand(grid, generator=torch.Generator().manual_seed(0))
+            each = scales.repeat_interleave(height, 0)[: len(weight)]
+            each = each.repeat_interleave(width, 1)[:, : weight.shape[1]]
+            stored[name] = (weight / each).to(torch.float8_e4m3fn)
+            stored[name + suffix] = scales.squeeze() if layout == "tensor" else scales
+            meant[name] = (stored[name].float() * each).bfloat16()
+    save_file(stored, path)
+    return meant
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_fp8_checkpoint_is_the_model_that_its_scales_make_it(tmp_path, layout):
+    meant, sequences = write_fp8(tmp_path / "fp8", layout), random_tokens(20)
+    save_file(meant, write_checkpoint(tmp_path / "wide") / "model.safetensors")
+
+    fp8, wide = (
+        logits_of(load(tmp_path / name, CpuKernels()), sequences) for name in ("fp8", "wide")
+    )
+
+    np.testing.assert_array_equal(fp8, wide)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_ranks_part_need_not_begin_at_a_block(tmp_path, layout):
+    meant = write_fp8(tmp_path, layout)
+    part = StoredWeights(Checkpoint(tmp_path)).read(UP, SHAPE, (range(45, 90), range(40, 64)))
+
+    assert torch.equal(part, meant[UP][45:90, 40:])
+
+
+def test_scales_that_are_missing_or_do_not_fit_are_named(tmp_path):
+    def read():
+        return StoredWeights(Checkpoint(tmp_path)).read(UP, SHAPE, tuple(map(range, SHAPE)))
+
+    write_fp8(tmp_path, "blocks")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["weight_block_size"] = [16, 48]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(
+        ModelError, match=f"{UP}_scale_inv has 4 scales for 120 values in blocks of 16"
+    ):
+        read()
+
+    save_file({UP: torch.zeros(SHAPE).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=f"cannot read {UP}_scale"):
+        read()
+
+
+@pytest.mark.parametrize(("dtype", "kept"), [(None, torch.bfloat16), ("float16", torch.float16)])
+def test_weights_are_read_in_the_dtype_asked_for(tiny, dtype, kept):
+    assert (
+        StoredWeights(Checkpoint(tiny), dtype).read(UP, SHAPE, tuple(map(range, SHAPE))).dtype
+        == kept
+    )
