@@ -20,7 +20,7 @@ def check(
     # Here, so that the other commands start without Ray.
     from spectre_ray.deployments import machine
     from spectre_ray.deployments.config import ConfigError
-    from spectre_ray.deployments.preview import memory_table, pairing_lines
+    from spectre_ray.deployments.preview import memory_table, pairing_lines, total_lines
     from spectre_ray.deployments.serve_file import ServeFile
     from spectre_ray.deployments.sizing import survey
 
@@ -32,9 +32,9 @@ def check(
         typer.echo(f"error: {config}: {error}", err=True)
         raise typer.Exit(1) from None
 
-    Console().print(memory_table(list(fleets.values()), machine.total_memory_bytes()))
-    if any(model.gpu_share for fleet in fleets.values() for model in fleet):
-        typer.echo("A figure with + is the least: the pool then fills the rank's share of its GPU.")
+    surveyed, node_bytes = list(fleets.values()), machine.total_memory_bytes()
+    Console().print(memory_table(surveyed, node_bytes))
+    typer.echo("\n".join(total_lines(surveyed, node_bytes, machine.usable_cores())))
     for host in (name for name, fleet in file.fleets.items() if not fleet.join):
         members = [name for name, fleet in file.fleets.items() if host in (name, fleet.join)]
         typer.echo("\n" + "\n".join(pairing_lines([m for name in members for m in fleets[name]])))

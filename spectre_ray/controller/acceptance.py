@@ -8,6 +8,7 @@ a useless drafter is found out in a few tokens, and one hard request does not sp
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from spectre_ray.controller.estimate import Estimate
 
@@ -40,7 +41,7 @@ class Odds:
     chances: list[float]  # of being accepted
     shares: list[float]  # of having that grade
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return sum(chance * share for chance, share in zip(self.chances, self.shares, strict=True))
 

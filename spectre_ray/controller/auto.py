@@ -40,9 +40,12 @@ class Prices:
 
 
 class Auto:
-    def __init__(self) -> None:
-        self.passes = CostCurve(_PASS_NOISE)
-        self.steps = CostCurve(_STEP_NOISE)  # a draft step as the target waits for it, by rows
+    def __init__(self, free_tokens: int = 6) -> None:
+        """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
+        self._free_tokens = free_tokens
+        self.passes = CostCurve(_PASS_NOISE, free_tokens)
+        self.steps = CostCurve(_STEP_NOISE, free_tokens)  # as the target waits for one, by rows
+        self._known_steps_s: dict[int, float] = {}  # every row of a round asks the same
         self._shares_cores = False  # with a drafter
         self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)  # by size of batch
         self._steps_ahead = Estimate(memory=16)
@@ -52,7 +55,7 @@ class Auto:
     def meet_drafters(self, shares_cores: bool) -> None:
         """What was learnt of the last ones need not hold for these."""
         self._shares_cores, self._savings_s = shares_cores, 0.0
-        self.steps = CostCurve(_STEP_NOISE)
+        self.steps, self._known_steps_s = CostCurve(_STEP_NOISE, self._free_tokens), {}
 
     def prices(self, requests: int, context: int, tokens: int) -> Prices:
         """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
@@ -84,12 +87,15 @@ class Auto:
             odds, prices.per_token, [prices.per_second * step_s * s for s in shares], rows
         )
 
-    def session_worth_s(self, prices: Prices, odds: Odds, rows: int, room: int) -> float:
-        """What a drafter's prefill may cost, for a request with `room` for that many tokens."""
-        gain = max(
+    def session_gain(self, prices: Prices, odds: Odds, rows: int) -> float:
+        """The tokens that a round of one request would gain, net, by having a drafter."""
+        return max(
             self.wait(prices, odds, rows).gain,
             self.look_ahead(prices, odds, rows, 1.0).gain * odds.mean / (1 + odds.mean),
         )
+
+    def session_worth_s(self, prices: Prices, gain: float, room: int) -> float:
+        """What a drafter's prefill may cost, for a request with `room` for that many tokens."""
         plain_s = min(room, _USUAL_ANSWER_TOKENS) * prices.plain_token_s
         return plain_s * gain / (1 + gain) / _SESSION_MARKUP
 
@@ -112,6 +118,7 @@ class Auto:
         if is_excused:
             return
         self.steps.observe(Shape(max(1, tokens / steps)), waited_s / steps)
+        self._known_steps_s = {}
 
     def observe_look_ahead(self, steps: int, latency_s: float, rows: int) -> None:
         self._steps_ahead.add(steps)
@@ -141,7 +148,9 @@ class Auto:
         return 1.0 if self._shares_cores else self.passes.drag(optimism)
 
     def _step_s(self, rows: int) -> float:
-        return self.steps.seconds(Shape(rows)) if self.steps.is_measured else 0.0
+        if rows not in self._known_steps_s and self.steps.is_measured:
+            self._known_steps_s[rows] = self.steps.seconds(Shape(rows))
+        return self._known_steps_s.get(rows, 0.0)
 
 
 class _SpeedUp:

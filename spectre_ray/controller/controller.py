@@ -37,6 +37,7 @@ class Controller:
         self.policy = policy
         self.gamma = gamma
         self.mode = Mode.PARALLEL if policy is Policy.PARALLEL else Mode.ORDINARY
+        self.off_reason: str | None = None  # for the last time that the mode was off
         self.pass_s = Estimate(memory=16)  # T_T
         self.draft_step_s = Estimate(memory=16)  # T_D
         self.accepted_length = Estimate(memory=64)  # L

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 # Each term's first mean and standard deviation. All but the drag are logarithms.
 _READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _DRAG = range(6)
-_MEANS = np.array([0, math.log(1 / 6), math.log(3.5), math.log(5e-5), math.log(3e-5), 0.3])
+_MEANS = np.array([0, 0, math.log(3.5), math.log(5e-5), math.log(3e-5), 0.3])
 _DEVIATIONS = np.array([0.4, 0.4, 0.4, 1, 1, 0.3])
 _LOWEST = np.array([-20, -30, 0, -20, -20, 0])
 _HIGHEST = np.array([10, 10, math.log(12), -4, -4, 1.2])
@@ -32,11 +32,12 @@ class Shape(NamedTuple):
 
 
 class CostCurve:
-    def __init__(self, noise: float) -> None:
-        """`noise` is the relative scatter of one timing."""
+    def __init__(self, noise: float, free_tokens: int = 6) -> None:
+        """`noise` is the relative scatter of one timing, and `free_tokens` a guess at the knee."""
         self.is_measured = False
         self._noise = noise
         self._terms = _MEANS.copy()
+        self._terms[_TOKEN] = -math.log(free_tokens)
         self._covariance = np.diag(_DEVIATIONS**2) + 100 * _SPEED
 
     def seconds(self, shape: Shape) -> float:

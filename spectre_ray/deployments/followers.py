@@ -15,7 +15,7 @@ from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.setup import Rank, Setup
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.fields import ModelError
+from spectre_ray.models.fields import ModelError, first_line
 
 _PING_PERIOD_S = 2.0
 _PING_TIMEOUT_S = 10.0
@@ -130,4 +130,4 @@ class Followers:
 
 
 def _cause(error: Exception) -> str:
-    return str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
+    return first_line(getattr(error, "cause", None) or error)

@@ -18,7 +18,7 @@ from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.keys import exposure_warning
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_file import ServeFile
-from spectre_ray.deployments.sizing import GIB, Footprint
+from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 
@@ -33,7 +33,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     models = file.check_machine()
     for model in models:
         config = model.config
-        say(f"Fetching {config.name} from {config.source} ({model.weight_bytes / GIB:.1f} GiB)")
+        say(f"Fetching {config.name} from {config.source}, unless it is here")
         try:
             Checkpoint.fetch(config.source, config.revision, weights=True)
         except ModelError as error:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
+from spectre_ray.deployments.gpus import gpus_needed
+from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens, memory_needs
 from spectre_ray.engine.setup import GPU_FILL
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
@@ -23,38 +24,47 @@ def memory_table(fleets: Sequence[Sequence[Footprint]], node_bytes: int) -> Tabl
     for fleet in fleets:
         default_tokens = default_kv_tokens(fleet, node_bytes)
         for model in fleet:
-            blocks = (
-                model.fewest_kv_blocks
-                if model.gpu_share
-                else model.limits(default_tokens).kv_blocks
-            )
-            kv_bytes, total_bytes = (
-                blocks * BLOCK_TOKENS * model.token_bytes,
-                model.memory_bytes(blocks),
-            )
-            if model.gpu_share:
-                total_bytes = math.ceil(
-                    (model.rank_weight_bytes + model.gpu_working_bytes + kv_bytes) / GPU_FILL
-                )
-            grows = "+" * bool(model.gpu_share and not model.config.kv_cache_gib)
             table.add_row(
-                Text(model.config.name),
-                Text(_hardware(model)),
-                f"{model.rank_weight_bytes / GIB:.1f}",
-                f"{blocks * BLOCK_TOKENS:,}{grows}",
-                f"{kv_bytes / GIB:.1f}{grows}",
-                f"{total_bytes / GIB:.1f}{grows}",
+                Text(model.config.name), Text(_hardware(model)), *_memory(model, default_tokens)
             )
     return table
 
 
+def _memory(model: Footprint, default_tokens: int) -> list[str]:
+    blocks = model.fewest_kv_blocks if model.gpu_share else model.limits(default_tokens).kv_blocks
+    tokens, weights = blocks * BLOCK_TOKENS, model.rank_weight_bytes
+    kv, total = tokens * model.token_bytes, model.memory_bytes(blocks)
+    if model.gpu_share:
+        total = math.ceil((weights + model.gpu_working_bytes + kv) / GPU_FILL)
+    grows = "+" if model.gpu_share and not model.config.kv_cache_gib else ""
+    figures = f"{tokens:,}", f"{kv / GIB:.1f}", f"{total / GIB:.1f}"
+    return [f"{weights / GIB:.1f}", *(figure + grows for figure in figures)]
+
+
 def _hardware(model: Footprint) -> str:
     config = model.config
-    kind = (config.accelerator_type or "GPU") if model.gpu_share else "CPU"
-    amount = config.tensor_parallel * (model.gpu_share or 1)
-    return f"{config.replicas} × " * (config.replicas > 1) + (
-        f"{amount:g} {kind}" if model.gpu_share or amount > 1 else kind
-    )
+    if model.gpu_share:
+        each = f"{config.tensor_parallel * model.gpu_share:g} {config.accelerator_type or 'GPU'}"
+    else:
+        each = f"CPU, {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else "CPU"
+    return f"{config.replicas} × {each}" if config.replicas > 1 else each
+
+
+def total_lines(fleets: Sequence[Sequence[Footprint]], node_bytes: int, cores: int) -> list[str]:
+    """Over every replica and rank, as if they shared one node of this size."""
+    models = [model for fleet in fleets for model in fleet]
+    memory = sum(sum(memory_needs(fleet, node_bytes)) for fleet in fleets)
+    gpus = gpus_needed([model.config for model in models], [model.gpu_share for model in models])
+    lines = [f"In all: {memory / GIB:.1f} GiB of main memory and {gpus:g} GPU(s)."]
+    if any(model.gpu_share and not model.config.kv_cache_gib for model in models):
+        lines.append(
+            "A figure with + is the least: the pool then fills the rank's share of its GPU."
+        )
+    return lines + [
+        f"{model.config.name} has more ranks than this machine's {cores} cores: it would be slow."
+        for model in models
+        if not model.gpu_share and model.config.tensor_parallel > cores
+    ]
 
 
 def pairing_lines(models: Sequence[Footprint]) -> list[str]:

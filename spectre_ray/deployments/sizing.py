@@ -8,7 +8,14 @@ from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.deployments.gpus import gpu_shares
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
-from spectre_ray.engine.setup import Device, Dtype, Setup, gpu_working_bytes, kv_block_bytes
+from spectre_ray.engine.setup import (
+    GPU_FREE_TOKENS,
+    Device,
+    Dtype,
+    Setup,
+    gpu_working_bytes,
+    kv_block_bytes,
+)
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
@@ -61,7 +68,10 @@ class Footprint:
         else:
             tokens = min(default_tokens, _MOST_WINDOWS * window, _MOST_BYTES // self.token_bytes)
             blocks = blocks_for(max(tokens, config.max_model_len or 1))
-        return Limits(min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens)
+        free_tokens = GPU_FREE_TOKENS if self.gpu_share else Limits.free_tokens
+        return Limits(
+            min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens, free_tokens
+        )
 
     def setup(self, cores: int) -> Setup:
         config = self.config
@@ -190,10 +200,15 @@ def default_kv_tokens(fleet: Sequence[Footprint], memory_bytes: int) -> int:
     return max(_FEWEST_TOKENS, int(spare / max(token_bytes, 1)))
 
 
+def memory_needs(fleet: Sequence[Footprint], total_bytes: int) -> list[int]:
+    """Of each model, over all its replicas and ranks."""
+    tokens = default_kv_tokens(fleet, total_bytes)
+    return [each.config.ranks * each.memory_bytes(each.limits(tokens).kv_blocks) for each in fleet]
+
+
 def check_memory(fleet: Sequence[Footprint], total_bytes: int, available_bytes: int) -> int:
     """Returns what the whole fleet needs, if that is available."""
-    tokens = default_kv_tokens(fleet, total_bytes)
-    needs = [each.config.ranks * each.memory_bytes(each.limits(tokens).kv_blocks) for each in fleet]
+    needs = memory_needs(fleet, total_bytes)
     if sum(needs) > available_bytes:
         largest = needs.index(max(needs))
         raise ConfigError(

@@ -22,6 +22,7 @@ class Limits:
     kv_blocks: int  # at least enough for one request of `max_model_len`
     max_running_requests: int = 32
     max_batch_tokens: int = 96
+    free_tokens: int = 6  # about how many a pass runs in the time that it takes to read the weights
 
 
 class Engine:

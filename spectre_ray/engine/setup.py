@@ -9,6 +9,9 @@ from spectre_ray.models.architecture import Outline
 GPU_FILL = 0.92
 """Of a replica's share of a GPU. The rest is for CUDA's context, NCCL and fragmentation."""
 
+GPU_FREE_TOKENS = 192
+"""`Limits.free_tokens` on a GPU: about an H100's or H200's bf16 multipliers over its bandwidth."""
+
 _SAMPLER_BYTES = 512 << 20
 
 

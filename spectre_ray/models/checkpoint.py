@@ -13,7 +13,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
-from spectre_ray.models.fields import Config, ModelError, section, size
+from spectre_ray.models.fields import Config, ModelError, first_line, section, size
 
 _DESCRIPTION_FILES = [
     "config.json",
@@ -45,9 +45,10 @@ class Checkpoint:
                 found = snapshot_download(source, revision=revision, allow_patterns=patterns)
             return cls(Path(found))
         except Exception as error:  # the hub client lets its transport's errors through
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error).removeprefix("Got: ").rstrip(".")
             raise ModelError(
-                f"{source!r} is not a folder, and the Hugging Face hub did not give it: {cause}"
+                f"{source!r} is not a folder, and the Hugging Face hub did not give it: {cause}. "
+                "Check the name, set HF_TOKEN for a gated model, or give a folder"
             ) from error
 
     def read_json(self, name: str, *, required: bool = True) -> Config:
@@ -74,7 +75,7 @@ class Checkpoint:
             return Architecture.from_config(self.config)
         if is_fp8:
             raise ModelError(f"config.json has {setting}; FP8 is read only for the native families")
-        from spectre_ray.models.foreign import foreign_outline  # transformers takes seconds
+        from spectre_ray.models.foreign_outline import foreign_outline  # which takes seconds
 
         try:
             return foreign_outline(self.folder)

@@ -9,6 +9,11 @@ class ModelError(Exception):
     """A model that cannot be served. The message names the cause."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote as a cause."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 def size(config: Config, key: str, default: int | None = None) -> int:
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or value < 1:

@@ -9,63 +9,19 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.interface import Heads, Kernels, LayerCache
-from spectre_ray.models.architecture import Outline, check_heads
-from spectre_ray.models.fields import ModelError, size
+from spectre_ray.models.architecture import Outline
+from spectre_ray.models.fields import ModelError, first_line
 
 _PAGED = "spectre_paged"
-_LAYER_KINDS = {"full_attention", "sliding_attention"}
 _PROBE_TOKENS = 12
 _PROBE_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-
-
-def foreign_outline(folder: Path) -> Outline:
-    """Refuses what can be refused without the weights."""
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
-    except Exception as error:  # of as many kinds as there are models
-        raise ModelError(
-            f"transformers has no causal model for it ({_first_line(error)})"
-        ) from None
-    if obstacle := _obstacle(model):
-        raise ModelError(obstacle)
-
-    def read(key: str, default: int | None = None) -> int:
-        return size({key: getattr(model.config, key, None)}, key, default)
-
-    hidden, heads = read("hidden_size"), read("num_attention_heads")
-    kv_heads, head_dim = read("num_key_value_heads", heads), read("head_dim", hidden // heads)
-    check_heads(heads, kv_heads, head_dim)
-    return Outline(
-        config.model_type, read("vocab_size"), hidden, read("num_hidden_layers"),
-        heads, kv_heads, head_dim, read("max_position_embeddings"), model.num_parameters(),
-    )  # fmt: skip
-
-
-def _obstacle(model: Any) -> str | None:
-    config = model.config
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", False)):
-        return "it is not a decoder alone"
-    if not model.is_backend_compatible():
-        return "transformers cannot run it on another attention"
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _LAYER_KINDS:
-        return f"it has {min(kinds)} layers"
-    if getattr(config, "attn_logit_softcapping", None):
-        return "it caps its attention scores"
-    if getattr(config, "kv_lora_rank", None):
-        return "it has latent attention"
-    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
-        return "its RoPE changes with the longest sequence in the batch"
-    return None
 
 
 @dataclass
@@ -108,10 +64,8 @@ class _Projection(nn.Module):
     def __init__(self, layer: nn.Linear | Conv1D, kernels: Kernels, int8: bool) -> None:
         super().__init__()
         weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-        self.bias, self.weight = (
-            layer.bias,
-            nn.Parameter(weight.new_empty(0)),
-        )  # asked for its dtype
+        self.bias = layer.bias
+        self.weight = nn.Parameter(weight.new_empty(0))  # some models ask it for their dtype
         self._kernels, self._outputs = kernels, len(weight)
         self._matrix = kernels.matrix(weight, int8)
 
@@ -129,7 +83,7 @@ class ForeignModel:
             self._model = self._load(folder, dtype, int8)
             self._switch_to_paged_attention()
         except Exception as error:  # of as many kinds as there are models
-            raise ModelError(f"{outline.family} cannot be served: {_first_line(error)}") from error
+            raise ModelError(f"{outline.family} cannot be served: {first_line(error)}") from error
 
     def new_cache(self, blocks: int) -> list[LayerCache]:
         shape = self._outline
@@ -192,12 +146,7 @@ class ForeignModel:
         if not error < _PROBE_ERROR[self._kernels.dtype]:
             raise ModelError(f"on paged attention its logits are off by {error:.1%}")
         config = self._model.config
-        is_windowed = "sliding_attention" in (
-            getattr(config, "layer_types", None) or ["sliding_attention"]
-        )
+        kinds = getattr(config, "layer_types", None)
+        is_windowed = not kinds or "sliding_attention" in kinds
         if getattr(config, "sliding_window", None) and is_windowed and not paged.has_window:
             raise ModelError("it does not tell its attention of its sliding window")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

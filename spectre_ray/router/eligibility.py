@@ -34,14 +34,14 @@ def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Override
 
 
 def cannot_pair(target: Profile, drafter: Profile) -> str | None:
+    if drafter.vocabulary != target.vocabulary:
+        return "has another vocabulary"
     if target.drafters is None and drafter.weight_bytes >= target.weight_bytes:
         return "is not smaller"
     if target.drafters is not None and drafter.model not in target.drafters:
         return "is not in its speculation.drafters"
     if drafter.targets is not None and target.model not in drafter.targets:
         return "does not have it in drafting.targets"
-    if drafter.vocabulary != target.vocabulary:
-        return "has another vocabulary"
     if drafter.protocol != target.protocol:
         return f"speaks channel version {drafter.protocol}, not {target.protocol}"
     return None

@@ -86,6 +86,7 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "drafter": lease.drafter,
         "transport": lease.transport,
         "mode": status.mode.value,
+        "off_reason": status.off_reason,
         "gamma": _gamma(target),
         "rollback_ratio": status.rollback_ratio,
         "r_star": status.r_star,

@@ -27,7 +27,7 @@ _COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
 
 class AutoTactics:
     def __init__(self, engine: Engine, remote: RemoteDrafts, controller: Controller) -> None:
-        self._auto = Auto()
+        self._auto = Auto(engine.limits.free_tokens)
         self._forecaster = Forecaster()
         self._engine = engine
         self._remote = remote
@@ -36,6 +36,7 @@ class AutoTactics:
         self._leases: list[Lease] = []
         # This round's:
         self._prices = Prices(0, 0, 0, [])
+        self._gains: dict[tuple[float, ...], float] = {}  # by odds, which new requests share
         self._offers: dict[Generation, Offer] = {}
         self._backlogs: dict[Generation, int] = {}  # of the rows that were waited for
         self._rows_ahead = 0
@@ -47,6 +48,7 @@ class AutoTactics:
             self._leases = leases
             self._auto.meet_drafters(any(lease.shares_cores for lease in leases))
         if running:
+            self._gains = {}
             tokens = min(sum(row.pending for row in running), self._engine.limits.max_batch_tokens)
             context = sum(len(row.tokens) for row in running)
             self._prices = self._auto.prices(len(running), context, tokens)
@@ -148,7 +150,14 @@ class AutoTactics:
         elif self._rows_ahead or any(row.draft.drafted for row in plan):
             self._controller.mode = Mode.PARALLEL
         elif any(row.request.speculation and row.draft_room for row in decoding):
-            self._controller.mode = Mode.OFF
+            self._controller.mode, self._controller.off_reason = Mode.OFF, self._off_reason()
+
+    def _off_reason(self) -> str:
+        if self._prices.rule_out_drafts:
+            return "in a pass of this size, a draft token costs more than it can save"
+        if not self._drafters(self._engine.scheduler.decoding):
+            return "the drafter has not read the prompts: it is still at it, or that would not pay"
+        return "a draft step costs more than its token is likely to save"
 
     def _repair(self, row: Generation, borrower: Borrower, rows: int) -> Order | None:
         """A row that is left bare may have its drafter catch up meanwhile, for a later round."""
@@ -186,7 +195,9 @@ class AutoTactics:
 
     def _worth_s(self, row: Generation, borrower: Borrower) -> float:
         odds, rows = self._forecaster.odds(row, borrower), len(self._engine.scheduler.running)
-        return self._auto.session_worth_s(self._prices, odds, rows, row.draft_room)
+        if (key := (*odds.chances, *odds.shares)) not in self._gains:
+            self._gains[key] = self._auto.session_gain(self._prices, odds, rows)
+        return self._auto.session_worth_s(self._prices, self._gains[key], row.draft_room)
 
     def _prefill_s(self, borrower: Borrower, tokens: int) -> float:
         return self._auto.background_s(tokens * (borrower.prefill_token_s.value or 0.0))

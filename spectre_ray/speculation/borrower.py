@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -188,7 +188,7 @@ class Borrower:
         session.reply, session.ready, session.confirmed = message, True, ask.settled
         session.seen = ask.position + len(message.draft)
         if steps := len(message.draft):
-            if not self._awaited():  # a deadline is met only by the last of its replies
+            if not any(self._awaited()):  # a deadline is met only by the last of its replies
                 self.breaker.count_reply()
             self.draft_step_s.add(message.busy_s / steps)
             self._token_latency_s.add(message.latency_s / steps)
@@ -235,12 +235,10 @@ class Borrower:
         """How far past the committed tokens a draft and its look-ahead can go."""
         return min(2 * self._settings.gamma, generation.draft_room)
 
-    def _awaited(self) -> list[_Session]:
-        return [
-            session
-            for session in self.sessions.values()
-            if session.ready and session.reply is None and session.still_wanted()
-        ]
+    def _awaited(self) -> Iterator[_Session]:
+        for session in self.sessions.values():
+            if session.ready and session.reply is None and session.still_wanted():
+                yield session
 
     def _ask(self, session: _Session, assumed: list[int], order: Order, now: float) -> None:
         committed = session.generation.tokens[session.confirmed :]

@@ -51,6 +51,7 @@ class Status(Struct, frozen=True, tag=True):
     totals: Totals
     borrowed: list[Borrowed]
     lent: list[Lease]
+    off_reason: str | None = None
     max_model_len: int = 0
     kv_blocks: int = 0
     fallbacks: dict[str, str] = {}  # why each of these GPU kernels is not in use

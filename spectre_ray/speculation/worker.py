@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.port import Port
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.controller import Mode, Policy
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.commands import Assign, Cancel, Command, Submit
@@ -78,6 +78,7 @@ class Worker:
                 for borrower in drafts.borrowers.values()
             ],
             lent=list(self.drafter.leases.values()),
+            off_reason=controller.off_reason if controller.mode is Mode.OFF else None,
             max_model_len=self.engine.limits.max_model_len,
             kv_blocks=self.engine.limits.kv_blocks,
             fallbacks=self.engine.fallbacks,

@@ -13,7 +13,13 @@ from spectre_ray.engine.gpu_loading import Loaded, kv_room, load_on_gpu
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Outcome, Pick
 from spectre_ray.engine.runner import Runner
-from spectre_ray.engine.setup import Device, Setup, gpu_working_bytes, kv_block_bytes
+from spectre_ray.engine.setup import (
+    GPU_FREE_TOKENS,
+    Device,
+    Setup,
+    gpu_working_bytes,
+    kv_block_bytes,
+)
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.gpu.device import Gpu
 from spectre_ray.kernels.interface import Kernels
@@ -42,7 +48,9 @@ def load_pair(shapes: Shapes, gpu: Gpu | None, script: Script) -> tuple[Engine, 
         block_bytes = sum(kv_block_bytes(model, Device.CUDA, shapes.dtype, 1) for model in models)
         if (blocks := min(blocks, room // block_bytes)) < 1:
             raise ModelError(f"{weights / 2**30:.0f} GiB of weights do not fit on this GPU")
-    limits = Limits(window, blocks, running, _BATCH_TOKENS)
+    limits = Limits(
+        window, blocks, running, _BATCH_TOKENS, GPU_FREE_TOKENS if gpu else Limits.free_tokens
+    )
     loads = [_load(model, shapes, gpu, limits) for model in models]
     blocks = min(loaded.passes.kv_blocks for loaded in loads)
     claimed = max(blocks, running * blocks_for(shapes.context + SPARE_TOKENS))

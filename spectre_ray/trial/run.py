@@ -17,7 +17,7 @@ from spectre_ray.models.ranks import ALONE
 from spectre_ray.trial.engines import load_pair
 from spectre_ray.trial.peer import Peer
 from spectre_ray.trial.script import ACCEPTANCE, Script
-from spectre_ray.trial.shapes import Shapes
+from spectre_ray.trial.shapes import TINY, Shapes
 from spectre_ray.trial.timing import POLICIES, Cell, Rate, Timer, longest_context
 
 
@@ -30,6 +30,8 @@ def run_trial(shapes: Shapes, gpu: Gpu | None, turns: int) -> bool:
         f"Acceptance is simulated: each draft token is right with probability {ACCEPTANCE}.\n"
         "Both models share the device and take turns, so this cannot show the overlap of two."
     )
+    if shapes is TINY:
+        print("At this size a pass is shorter than the Python around it: the speeds mean nothing.")
     is_sound = _check_kernels(shapes, device)
     cells, fallbacks = _time_policies(shapes, gpu, turns)
     gc.collect()  # to make room for the peer's weights

@@ -42,8 +42,17 @@ def test_it_shows_each_ranks_memory_and_who_can_draft(check):
     assert result.exit_code == 0, result.output
     assert re.search(r"\[big\] +2 GPU +30\.5 +32,768\+ +4\.0\+ +40\.6\+", result.stdout)
     assert re.search(r"small +0\.5 GPU +1\.1 ", result.stdout)
+    assert "In all: 8.0 GiB of main memory and 3 GPU(s)" in result.stdout
     assert "[big] can borrow small\n  stranger has another vocabulary" in result.stdout
     assert "small can borrow no other model" in result.stdout
+
+
+def test_it_warns_of_more_ranks_than_cores(check, monkeypatch):
+    monkeypatch.setattr("spectre_ray.deployments.machine.usable_cores", lambda: 4)
+
+    assert (
+        "more ranks than this machine's 4 cores" in check("--gpus", "0", tensor_parallel=8).stdout
+    )
 
 
 def test_it_points_out_a_drafter_that_the_file_does_not_have(check):

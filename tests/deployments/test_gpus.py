@@ -45,6 +45,7 @@ def test_a_gpu_has_its_own_defaults_and_narrower_kv(tiny):
     assert (on_cpu.setup(2).device, on_gpu.setup(2).device) == (Device.CPU, Device.CUDA)
     assert on_gpu.token_bytes == on_cpu.token_bytes // 2
     assert (limits.max_running_requests, limits.max_batch_tokens) == (128, 2048)
+    assert limits.free_tokens > 10 * on_cpu.limits(0).free_tokens
 
 
 def test_a_batch_is_checked_against_the_budget_of_the_device_that_it_gets(tiny):

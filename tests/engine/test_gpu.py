@@ -131,7 +131,7 @@ def test_every_kind_of_row_is_concluded_as_on_the_host(operations):
             theirs.scores,
             theirs.proposal,
         )
-        assert ours.confidence == pytest.approx(theirs.confidence, rel=1e-3)
+        assert (ours.confidence or 0) == pytest.approx(theirs.confidence or 0, rel=1e-3)
 
 
 def wrong(*arguments):

@@ -19,6 +19,7 @@ class Machine:
     free_tokens: int = 8
     draft_step_s: float = 0.008
     shares_cores: bool = False
+    guessed_free_tokens: int = 6
 
     def seconds(self, tokens):
         return self.pass_s + self.token_s * max(0, tokens - self.free_tokens)
@@ -26,7 +27,8 @@ class Machine:
 
 class Pair:
     def __init__(self, target, drafter, machine, policy=Policy.AUTO):
-        engines = (make_engine(folder, max_model_len=512) for folder in (target, drafter))
+        limits = {"max_model_len": 512, "free_tokens": machine.guessed_free_tokens}
+        engines = (make_engine(folder, **limits) for folder in (target, drafter))
         self.fleet, self.target, self.drafter = paired(
             *engines,
             draft_step_s=machine.draft_step_s,

@@ -1,5 +1,6 @@
 """On a simulated clock, `auto` buys the drafting that pays and no other."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from spectre_ray.channel.messages import Ask, Reply
 from spectre_ray.controller.auto import Auto, Prices
 from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.engine.setup import GPU_FREE_TOKENS
 from tests.speculation.machines import Machine, Pair, unrepetitive
 from tests.support.memory_fleet import make_engine, make_request
 
@@ -55,6 +57,7 @@ def test_drafting_stops_for_a_drafter_slower_than_the_target(tiny, batch, shares
     assert pair.time(*unrepetitive(batch, 200)) < 1.05 * plain_s(machine, batch, 200)
     assert drafting_share(pair.target.plans[100:]) < 0.05
     assert pair.target.status.mode is Mode.OFF
+    assert re.search("a draft step costs more|would not pay", pair.target.status.off_reason)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "slow"])
@@ -103,6 +106,14 @@ def test_auto_keeps_up_with_the_best_of_the_papers_policies(request, tiny, machi
 
 def test_where_tokens_are_free_a_batch_loses_little_by_waiting_for_its_longest_draft(tiny, fair):
     assert over_the_best_fixed_policy(tiny, fair, FLAT, batch=8) > 0.92
+
+
+def test_on_a_gpus_flat_pass_a_large_batch_drafts_without_having_seen_the_knee(tiny, fair):
+    gpu = Machine(0.018, 1e-4, 180, 0.0015, shares_cores=True, guessed_free_tokens=GPU_FREE_TOKENS)
+
+    rate = Pair(tiny, fair, gpu).rate(unrepetitive(16, 120), tokens=800)
+
+    assert rate > 1.4 * 16 / gpu.pass_s
 
 
 def test_a_useless_drafter_does_not_hide_a_good_one(tiny):
