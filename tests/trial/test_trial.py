@@ -6,8 +6,16 @@ import pytest
 
 from spectre_ray.engine.plan import Pick
 from spectre_ray.engine.request import Sampling
-from spectre_ray.kernels.reference import Ops
+from spectre_ray.engine.setup import Device, Dtype, gpu_working_bytes, kv_block_bytes
+from spectre_ray.kernels.gpu import ops
+from spectre_ray.kernels.gpu.device import Memory
+from spectre_ray.kernels.reference import REFERENCE, Ops
+from spectre_ray.models.architecture import Architecture
+from spectre_ray.trial import engines, timing
+from spectre_ray.trial.run import run_trial
 from spectre_ray.trial.script import Script
+from spectre_ray.trial.shapes import TINY
+from tests.support.gpu import DEVICE, GIB, FakeGpu
 
 WITHOUT_RAY = """
 import runpy, sys
@@ -31,6 +39,37 @@ def test_a_trial_on_a_cpu_checks_every_kernel_and_times_every_policy():
     assert 2.5 < float(rows[1][0]) < 3.6  # under `ordinary`, 3.05 is expected
     assert (
         len(re.findall(r"\d+ +[\d.]+x$", result.stdout.partition("generate")[2], re.MULTILINE)) == 3
+    )
+
+
+def test_on_a_gpu_short_of_memory_a_batch_shares_its_kv_and_is_marked(monkeypatch, capsys):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(ops, "TRITON", REFERENCE)  # the interpreter is too slow for this
+    monkeypatch.setattr(engines, "_BATCH_TOKENS", 16)
+    monkeypatch.setattr(timing, "_TIMED_ROUNDS", 2)
+    gpu = FakeGpu(Memory(GIB, GIB, 0))
+    shapes = TINY._replace(batches=(1, 8), dtype=Dtype.FLOAT16)
+
+    monkeypatch.setattr(engines, "kv_room", lambda *_: room_for(shapes, blocks=6))
+    assert run_trial(shapes, gpu, turns=1)
+
+    output = capsys.readouterr().out
+    assert [line.endswith("*") for line in output.splitlines() if "x [" in line] == [
+        False,
+        True,
+        True,
+    ]
+    assert "ok, and so are their graphs" in output
+    assert "Plain at batch 1 reads weights at" in output
+    assert gpu.replays > 100
+
+
+def room_for(shapes, blocks):
+    return sum(
+        model.parameters * 2
+        + gpu_working_bytes(model, shapes.dtype, 16)
+        + blocks * kv_block_bytes(model, Device.CUDA, shapes.dtype, 1)
+        for model in map(Architecture.from_config, (shapes.target, shapes.drafter))
     )
 
 
