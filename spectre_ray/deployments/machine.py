@@ -5,7 +5,7 @@ import importlib.util
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -53,17 +53,22 @@ def usable_gpus() -> int:
     return min(capable_gpus(), sum(name.strip() not in ("", "-1") for name in visible.split(",")))
 
 
+@contextlib.contextmanager
+def _nvml() -> Iterator[None]:
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def capable_gpus() -> int:
     """Those from Ampere on, whether or not this process may see them."""
     if not torch_has_cuda():
         return 0
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return sum(pynvml.nvmlDeviceGetCudaComputeCapability(gpu)[0] >= 8 for gpu in handles)
-        finally:
-            pynvml.nvmlShutdown()
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return sum(pynvml.nvmlDeviceGetCudaComputeCapability(gpu)[0] >= 8 for gpu in handles)
     return 0
 
 
@@ -71,18 +76,14 @@ def gpu_load(devices: Sequence[int | str]) -> tuple[float, float] | None:
     """The highest utilisation and memory share among GPUs, by index or UUID. None without NVML."""
     if not devices:
         return None
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = [
-                pynvml.nvmlDeviceGetHandleByIndex(int(device))
-                if str(device).isdigit()
-                else pynvml.nvmlDeviceGetHandleByUUID(device)
-                for device in devices
-            ]
-            busy = max(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100 for gpu in handles)
-            full = max(m.used / m.total for m in map(pynvml.nvmlDeviceGetMemoryInfo, handles))
-            return busy, full
-        finally:
-            pynvml.nvmlShutdown()
+    with contextlib.suppress(pynvml.NVMLError), _nvml():
+        handles = [
+            pynvml.nvmlDeviceGetHandleByIndex(int(device))
+            if str(device).isdigit()
+            else pynvml.nvmlDeviceGetHandleByUUID(device)
+            for device in devices
+        ]
+        busy = max(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100 for gpu in handles)
+        full = max(m.used / m.total for m in map(pynvml.nvmlDeviceGetMemoryInfo, handles))
+        return busy, full
     return None

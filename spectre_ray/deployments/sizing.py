@@ -115,11 +115,11 @@ class Footprint:
 def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
     """Checks each model's small files against its config, for a cluster with `gpus`."""
     keys = [f"models[{index}]" for index in range(len(fleet.models))]
-    opened = list(map(_open, fleet.models, keys))
+    opened, vocabularies = zip(*map(_open, fleet.models, keys), strict=True)
     sizes = list(map(_weight_bytes, fleet.models, opened))
     # The application that is joined has shared out the GPUs already.
     shares = gpu_shares(fleet.models, sizes, 0 if fleet.join else gpus)
-    models = list(map(_footprint, fleet.models, opened, shares, keys))
+    models = list(map(_footprint, fleet.models, opened, vocabularies, shares, keys))
     targets = [model.profile() for model in models]
     return [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
 
@@ -134,11 +134,12 @@ def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
     return not model.gpu_share and not all(cannot_pair(target, drafter) for target in targets)
 
 
-def _open(model: ModelConfig, key: str) -> Checkpoint:
+def _open(model: ModelConfig, key: str) -> tuple[Checkpoint, str]:
+    """Also returns the digest of its vocabulary."""
     try:
         checkpoint = Checkpoint.fetch(model.source, model.revision, weights=False)
         outline = checkpoint.outline
-        checkpoint.tokenizer()
+        vocabulary = checkpoint.vocabulary_digest()
         ChatTemplate.of(checkpoint)
     except ModelError as error:
         raise ConfigError(f"{key}.source: {error}") from None
@@ -151,7 +152,7 @@ def _open(model: ModelConfig, key: str) -> Checkpoint:
             f"{key}.max_model_len is {model.max_model_len}; "
             f"the model has {outline.max_positions} positions"
         )
-    return checkpoint
+    return checkpoint, vocabulary
 
 
 def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
@@ -163,7 +164,9 @@ def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
     return checkpoint.outline.parameters * itemsize
 
 
-def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float, key: str) -> Footprint:
+def _footprint(
+    model: ModelConfig, checkpoint: Checkpoint, vocabulary: str, gpu_share: float, key: str
+) -> Footprint:
     outline, dtype = checkpoint.outline, _dtype(model, checkpoint)
     running, tokens = model.batch_limits(on_gpu=bool(gpu_share))
     if tokens <= running:
@@ -177,7 +180,7 @@ def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float, key
         _weight_bytes(model, checkpoint),
         block_bytes // BLOCK_TOKENS,
         outline.max_positions,
-        vocabulary=checkpoint.vocabulary_digest(),
+        vocabulary=vocabulary,
         gpu_share=gpu_share,
         gpu_working_bytes=gpu_working_bytes(outline, dtype, tokens),
     )

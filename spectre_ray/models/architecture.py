@@ -8,7 +8,7 @@ from spectre_ray.models.rope import KINDS, Rope, rope_section
 # For each native family, what transformers assumes of a key that is left out.
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _FAMILIES: dict[str, Config] = {
-    "llama": {"max_position_embeddings": 2048},
+    "llama": {},
     "mistral": {
         "max_position_embeddings": 131072,
         "sliding_window": 4096,
