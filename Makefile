@@ -2,7 +2,11 @@ PYTHON ?= python3
 CONFIG ?= serve_configs/fleet.yaml
 BIN := .venv/bin
 
-.PHONY: setup serve test lint
+# Modules are compiled as they are first imported. Without that cache, each of Ray's many processes
+# would compile Ray and torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup serve test test-extended lint
 
 setup: .venv/.installed
 
@@ -16,7 +20,10 @@ serve: setup
 	@exec $(BIN)/spectre serve $(CONFIG)
 
 test: setup
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup -m "not extended"
+
+test-extended: setup
+	$(BIN)/pytest -m extended
 
 lint: setup
 	$(BIN)/ruff check .
