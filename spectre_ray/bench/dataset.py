@@ -18,7 +18,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
 def load_dataset(path: Path) -> list[Prompt]:
     """Return every prompt in the file, each named by its place in it."""
     try:
-        prompts = [_prompt(place, record) for place, record in _records(_read(path))]
+        prompts = [_prompt(place, record) for place, record in json_records(read_text(path))]
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
@@ -28,7 +28,7 @@ def load_dataset(path: Path) -> list[Prompt]:
     return prompts
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     with path.open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
@@ -43,7 +43,7 @@ def _read(path: Path) -> str:
         ) from error
 
 
-def _records(text: str) -> Iterator[tuple[str, object]]:
+def json_records(text: str) -> Iterator[tuple[str, object]]:
     """Yield each record with its place: a line, or an entry of an array."""
     decoder = json.JSONDecoder()
     line, counted, end = 1, 0, 0

@@ -1,0 +1,141 @@
+"""Reads a trace's columns of times and of token counts, however they are spelt."""
+
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from dateutil import parser
+
+Cell = tuple[str, str]  # its place in the file, and its text
+Value = TypeVar("Value", int, float)
+
+MAX_TOKENS = 10_000_000
+
+_GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3})")
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
+_THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)")
+_NUMERIC_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?(.*)")
+_SPREADSHEET_DAYS = 40_000, 55_000  # the years 2009 to 2050
+_EPOCH_UNITS = (1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3)
+
+
+def counts(cells: Sequence[Cell], what: str) -> list[int]:
+    """A count has no fraction, which tells 4,808 and 4.808 from decimals."""
+    readings = []
+    for point in ".,":
+        values = [_number(text, point) for _, text in cells]
+        readings.append([int(v) if v is not None and _is_count(v) else None for v in values])
+    return _agreed(cells, readings, what, f"a whole number from 0 to {MAX_TOKENS:,}, like 1200")
+
+
+def seconds(cells: Sequence[Cell], unit_s: float | None) -> list[float]:
+    """Seconds after the earliest time. `unit_s` is what the header says that a number counts."""
+    first = cells[0][1]
+    if _CLOCK.fullmatch(first):
+        times = _clock_times(cells)
+    elif _NUMBER.fullmatch(_GROUPING.sub("", first)):
+        times = _numeric_times(cells, unit_s)
+    else:
+        times = _dates(cells)
+    earliest = min(times)
+    return [round(time - earliest, 6) for time in times]
+
+
+def _is_count(value: float) -> bool:
+    return value.is_integer() and 0 <= value <= MAX_TOKENS
+
+
+def _number(text: str, point: str) -> float | None:
+    if text.isascii() and text.isdigit() and len(text) < 30:
+        return float(text)
+    text, mark = _GROUPING.sub("", text), "," if point == "." else "."
+    if re.fullmatch(_THOUSANDS.format(mark=mark, point=point), text):
+        text = text.replace(mark, "")
+    if mark in text or text.count(point) > 1 or not _NUMBER.fullmatch(text):
+        return None
+    value = float(text.replace(point, "."))
+    return value if math.isfinite(value) else None
+
+
+def _agreed(
+    cells: Sequence[Cell], readings: Sequence[Sequence[Value | None]], what: str, wanted: str
+) -> list[Value]:
+    """The column's one meaning, among the conventions under which all of it can be read."""
+    whole = [[v for v in reading if v is not None] for reading in readings if None not in reading]
+    if not whole:
+        place, text = cells[max(reading.index(None) for reading in readings)]
+        raise ValueError(f"{place}: the {what} is {text[:60]!r}; use {wanted}")
+    for (place, text), one, other in zip(cells, whole[0], whole[-1], strict=True):
+        if one != other:
+            raise ValueError(f"{place}: the {what} {text!r} can be read two ways; use {wanted}")
+    return whole[0]
+
+
+def _numeric_times(cells: Sequence[Cell], unit_s: float | None) -> list[float]:
+    # Programs write times with a decimal point, so 1.234 is no thousand if all can be read so.
+    readings = [[_number(text, ".") for _, text in cells]]
+    if any("," in text for _, text in cells):
+        readings.append([_number(text, ",") for _, text in cells])
+    times = _agreed(cells, readings, "time", "plain seconds in every row, like 1234.5")
+    low, high = min(times), max(times)
+    if unit_s is None and _SPREADSHEET_DAYS[0] < low < high < min(low + 7, _SPREADSHEET_DAYS[1]):
+        raise ValueError(
+            f"{cells[0][0]}: the time {cells[0][1]!r} may be a spreadsheet's count of days; "
+            "save the column as dates, or name it time_s if it holds seconds"
+        )
+    units = [next((u for least, u in _EPOCH_UNITS if time >= least), 1.0) for time in times]
+    for (place, text), unit in zip(cells, units, strict=True):
+        if unit_s is None and unit != units[0]:
+            raise ValueError(f"{place}: the time {text!r} is in another unit than the first row's")
+    return [(time - low) * (unit_s or units[0]) for time in times]
+
+
+def _clock_times(cells: Sequence[Cell]) -> list[float]:
+    times: list[float] = []
+    for place, text in cells:
+        if not (found := _CLOCK.fullmatch(text)) or not found[1]:
+            raise ValueError(
+                f"{place}: the time is {text[:60]!r}; "
+                "give hours, minutes and seconds in every row, like 18:17:03.5"
+            )
+        times.append(int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3].replace(",", ".")))
+        if len(times) > 1 and times[-2] - times[-1] > 12 * 3600:
+            raise ValueError(f"{place}: the time {text!r} may be past midnight; add the dates")
+    return times
+
+
+def _dates(cells: Sequence[Cell]) -> list[float]:
+    """Only differences matter, so 01/02/2024 is ambiguous only beside another day."""
+    orders = (False, True) if any(_NUMERIC_DATE.match(text) for _, text in cells) else (False,)
+    readings = []
+    for day_first in orders:
+        dates = [_date(text, day_first) for _, text in cells]
+        origin = dates[0]
+        for (place, text), date in zip(cells, dates, strict=True):
+            if date and origin and (date.tzinfo is None) != (origin.tzinfo is None):
+                raise ValueError(f"{place}: {text!r}; give a time zone in every row or in none")
+        readings.append([(d - origin).total_seconds() if d and origin else None for d in dates])
+    return _agreed(cells, readings, "time", "dates like 2024-01-31 18:17:03.5 in every row")
+
+
+def _date(text: str, day_first: bool) -> datetime | None:
+    if not re.search(r"\d:\d\d|\dT\d{4}", text):  # no time of day
+        return None
+    if found := _NUMERIC_DATE.match(text):
+        month, day = (found[2], found[1]) if day_first else (found[1], found[2])
+        text = f"{('20' + found[3])[-4:]}-{month:0>2}-{day:0>2}{found[4]}"
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="error"):  # an unknown zone's name is only a warning
+            # Apache's logs join the year and the hour with a colon.
+            text = re.sub(r"(?<=/\d{4}):", " ", text)
+            return parser.parse(text, default=datetime(2000, 1, 1), tzinfos={"UTC": UTC})
+    except (ValueError, OverflowError, Warning):
+        return None
