@@ -1,0 +1,1 @@
+"""Runs the real policies on simulated time, over a model of what passes cost. No Ray, no torch."""
