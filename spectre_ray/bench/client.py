@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.errors import BenchError, StatusError, TooSlowError
 from spectre_ray.bench.stream import Reply, error_text, read_reply
 
 
@@ -53,10 +53,14 @@ class Server:
             await response.aread()
 
     async def first_model(self) -> str:
+        return (await self.models())[0]
+
+    async def models(self) -> list[str]:
         async with self._request("GET", "/v1/models") as response:
             await response.aread()
         try:
-            return str(response.json()["data"][0]["id"])
+            first, *rest = response.json()["data"]
+            return [str(model["id"]) for model in (first, *rest)]
         except (ValueError, LookupError, TypeError) as error:
             raise BenchError(f"{self.url}/v1/models lists no model; name one") from error
 
@@ -86,11 +90,12 @@ class Server:
                 self.http.stream(method, url, json=body, headers=headers) as response,
             ):
                 if not response.is_success:
-                    reason = error_text(await response.aread())
-                    raise BenchError(f"{url} answered {response.status_code}: {reason}")
+                    status, reason = response.status_code, error_text(await response.aread())
+                    raise StatusError(f"{url} answered {status}: {reason}", status)
                 yield response
         except TimeoutError as error:
-            raise BenchError(f"{url} took over {self.timeout_s:g} s; raise --timeout") from error
+            message = f"{url} took over {self.timeout_s:g} s; raise --timeout"
+            raise TooSlowError(message) from error
         except httpx.ConnectError as error:
             raise BenchError(f"cannot reach {self.url} ({error}); is the server up?") from error
         except httpx.HTTPError as error:

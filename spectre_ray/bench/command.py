@@ -1,71 +1,83 @@
-"""The `spectre bench` command: declares its options, runs the sweep and sets the exit status."""
+"""The `spectre bench` command: runs a sweep or traffic, or reports on a saved run."""
 
 import asyncio
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
+import msgspec
 import typer
 from rich.console import Console
-from typer import Option
 
-from spectre_ray.bench import options, saved
+from spectre_ray.bench import flags, options, saved
 from spectre_ray.bench.client import root_url
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.modes import Mode, mode_of
 from spectre_ray.bench.output import Output
 from spectre_ray.bench.prompts import BUILT_IN, Prompt
 from spectre_ray.bench.render import say
 from spectre_ray.bench.result import Result, Settings
 from spectre_ray.bench.run import run
 from spectre_ray.bench.text import printable
-
-_SEVERAL = "Repeat it, or separate values with commas."
-_NEED_NO_RUN = ("source", "json_path", "markdown", "plots")
+from spectre_ray.bench.traffic.command import bench_traffic
+from spectre_ray.bench.traffic.options import Options
 
 
 def bench(
     context: typer.Context,
-    url: Annotated[str, Option(help="The server, with or without /v1.")] = "http://127.0.0.1:8000",
-    model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
-    policy: Annotated[
-        list[str] | None, Option(help=f"An arm each; default: the model's own. {_SEVERAL}")
-    ] = None,
-    dataset: Annotated[
-        list[Path] | None,
-        Option(help="JSON Lines with turns, prompt or messages; up to 64 MiB. May be repeated."),
-    ] = None,
-    concurrency: Annotated[
-        list[str] | None, Option(help=f"Requests sent together; default 1. {_SEVERAL}")
-    ] = None,
-    temperature: Annotated[
-        list[str] | None, Option(help=f"Default 0, which is greedy. {_SEVERAL}")
-    ] = None,
-    limit: Annotated[int | None, Option(min=1, help="Use only the first N prompts.")] = None,
-    waves: Annotated[int | None, Option(min=1, help="Most waves in each cell.")] = None,
-    max_tokens: Annotated[int, Option(min=1, help="Most tokens in an answer.")] = 96,
-    seed: Annotated[int, Option(min=0, help="Seeds sampling and the bootstrap.")] = 0,
-    repeats: Annotated[int, Option(min=1, help="Times each prompt runs on each arm.")] = 1,
-    json_path: Annotated[
-        Path | None, Option("--json", help="Write the samples here after every cell.")
-    ] = None,
-    markdown: Annotated[Path | None, Option(help="Write the tables here.")] = None,
-    plots: Annotated[Path | None, Option(help="Write SVG plots into this folder.")] = None,
-    source: Annotated[
-        Path | None, Option("--from", help="Report on a file from --json instead of running.")
-    ] = None,
-    api_key_env: Annotated[
-        str | None, Option(help="Name of the environment variable that holds the API key.")
-    ] = None,
-    timeout: Annotated[float, Option(help="Seconds allowed for one whole request.")] = 600.0,
-    peer_url: Annotated[str | None, Option(help="Another server, run as one more arm.")] = None,
-    peer_model: Annotated[str | None, Option(help="Default: the peer's first model.")] = None,
+    url: flags.Url = "http://127.0.0.1:8000",
+    model: flags.Model = None,
+    dataset: flags.Dataset = None,
+    temperature: flags.Temperature = None,
+    max_tokens: flags.MaxTokens = None,
+    seed: flags.Seed = 0,
+    api_key_env: flags.ApiKeyEnv = None,
+    timeout: flags.Timeout = 600.0,
+    policy: flags.Policy = None,
+    concurrency: flags.Concurrency = None,
+    limit: flags.Limit = None,
+    waves: flags.Waves = None,
+    repeats: flags.Repeats = 1,
+    peer_url: flags.PeerUrl = None,
+    peer_model: flags.PeerModel = None,
+    rate: flags.Rate = None,
+    ramp: flags.Ramp = None,
+    trace: flags.Trace = None,
+    duration: flags.Duration = None,
+    burst: flags.Burst = None,
+    models: flags.Models = None,
+    zipf: flags.Zipf = None,
+    prompt_tokens: flags.PromptTokens = None,
+    no_speculation: flags.NoSpeculation = False,
+    cooldown: flags.Cooldown = 0.0,
+    max_in_flight: flags.MaxInFlight = 256,
+    start: flags.Start = 0.0,
+    time_scale: flags.TimeScale = 1.0,
+    length_scale: flags.LengthScale = 1.0,
+    sample: flags.Sample = 1.0,
+    target_first_token: flags.TargetFirstToken = None,
+    target_per_token: flags.TargetPerToken = None,
+    target_share: flags.TargetShare = None,
+    price: flags.Price = None,
+    label: flags.Label = None,
+    against: flags.Against = None,
+    json_path: flags.Json = None,
+    markdown: flags.Markdown = None,
+    plots: flags.Plots = None,
+    source: flags.Source = None,
 ) -> None:
-    """Measure a server with speculation on and off, and check that the texts match."""
-    stderr, output = Console(stderr=True), Output(json_path, markdown, plots)
+    """Measure a server with speculation on and off, or a fleet under open-loop traffic.
+
+    With --rate, --ramp or --trace it sends traffic; otherwise it runs a sweep.
+    """
+    values = dict(locals())
+    stderr = Console(stderr=True)
     try:
+        if mode_of(context, source) not in (Mode.SWEEP, Mode.SAVED_SWEEP):
+            bench_traffic(msgspec.convert(values, Options), stderr)
+            return
+        output = Output(json_path, markdown, plots)
         if source:
-            _refuse_run_options(context)
             result = saved.load(source)
             output.check({source: "the result"})
             output.keep(result)
@@ -82,7 +94,7 @@ def bench(
                 concurrencies=options.numbers("--concurrency", concurrency, int, 1),
                 limit=limit,
                 waves=waves,
-                max_tokens=max_tokens,
+                max_tokens=max_tokens or options.MAX_TOKENS,
                 seed=seed,
                 repeats=repeats,
                 timeout_s=timeout,
@@ -112,10 +124,3 @@ def _sweep(
     return asyncio.run(
         run(settings, datasets, keys, lambda step: say(stderr, step, "dim"), output.keep)
     )
-
-
-def _refuse_run_options(context: typer.Context) -> None:
-    for parameter in context.command.params:
-        origin = context.get_parameter_source(parameter.name or "")
-        if origin and origin.name == "COMMANDLINE" and parameter.name not in _NEED_NO_RUN:
-            raise BenchError(f"--from runs nothing, so {parameter.opts[0]} has no effect; drop it")

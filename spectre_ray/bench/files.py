@@ -9,6 +9,18 @@ from pathlib import Path
 from spectre_ray.bench.errors import BenchError
 
 
+def check_outputs(
+    json: Path | None, markdown: Path | None, plots: Path | None, inputs: Mapping[Path, str]
+) -> None:
+    if plots:
+        make_folder(plots)
+    taken = dict(inputs)
+    for option, path in (("--json", json), ("--markdown", markdown)):
+        if path:
+            check_writable(option, path, taken)
+            taken[path] = f"the {option} file"
+
+
 def check_writable(option: str, path: Path, others: Mapping[Path, str]) -> None:
     """Fail before the run rather than after it, leaving the path as it was."""
     with _writing(path):

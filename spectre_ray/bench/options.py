@@ -13,6 +13,8 @@ from spectre_ray.bench.result import Settings
 from spectre_ray.bench.run import Keys
 from spectre_ray.controller.controller import Policy
 
+MAX_TOKENS = 96
+
 Number = TypeVar("Number", int, float)
 
 

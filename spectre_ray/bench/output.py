@@ -18,13 +18,7 @@ class Output:
         self._figures: list[Figures] = []
 
     def check(self, inputs: Mapping[Path, str]) -> None:
-        if self._plots:
-            files.make_folder(self._plots)
-        taken = dict(inputs)
-        for option, path in (("--json", self._json), ("--markdown", self._markdown)):
-            if path:
-                files.check_writable(option, path, taken)
-                taken[path] = f"the {option} file"
+        files.check_outputs(self._json, self._markdown, self._plots, inputs)
 
     def keep(self, result: Result) -> None:
         """Save the result so far, and show the cells that are new."""

@@ -1,44 +1,22 @@
 """Draws a result as SVG pictures."""
 
-import io
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from msgspec import structs
 
 from spectre_ray.bench.equation import costs_of, predict, total
+from spectre_ray.bench.picture import FORMAT, TITLE_CHARS, label, styled, svg
 from spectre_ray.bench.report import Figures, Ratio
 from spectre_ray.bench.result import PEER, PLAIN, Cell, Result
 from spectre_ray.bench.series import Series, series_of
 from spectre_ray.bench.stats import decode_work, ratio
 from spectre_ray.bench.tables import SPEEDS
-from spectre_ray.bench.text import printable
 from spectre_ray.controller.controller import Policy, rollback_threshold
 
-FORMAT = "svg"
-LABEL_CHARS = 32
-TITLE_CHARS = 72
-
-_STYLE = {
-    "text.parse_math": False,  # a name with dollar signs is still a name
-    "svg.fonttype": "none",
-    "svg.hashsalt": "spectre",  # the same result gives the same file
-    "figure.constrained_layout.use": True,
-    "font.size": 9,
-    "axes.titlesize": 9,
-    "figure.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "0.92",
-    "legend.frameon": False,
-    "lines.markersize": 4.5,
-}
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and a marker each for print.
 _LOOKS: dict[str, tuple[str, str]] = {
     Policy.ORDINARY: ("#0072B2", "s"),
@@ -52,20 +30,16 @@ _OTHER_LOOK = ("#D55E00", "o")
 def draw(result: Result, figures: Sequence[Figures]) -> list[tuple[str, bytes]]:
     """Return each picture's file name and content."""
     pictures: dict[str, bytes] = {}
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        # The viewer's fonts draw the text, so what matplotlib's own font lacks is no loss.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with styled():
         for series in series_of(figures, result.settings.datasets):
             title = [result.settings.model or "", series.title]
             dataset = re.sub(r"[^\w-]+", "-", PurePath(series.dataset or "built-in").stem)[:48]
             for kind, figure in _pictures(series, result.cells):
-                figure.suptitle("\n".join(_label(line, TITLE_CHARS) for line in title))
+                figure.suptitle("\n".join(label(line, TITLE_CHARS) for line in title))
                 name = f"{dataset}-t{series.temperature:g}-{kind}"
                 while f"{name}.{FORMAT}" in pictures:  # datasets may share a file name
                     name += "_"
-                content = io.BytesIO()
-                figure.savefig(content, format=FORMAT, metadata={"Date": None})
-                pictures[f"{name}.{FORMAT}"] = content.getvalue()
+                pictures[f"{name}.{FORMAT}"] = svg(figure)
     return list(pictures.items())
 
 
@@ -89,7 +63,7 @@ def _by_concurrency(cells: Sequence[Figures], arms: Sequence[str]) -> Figure:
         ratios = [cell.speed_ups[PLAIN][arm].end_to_end for cell in cells]
         values, lows, highs = _spans(ratios)
         colour, marker = _look(arm)
-        axes.plot(places, values, color=colour, marker=marker, linewidth=1.3, label=_label(arm))
+        axes.plot(places, values, color=colour, marker=marker, linewidth=1.3, label=label(arm))
         axes.vlines(places, lows, highs, color=colour, linewidth=1)
     ticks = [cell.concurrency for cell in cells]
     axes.set_xscale("log", base=2)
@@ -115,10 +89,10 @@ def _by_task(cell: Figures, arms: Sequence[str]) -> Figure:
             ratios = [ratio_of(task.speed_ups[PLAIN][arm]) for task in cell.tasks.values()]
             values, lows, highs = _spans(ratios)
             colour, marker = _look(arm)
-            axes.plot(values, places, marker, color=colour, label=_label(arm))
+            axes.plot(values, places, marker, color=colour, label=label(arm))
             axes.hlines(places, lows, highs, color=colour, linewidth=1)
         axes.set(xlabel=f"{speed} speed-up, concurrency 1", ylim=(rows - 0.5, -0.5))
-    panels[0].set_yticks(range(rows), [_label(task) for task in cell.tasks])
+    panels[0].set_yticks(range(rows), [label(task) for task in cell.tasks])
     _legend(figure, panels[0])
     return figure
 
@@ -183,8 +157,3 @@ def _point(value: float | None) -> float:
 
 def _look(arm: str) -> tuple[str, str]:
     return _LOOKS.get(arm, _OTHER_LOOK)
-
-
-def _label(name: str, most: int = LABEL_CHARS) -> str:
-    text = printable(name)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2 - 1) :]}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from dateutil import parser
+from dateutil import parser  # type: ignore[import-untyped]
 
 Cell = tuple[str, str]  # its place in the file, and its text
 Value = TypeVar("Value", int, float)
@@ -136,6 +136,7 @@ def _date(text: str, day_first: bool) -> datetime | None:
         with warnings.catch_warnings(action="error"):  # an unknown zone's name is only a warning
             # Apache's logs join the year and the hour with a colon.
             text = re.sub(r"(?<=/\d{4}):", " ", text)
-            return parser.parse(text, default=datetime(2000, 1, 1), tzinfos={"UTC": UTC})
+            date: datetime = parser.parse(text, default=datetime(2000, 1, 1), tzinfos={"UTC": UTC})
+            return date
     except (ValueError, OverflowError, Warning):
         return None

@@ -1,0 +1,56 @@
+"""Counts the replicas and pairings in a body of /fleet/status."""
+
+from collections import Counter
+
+import msgspec
+from msgspec import Struct
+
+from spectre_ray.bench.traffic.result import Pairings, Replicas, Snapshot
+
+
+class _Model(Replicas, frozen=True, kw_only=True):
+    name: str
+
+
+class _Replica(Struct):
+    id: str
+    model: str
+    device: str = "cpu"
+    ranks: list[msgspec.Raw] = []
+
+
+class _Pairing(Struct):
+    target: str
+    drafter: str
+
+
+class _Status(Struct):
+    replicas: list[_Replica]
+    pairings: list[_Pairing] = []
+    models: list[_Model] | None = None
+
+
+def snapshot_of(body: bytes, at_s: float) -> Snapshot:
+    """A body that is not a fleet's status is a gap."""
+    try:
+        status = msgspec.json.decode(body, type=_Status)
+    except (ValueError, msgspec.DecodeError):
+        return Snapshot(at_s, None)
+    if status.models is not None:
+        models = {
+            m.name: Replicas(
+                running=m.running, starting=m.starting, stopping=m.stopping, gpus=m.gpus
+            )
+            for m in status.models
+        }
+    else:
+        gpus = {r.model: (len(r.ranks) or 1) * (r.device == "cuda") for r in status.replicas}
+        counts = Counter(replica.model for replica in status.replicas)
+        models = {name: Replicas(running=n, gpus=gpus[name]) for name, n in counts.items()}
+    model_of = {replica.id: replica.model for replica in status.replicas}
+    pairs = Counter(
+        (model_of[pair.target], model_of[pair.drafter])
+        for pair in status.pairings
+        if pair.target in model_of and pair.drafter in model_of
+    )
+    return Snapshot(at_s, models, [Pairings(*pair, n) for pair, n in sorted(pairs.items())])

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+
+from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.traffic import trace
+from spectre_ray.bench.traffic.trace import Entry, load_trace
+
+EXPECTED = [Entry(0, 4808, 10), Entry(61.5, 110, 27)]
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "trace").write_bytes(text.encode(encoding))
+        return load_trace(tmp_path / "trace")
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("2023-11-16 18:17:03.0000000", "2023-11-16 18:18:04.5000000"),
+        ("2023-11-16T18:17:03Z", "2023-11-16T19:18:04.5+01:00"),
+        ("2023-11-16 18:17:03 UTC", "2023-11-16 18:18:04.5 UTC"),
+        ("2023/11/16 18:17:03", "2023/11/16 18:18:04.5"),
+        ("11/16/2023 11:59:03 PM", "11/17/2023 12:00:04.5 AM"),
+        ("30.11.23 23:59:03", "01.12.23 00:00:04,5"),
+        ("01/02/2024 10:00:00", "01/02/2024 10:01:01.5"),
+        ("16 Nov 2023 18:17:03", "Nov 16, 2023 18:18:04.5"),
+        ("18:17:03", "18:18:04.5"),
+        ("1700158623", "1700158684.5"),
+        ("1700158623000", "1700158684500"),
+        ("1700158623000000", "1700158684500000"),
+        ("0.000", "61.500"),
+        ("10", "71,5"),
+    ],
+)
+def test_times_are_read_in_any_usual_spelling(load, first, second):
+    assert load(f'{HEADER}"{first}",4808,10\n"{second}",110,27\n') == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Time;Input tokens;Output tokens\r\n0;4.808;10\r\n61,5;110;27\r\n",
+        "arrival_ms\tprompt_len\toutput_len\n0\t4 808\t10.0\n61500\t110\t27.0\n",
+        "t | ISL | OSL\n---|---|---\n0 | 4,808 | 10\n61.5 | 110 | 27",
+        "  ts   input_length  output_length\n   0   4808  10\n61.5    110  27\n",
+        f"\ufeffRequests, by time\n,,\n\n{HEADER}\n0,4808,10,\n,,\n{HEADER}61.5,110,27\n\n",
+        f"sep=,\n# {HEADER}61.5,110,27\n# a comment\n0,4808,10\n",
+        'id,completion_tokens,note,Time (s),prompt_tokens\n1,10,"a\nb",0,4808\n2,27,,61.5,110\n',
+        '{"timestamp": 0, "input_length": 4808, "output_length": 10, "model": null}\n\n'
+        '{"output_length": "27", "input_length": 110, "timestamp": 61.5}',
+        json.dumps(
+            [
+                {"created": 5, "usage": {"prompt_tokens": 4808, "completion_tokens": 10}},
+                {"created": 66.5, "usage": {"prompt_tokens": 110, "completion_tokens": 27}},
+            ],
+            indent=1,
+        ),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_layouts_give_the_same_requests(load, text, encoding):
+    assert load(text, encoding) == EXPECTED
+
+
+def test_a_model_column_is_kept(load):
+    text = "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,big,1,2,3\n"
+    assert load(text) == [Entry(0, 1, 2, "big")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEADER + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1", "line 3: .* two ways"),
+        (HEADER + '0,1,1\n"1,234",1,1', "line 3: the time '1,234' can be read two ways"),
+        (HEADER + "0,4.000,1", "line 2: the prompt length '4.000' can be read two ways"),
+        (HEADER + "45246.761,1,1\n45246.762,1,1", "line 2: .* count of days"),
+        (HEADER + "1700158623,1,1\n1700158624000,1,1", "line 3: .* another unit"),
+        (HEADER + "2024-01-02 10:00Z,1,1\n2024-01-02 10:00,1,1", "line 3: .* time zone"),
+        (HEADER + "23:59:59,1,1\n00:00:01,1,1", "line 3: .* midnight"),
+        (HEADER + "17:03.9,1,1", "line 2: .* hours, minutes and seconds"),
+        (HEADER + "2024-01-02,1,1", "line 2: the time is '2024-01-02'"),
+        (HEADER + "0,1,1\nnan,1,1", "line 3: the time is 'nan'"),
+        (HEADER + "0,1,1\n\n1,-5,1", "line 4: the prompt length is '-5'"),
+        (HEADER + "0,1,1.5", "line 2: the answer length is '1.5'"),
+        (HEADER + "0,1", "line 2: the answer length is missing"),
+        (HEADER + "0,4,808,10", "line 2: 4 fields under 3 names"),
+        ("t,isl,osl,model\n0,1,1,a\n1,1,1,", "line 3: the model is missing"),
+        ("Title\ntime,timestamp,isl,osl\n0,0,1,1", "line 2: 'time' and 'timestamp' could both"),
+        ("time,isl,tokens\n0,1,1", "line 1: nothing is named as the answer length"),
+        ('{"t": 0, "isl": 1, "osl": 1}\n{"t_ms": 5, "isl": 1, "osl": 1}', "line 2: .* unit"),
+        ('{"t": 0, "isl": 1, "osl": 1}\n{"t": 1, "isl"', "line 2: not valid JSON"),
+        ("0,1,1", "no header"),
+        (HEADER, "no request"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named_with_its_line(load, text, message):
+    with pytest.raises(BenchError, match=message):
+        load(text)
+
+
+def test_a_trace_has_a_limit_of_rows(load, monkeypatch):
+    monkeypatch.setattr(trace, "MAX_ROWS", 2)
+    with pytest.raises(BenchError, match="limit of 2 requests"):
+        load(HEADER + "0,1,1\n" * 3)
