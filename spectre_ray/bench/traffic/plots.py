@@ -10,7 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from spectre_ray.bench.picture import TITLE_CHARS, label, styled, svg
 from spectre_ray.bench.traffic.comparison import Column, titled
@@ -79,7 +79,7 @@ def _goodput(axes: Axes, columns: Sequence[Column], series: Sequence[list[Interv
         good = [interval.service.goodput_per_s or 0 for interval in intervals]
         handles.append(axes.stairs(good, _edges(intervals), baseline=None, **_line(index)))
     _legend(axes, handles, ["arrivals", *(label(column.name, NAME_CHARS) for column in columns)])
-    _name(axes, f"Arrivals and goodput, by {offered[0].width_s:g} s of arrivals", "Requests/s")
+    _name(axes, f"Arrivals and goodput, in steps of {offered[0].width_s:g} s", "Requests/s")
 
 
 def _latency(
@@ -97,7 +97,14 @@ def _latency(
         seen += [high for high in highs if high > 0]
         if len(requests) <= MOST_DOTS:
             dots = [(r.at_s, value) for r in requests if (value := getattr(r, field) or 0) > 0]
-            axes.plot(*zip(*dots, strict=True), ".", color=colour, alpha=0.3, markeredgewidth=0)
+            axes.plot(
+                *zip(*dots, strict=True),
+                ".",
+                color=colour,
+                alpha=0.35,
+                markersize=6,
+                markeredgewidth=0,
+            )
             seen += [value for _, value in dots]
         failed = [r.at_s for r in requests if r.outcome not in (Outcome.OK, Outcome.CUT)]
         if failed and field == "first_token_s":
@@ -105,13 +112,14 @@ def _latency(
             top, along = [0.96 - 0.06 * index] * len(shown), axes.get_xaxis_transform()
             handles += axes.plot(shown, top, "x", color=colour, markersize=3.5, transform=along)
             names.append(f"{len(failed)} failed")
-    axes.set(yscale="log", ylim=(min(seen) / 1.4, max(seen) * 1.8))
+    headroom = (max(seen) / min(seen)) ** (0.07 * (len(names) - 1))  # for the rows of crosses
+    axes.set(yscale="log", ylim=(min(seen) / 1.4, max(seen) * 1.4 * headroom))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(seen) < 40 * min(seen) else (1,)))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.minorticks_off()
     _legend(axes, handles, names)
     dotted = any(len(column.run.requests) <= MOST_DOTS for column in columns)
-    _name(axes, f"{_LATENCIES[field]}: p90{', and a dot a request' * dotted}", "Seconds")
+    _name(axes, f"{_LATENCIES[field]}, by arrival: p90{', and each request' * dotted}", "Seconds")
 
 
 def _replicas(axes: Axes, column: Column, groups: Sequence[_Group]) -> None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_ROWS = 1_000_000
 HEADER_WITHIN_LINES = 50
 
-TIME, PROMPT, ANSWER, MODEL = "time", "prompt length", "answer length", "model"
+TIME, DATE, PROMPT, ANSWER, MODEL = "time", "date", "prompt length", "answer length", "model"
 
 _LENGTH = "(tokens?|tokencount|len|length|size)"
 _UNITS_S = {
@@ -37,6 +37,7 @@ _NAMES = {
         "|(?:arrived|created|started|sent|received)(?:at)?|arrival|offset|epoch|seconds|ts|at|t)"
         f"(?:utc|({'|'.join(_UNITS_S)}))?"
     ),
+    DATE: re.compile("date"),
     PROMPT: re.compile(f"(num|n)?(context|prompt|input|request|prefill){_LENGTH}|isl|tokensin"),
     ANSWER: re.compile(
         f"(num|n)?(generated|completion|output|response|answer|decode){_LENGTH}|osl|tokensout"
@@ -82,6 +83,9 @@ def parse_trace(text: str) -> list[Entry]:
                 raise ValueError(f"{place}: the {role} is missing; fill it in or remove the row")
         return [(place, row[role]) for place, row in rows]
 
+    for _, row in rows:
+        if DATE in row and re.match(r"\d\d?:", row.get(TIME, "")):
+            row[TIME] = f"{row[DATE]} {row[TIME]}"
     named = any(row.get(MODEL) for _, row in rows)
     entries = map(
         Entry,
@@ -110,7 +114,7 @@ def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
     lines = io.StringIO(text.replace("\ufeff", "").replace("\x1a", "")).readlines()
     start, separator = _find_header(lines)
     lines[start] = lines[start].lstrip("#")
-    reader = _reader(lines[start:], separator)
+    reader = _reader(lines[start:], separator, strict=True)
     line = start + 1
     try:
         header = next(reader)
@@ -118,7 +122,10 @@ def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
         line = start + reader.line_num + 1
         for row in reader:
             place, line = f"line {line}", start + reader.line_num + 1
-            if not "".join(row).strip("-=:+| \t\xa0") or row[0].startswith("#") or row == header:
+            if not "".join(row).strip("-=:+| \t\xa0") or row == header:
+                continue
+            # Under a column of ids, #12 starts no comment.
+            if row[0].startswith("#") and (len(row) != len(header) or columns[TIME] == 0):
                 continue
             if any(field.strip() for field in row[len(header) :]):
                 raise ValueError(
@@ -130,10 +137,10 @@ def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
         raise ValueError(f"line {line}: {error}; check its quotes") from error
 
 
-def _reader(lines: Sequence[str], separator: str) -> "Reader":
+def _reader(lines: Sequence[str], separator: str, strict: bool = False) -> "Reader":
     if separator == " ":
         lines = [line.strip() for line in lines]
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str]:
@@ -158,6 +165,8 @@ def _columns(place: str, names: Sequence[str], units_s: set[float | None]) -> di
                 f"{place}: {names[columns[role]]!r} and {name!r} could both be the {role}; "
                 "remove or rename one"
             )
+    if TIME not in columns and DATE in columns:
+        columns[TIME] = columns.pop(DATE)
     for role in (TIME, PROMPT, ANSWER):
         if role not in columns:
             raise ValueError(f"{place}: nothing is named as the {role}; {_WANTED}")

@@ -50,6 +50,7 @@ def test_times_are_read_in_any_usual_spelling(load, first, second):
         "t | ISL | OSL\n---|---|---\n0 | 4,808 | 10\n61.5 | 110 | 27",
         "  ts   input_length  output_length\n   0   4808  10\n61.5    110  27\n",
         f"\ufeffRequests, by time\n,,\n\n{HEADER}\n0,4808,10,\n,,\n{HEADER}61.5,110,27\n\n",
+        "Id,Date,Time,isl,osl\n#1,2024-01-31,23:59:03,4808,10\n#2,2024-02-01,0:00:04.5,110,27",
         f"sep=,\n# {HEADER}61.5,110,27\n# a comment\n0,4808,10\n",
         'id,completion_tokens,note,Time (s),prompt_tokens\n1,10,"a\nb",0,4808\n2,27,,61.5,110\n',
         '{"timestamp": 0, "input_length": 4808, "output_length": 10, "model": null}\n\n'
@@ -95,6 +96,7 @@ def test_a_model_column_is_kept(load):
         ("time,isl,tokens\n0,1,1", "line 1: nothing is named as the answer length"),
         ('{"t": 0, "isl": 1, "osl": 1}\n{"t_ms": 5, "isl": 1, "osl": 1}', "line 2: .* unit"),
         ('{"t": 0, "isl": 1, "osl": 1}\n{"t": 1, "isl"', "line 2: not valid JSON"),
+        ('t,isl,osl,note\n0,1,1,"open\n1,1,1,', "line 2: .* check its quotes"),
         ("0,1,1", "no header"),
         (HEADER, "no request"),
     ],
