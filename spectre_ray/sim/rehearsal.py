@@ -55,6 +55,7 @@ class Rig:
     shares_cores: bool = False  # or one GPU: the two take turns
     host: Host = field(default_factory=Host)
     lending: Lending = field(default_factory=Lending)
+    drafter_host: Host | None = None  # around a draft step, if that is not `host`
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class _Stage:
             network, "target", engine, target.costs.seconds, borrowing, rig.lending, host.seconds
         )
         if drafter and borrowing.policy is not Policy.OFF:
+            host = rig.drafter_host or host
             node = Node(
                 network,
                 "drafter",
