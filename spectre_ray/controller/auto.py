@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from spectre_ray.controller.acceptance import Odds
 from spectre_ray.controller.controller import MAX_GAMMA
-from spectre_ray.controller.cost import CostCurve, Shape
+from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
 from spectre_ray.controller.deadline import GRACE_S
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.lengths import NO_OUTLOOK, Outlook, outlook
+from spectre_ray.controller.payoff import SpeedUp
 
 MAX_DRAFT = MAX_GAMMA - 1
 PROBE_SHARE = 0.015
 """Of the time in which a drafter is left unused may go to finding out if that is still right."""
 
-_PASS_NOISE, _STEP_NOISE = 0.08, 0.25
+_STEP_NOISE = 0.25
 _HOPELESS_PRICE = 0.8  # at which even a good drafter would not pay, so no probe is needed
 # Near break-even, the errors of the estimates are larger than the gain. So ask for a margin.
 _MARKUP = 1.1
@@ -43,11 +44,11 @@ class Auto:
     def __init__(self, free_tokens: int = 6) -> None:
         """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
         self._free_tokens = free_tokens
-        self.passes = CostCurve(_PASS_NOISE, free_tokens)
+        self.passes = CostCurve(PASS_NOISE, free_tokens)
         self.steps = CostCurve(_STEP_NOISE, free_tokens)  # as the target waits for one, by rows
         self._known_steps_s: dict[int, float] = {}  # every row of a round asks the same
         self._shares_cores = False  # with a drafter
-        self._speed_ups: defaultdict[int, _SpeedUp] = defaultdict(_SpeedUp)  # by size of batch
+        self._speed_ups: defaultdict[int, SpeedUp] = defaultdict(SpeedUp)  # by size of batch
         self._steps_ahead = Estimate(memory=16)
         self._savings_s = 0.0
         self._last_wait_failed = False
@@ -60,7 +61,7 @@ class Auto:
     def prices(self, requests: int, context: int, tokens: int) -> Prices:
         """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
         plain_s = self.passes.seconds(Shape(requests, context, context))
-        rate = self._speed_ups[requests.bit_length()].value * requests / plain_s
+        rate = max(1.0, self._speed_ups[requests.bit_length()].value or 1.0) * requests / plain_s
         costs = self.passes.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
         return Prices(rate, plain_s, plain_s / requests, [_MARKUP * rate * cost for cost in costs])
 
@@ -151,21 +152,6 @@ class Auto:
         if rows not in self._known_steps_s and self.steps.is_measured:
             self._known_steps_s[rows] = self.steps.seconds(Shape(rows))
         return self._known_steps_s.get(rows, 0.0)
-
-
-class _SpeedUp:
-    """Over plain decoding, lately. Being a ratio, it holds when the machine's speed drifts."""
-
-    def __init__(self) -> None:
-        self._tokens, self._passes = Estimate(memory=64), Estimate(memory=64)
-
-    @property
-    def value(self) -> float:
-        return max(1.0, (self._tokens.value or 1.0) / (self._passes.value or 1.0))
-
-    def add(self, tokens: float, passes: float) -> None:
-        self._tokens.add(tokens)
-        self._passes.add(passes)
 
 
 def _steps_within(seconds: float, step_s: float) -> int:

@@ -21,7 +21,7 @@ class Mode(StrEnum):
     OFF = "off"  # leave the drafter alone
 
 
-def rollback_threshold(gamma: int, pass_s: float, draft_step_s: float, length: float) -> float:
+def rollback_threshold(gamma: float, pass_s: float, draft_step_s: float, length: float) -> float:
     """r*: the share of rolled-back rows at which waiting and going on are equally fast.
 
     It solves L / (T_T + (γ−1)·T_D) = (r + (1−r)·L) / T_T for r. At 1, waiting never pays.
@@ -41,10 +41,12 @@ class Controller:
         self.pass_s = Estimate(memory=16)  # T_T
         self.draft_step_s = Estimate(memory=16)  # T_D
         self.accepted_length = Estimate(memory=64)  # L
+        self.draft_length = Estimate(memory=64)  # γ−1, as it turns out
         self.rollback_ratio = Estimate(memory=32)  # r
 
     @property
     def r_star(self) -> float | None:
+        """`auto` has no use for it and no fixed γ, so there it is for the drafts that it chose."""
         pass_s, step_s, length = (
             self.pass_s.value,
             self.draft_step_s.value,
@@ -52,7 +54,8 @@ class Controller:
         )
         if not (pass_s and step_s and length):
             return None
-        return rollback_threshold(self.gamma, pass_s, step_s, length)
+        gamma = 1 + (self.draft_length.value or 0) if self.policy is Policy.AUTO else self.gamma
+        return rollback_threshold(gamma, pass_s, step_s, length)
 
     @property
     def drafting_is_critical(self) -> bool:

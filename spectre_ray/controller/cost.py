@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+PASS_NOISE = 0.08
+
 # Each term's first mean and standard deviation. All but the drag are logarithms.
 _READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _DRAG = range(6)
 _MEANS = np.array([0, 0, math.log(3.5), math.log(5e-5), math.log(3e-5), 0.3])

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from spectre_ray.engine.detokenizer import Detokenizer
 from spectre_ray.engine.grammar import Grammar
 from spectre_ray.engine.plan import NO_DRAFT, Draft, Outcome, Pick, Row
-from spectre_ray.engine.request import FinishReason, Output, Request, Score, Usage
+from spectre_ray.engine.request import FinishReason, Output, Piece, Request, Score, Source, Usage
 from spectre_ray.engine.sequence import Sequence
 
 
@@ -62,17 +62,17 @@ class Generation(Sequence):
 
     def commit(self, tokens: list[int], draft: Draft = NO_DRAFT) -> Output:
         """Takes a round's tokens as if they had come one by one, up to the first that ends it."""
-        start, text = len(self.tokens), ""
+        start, texts = len(self.tokens), []
         if not self.request.max_tokens:
             self.finish_reason = "length"
         for token in tokens:
-            text += self._append(token)
+            texts.append(self._append(token))
             if self.finish_reason:
                 break
         kept = self.tokens[start:]
         self.computed = len(self.tokens) - 1  # rolls back the KV of rejected drafts
+        accepted = draft and draft[: min(len(kept), len(tokens) - 1)]
         if draft:
-            accepted = draft[: min(len(kept), len(tokens) - 1)]
             self.usage.rounds += 1
             self.usage.drafted += draft.drafted
             self.usage.accepted += accepted.drafted
@@ -80,7 +80,9 @@ class Generation(Sequence):
             self.usage.copied_accepted += accepted.copied
         scores, self._scores = self._scores[: len(self._scores) - len(tokens) + len(kept)], []
         error = self.grammar.error if self.grammar else None
-        return Output(self.id, kept, text, copy(self.usage), self.finish_reason, scores, error)
+        pieces = _pieces(texts, accepted) if self.request.token_sources else []
+        text, usage = "".join(texts), copy(self.usage)
+        return Output(self.id, kept, text, usage, self.finish_reason, scores, error, pieces)
 
     @property
     def _is_scoring_prompt(self) -> bool:
@@ -99,3 +101,12 @@ class Generation(Sequence):
             self.grammar.advance(token)
             self.finish_reason = "error" if self.grammar.error else None
         return text
+
+
+def _pieces(texts: list[str], accepted: Draft) -> list[Piece]:
+    def source(index: int) -> Source:
+        if index < accepted.drafted:
+            return "drafter"
+        return "copy" if index < len(accepted) else "target"
+
+    return [Piece(text, source(index)) for index, text in enumerate(texts)]

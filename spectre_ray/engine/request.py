@@ -8,6 +8,7 @@ from msgspec.structs import replace
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 FinishReason = Literal["stop", "length", "error"]
+Source = Literal["target", "drafter", "copy"]
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -53,6 +54,7 @@ class Request(Struct, frozen=True):
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's Lark
     show_special_tokens: bool = False
+    token_sources: bool = False
 
 
 SPECULATION_COUNTS = ("drafted", "accepted", "rounds", "copied", "copied_accepted")
@@ -78,6 +80,13 @@ class Score(Struct, frozen=True, array_like=True):
     spelling: bytes = b""  # filled in outside the engine
 
 
+class Piece(Struct, frozen=True):
+    """The text that one token released, and who first proposed the token."""
+
+    text: str
+    source: Source
+
+
 class Output(Struct, frozen=True):
     """What one round added to a request. `usage` is the total so far."""
 
@@ -88,6 +97,7 @@ class Output(Struct, frozen=True):
     finish_reason: FinishReason | None = None
     scores: list[Score] = []  # the first output's begin with the prompt's, if those were asked for
     error: str | None = None
+    pieces: list[Piece] = []  # one for each token, if they were asked for
 
 
 def merged(outputs: list[Output]) -> Output:
@@ -98,6 +108,7 @@ def merged(outputs: list[Output]) -> Output:
         tokens=[token for output in outputs for token in output.tokens],
         text="".join(output.text for output in outputs),
         scores=[score for output in outputs for score in output.scores],
+        pieces=[piece for output in outputs for piece in output.pieces],
         usage=last.usage,
         finish_reason=last.finish_reason,
         error=last.error,

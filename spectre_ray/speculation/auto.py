@@ -8,7 +8,6 @@ from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Cutoff
 from spectre_ray.controller.auto import Auto, Prices
 from spectre_ray.controller.controller import Controller, Mode
-from spectre_ray.controller.cost import Shape
 from spectre_ray.controller.deadline import GRACE_S
 from spectre_ray.controller.lengths import lengths
 from spectre_ray.engine.engine import Engine
@@ -18,7 +17,7 @@ from spectre_ray.speculation.borrower import Borrower, Order, Terms
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.drafts import RemoteDrafts
 from spectre_ray.speculation.forecast import Forecaster, Offer
-from spectre_ray.speculation.tactics import RowOrders, Timing
+from spectre_ray.speculation.tactics import RowOrders, Timing, shape_of
 
 _SURE_COPY = 0.85  # a copy this likely is not worth waiting to improve on
 _MAX_BACKLOG = 24  # tokens; a drafter further behind catches up before anyone waits for it
@@ -28,6 +27,7 @@ _COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
 class AutoTactics:
     def __init__(self, engine: Engine, remote: RemoteDrafts, controller: Controller) -> None:
         self._auto = Auto(engine.limits.free_tokens)
+        self.passes = self._auto.passes
         self._forecaster = Forecaster()
         self._engine = engine
         self._remote = remote
@@ -121,7 +121,9 @@ class AutoTactics:
             drafted = [self._offers[row].draft.drafted for row in self._backlogs]
             tokens = sum(drafted) + sum(self._backlogs.values())
             auto.observe_wait(timing.repair_s, max(drafted), tokens)
-        auto.observe_pass(_shape(plan), timing.pass_s, self._rows_ahead, self._remote.is_prefilling)
+        auto.observe_pass(
+            shape_of(plan), timing.pass_s, self._rows_ahead, self._remote.is_prefilling
+        )
         if not scheduler.prefilling and any(row.request.speculation for row in scheduler.running):
             committed = sum(len(outcome.tokens) for outcome in outcomes)
             auto.observe_round(self._prices, len(plan), committed, sum(timing))
@@ -206,12 +208,3 @@ class AutoTactics:
         """Of those rows whose drafter could be asked now."""
         remote = self._remote
         return {row: b for row in rows if remote.is_ready(row) and (b := remote.borrower_of(row))}
-
-
-def _shape(plan: Plan) -> Shape:
-    runs = [(len(row.tokens) + len(row.draft), row.start) for row in plan]
-    return Shape(
-        tokens=sum(count for count, _ in runs),
-        context=sum(start + count for count, start in runs),
-        attention=sum(count * (start + count) for count, start in runs),
-    )

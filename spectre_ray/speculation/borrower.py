@@ -16,6 +16,7 @@ from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import NO_DRAFT, Draft, Proposal
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.settings import Borrowing, Compression, Verification
+from spectre_ray.speculation.status import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Borrower:
         self.accepted_length = Estimate(memory=256)
         self.acceptance = Acceptance(DRAFTED_CHANCES)
         self.prefill_token_s = Estimate(memory=8)
-        self.missed_deadlines = 0
+        self.tally = Tally()
         self._token_latency_s = Estimate(memory=8)
         self._settings = settings
         self._send = send
@@ -225,10 +226,15 @@ class Borrower:
         return draft[len(bonus) :] if holds else NO_DRAFT
 
     def _count_miss(self) -> None:
-        self.missed_deadlines += 1
+        self.tally.missed_deadlines += 1
         self.breaker.count_miss()
         if self.breaker.state is BreakerState.OPEN:
-            logger.warning("%s keeps missing deadlines; decoding without it", self.lease.drafter)
+            self.tally.breaker_trips += 1
+            logger.warning(
+                "Breaker open: %s keeps missing deadlines, and is left alone for %d rounds",
+                self.lease.drafter,
+                self._settings.breaker_rounds,
+            )
             self.close_all()
 
     def _reach(self, generation: Generation) -> int:

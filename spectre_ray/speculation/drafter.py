@@ -20,6 +20,7 @@ class Drafter:
         self.leases: dict[str, Lease] = {}
         self.lender = Lender(engine.pool, engine.limits.max_model_len, port.send)
         self.lent_s = 0.0  # in steps that had work for a target
+        self.own_s = 0.0  # in the others
         self._engine = engine
         self._port = port
         self._settings = settings
@@ -59,6 +60,7 @@ class Drafter:
         tokens = sum(len(row.tokens) for row in own + lent)
         self._budget.observe(tokens, now - started)
         self.lent_s += (now - started) * bool(lent)
+        self.own_s += (now - started) * (not lent)
         for row, outcome in zip(lent, outcomes[len(own) :], strict=True):
             self.lender.commit(row, outcome, now - started, tokens, now)
         return engine.commit(own, outcomes[: len(own)])

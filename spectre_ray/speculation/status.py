@@ -1,6 +1,6 @@
 """What an engine process tells its replica about itself."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from spectre_ray.channel.lease import Address, Lease
 from spectre_ray.controller.breaker import BreakerState
@@ -22,13 +22,23 @@ class Totals(Struct):
     copied_accepted: int = 0
 
 
+class Tally(Struct):
+    """Counts over one lease's life."""
+
+    drafted: int = 0  # tokens that were verified
+    accepted: int = 0
+    rounds: dict[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
+    missed_deadlines: int = 0
+    breaker_trips: int = 0
+
+
 class Borrowed(Struct, frozen=True):
     """A lease as its target has found it."""
 
     lease: Lease
     sessions: int
     breaker: BreakerState
-    missed_deadlines: int
+    tally: Tally
     drafted_rows: int
     accepted_length: float | None
     draft_step_s: float | None
@@ -52,6 +62,10 @@ class Status(Struct, frozen=True, tag=True):
     borrowed: list[Borrowed]
     lent: list[Lease]
     off_reason: str | None = None
+    draft_length: float | None = None
+    speed_up: float | None = None
+    is_compute_bound: bool = False
+    own_s: float = 0.0  # in rounds and steps for its own users alone; `lent_s` has the others
     max_model_len: int = 0
     kv_blocks: int = 0
     fallbacks: dict[str, str] = {}  # why each of these GPU kernels is not in use

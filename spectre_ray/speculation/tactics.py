@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from spectre_ray.controller.controller import Controller, Mode, Policy
+from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Draft, Outcome, Plan
 from spectre_ray.speculation.borrower import Borrower, Order, Terms
+from spectre_ray.speculation.drafts import RemoteDrafts
 
 RowOrders: TypeAlias = dict[Generation, Order]
 T = TypeVar("T")
@@ -40,6 +42,8 @@ class Stopwatch:
 class Tactics(Protocol):
     """Called in this order, each round."""
 
+    passes: CostCurve  # what it has learnt that a pass costs
+
     def begin(self) -> None: ...
 
     def terms(self, row: Generation, borrower: Borrower) -> Terms | None:
@@ -60,8 +64,11 @@ class Tactics(Protocol):
 class PaperTactics:
     """One mode for the whole batch, and γ tokens for every row."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, remote: RemoteDrafts, controller: Controller, free_tokens: int) -> None:
+        self.passes = CostCurve(PASS_NOISE, free_tokens)
+        self._remote = remote
         self._controller = controller
+        self._looks_ahead = False
 
     def begin(self) -> None:
         pass
@@ -78,9 +85,23 @@ class PaperTactics:
         return drafts
 
     def look_aheads(self, rows: list[Generation], verifying: Mapping[str, Draft]) -> RowOrders:
-        if self._controller.policy not in (Policy.PARALLEL, Policy.HYBRID):
-            return {}
-        return dict.fromkeys(rows, Order(self._controller.gamma))
+        controller = self._controller
+        self._looks_ahead = bool(rows) and controller.policy in (Policy.PARALLEL, Policy.HYBRID)
+        return dict.fromkeys(rows, Order(controller.gamma)) if self._looks_ahead else {}
 
     def learn(self, plan: Plan, outcomes: list[Outcome], timing: Timing) -> None:
-        pass
+        """These policies decide nothing by it, but their speed-up is reckoned from it."""
+        controller, remote, pass_s = self._controller, self._remote, timing.pass_s
+        if self._looks_ahead and any(b.lease.shares_cores for b in remote.borrowers.values()):
+            drafting_s = controller.gamma * (controller.draft_step_s.value or 0.0)
+            pass_s = max(pass_s - drafting_s, pass_s / 2)
+        self.passes.observe(shape_of(plan), pass_s, trust=0.3 if remote.is_prefilling else 1)
+
+
+def shape_of(plan: Plan) -> Shape:
+    runs = [(len(row.tokens) + len(row.draft), row.start) for row in plan]
+    return Shape(
+        tokens=sum(count for count, _ in runs),
+        context=sum(start + count for count, start in runs),
+        attention=sum(count * (start + count) for count, start in runs),
+    )

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from spectre_ray.channel.port import Port
 from spectre_ray.controller.controller import Controller, Mode, Policy
 from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.generation import Generation
-from spectre_ray.engine.plan import Outcome, Plan
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.auto import AutoTactics
 from spectre_ray.speculation.drafts import RemoteDrafts
+from spectre_ray.speculation.ledger import Ledger
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.speculation.tactics import PaperTactics, Stopwatch, Tactics
 
@@ -20,7 +19,8 @@ class Target:
     ) -> None:
         self.controller = Controller(settings.policy, settings.gamma)
         self.drafts = RemoteDrafts(port, self.controller, settings, clock)
-        self._paper: Tactics = PaperTactics(self.controller)
+        self.ledger = Ledger(engine, self.drafts, self.controller)
+        self._paper: Tactics = PaperTactics(self.drafts, self.controller, engine.limits.free_tokens)
         self._auto: Tactics = AutoTactics(engine, self.drafts, self.controller)
         self._engine = engine
         self._clock = clock
@@ -58,33 +58,5 @@ class Target:
         outcomes = watch.time(engine.step, plan)
 
         tactics.learn(plan, outcomes, watch.timing)
-        self._observe(plan, outcomes, watch.timing.pass_s, rows, len(rolled_back))
+        self.ledger.record(plan, outcomes, watch.timing, tactics.passes, rows, len(rolled_back))
         return engine.commit(plan, outcomes)
-
-    def _observe(
-        self,
-        plan: Plan,
-        outcomes: list[Outcome],
-        pass_s: float,
-        rows: list[Generation],
-        rollbacks: int,
-    ) -> None:
-        totals, self.drafts.last_pass_s = self.drafts.totals, pass_s
-        for borrower in self.drafts.borrowers.values():
-            borrower.breaker.count_round()
-        for row, outcome in zip(plan, outcomes, strict=True):
-            accepted = row.draft[: len(outcome.tokens) - 1]
-            totals.copied += row.draft.copied
-            totals.copied_accepted += accepted.copied
-            if row.draft.drafted:
-                totals.drafted_rows += 1
-                totals.accepted += accepted.drafted
-                self.controller.accepted_length.add(1 + accepted.drafted)
-                if source := self.drafts.borrower_of(self._engine.generations[row.sequence]):
-                    source.accepted_length.add(1 + accepted.drafted)
-        if rows and not self._engine.scheduler.prefilling:  # a prefill chunk is no part of T_T
-            self.controller.pass_s.add(pass_s)
-            totals.rounds += 1
-            totals.pass_s += pass_s
-            totals.rows += len(rows)
-            totals.rollbacks += rollbacks

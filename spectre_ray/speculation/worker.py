@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.port import Port
-from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.controller.controller import Mode
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.commands import Assign, Cancel, Command, Submit
@@ -50,6 +50,7 @@ class Worker:
 
     def status(self, address: Address) -> Status:
         controller, drafts = self.target.controller, self.target.drafts
+        payoff = self.target.ledger.payoff
         return Status(
             address=address,
             running=len(self.engine.scheduler.running),
@@ -61,14 +62,14 @@ class Worker:
             mode=controller.mode,
             pass_s=controller.pass_s.value,
             rollback_ratio=controller.rollback_ratio.value,
-            r_star=None if controller.policy is Policy.AUTO else controller.r_star,
+            r_star=controller.r_star,
             totals=drafts.totals,
             borrowed=[
                 Borrowed(
                     lease=borrower.lease,
                     sessions=len(borrower.sessions),
                     breaker=borrower.breaker.state,
-                    missed_deadlines=borrower.missed_deadlines,
+                    tally=borrower.tally,
                     drafted_rows=borrower.accepted_length.samples,
                     accepted_length=borrower.accepted_length.value,
                     draft_step_s=borrower.draft_step_s.value,
@@ -79,6 +80,10 @@ class Worker:
             ],
             lent=list(self.drafter.leases.values()),
             off_reason=controller.off_reason if controller.mode is Mode.OFF else None,
+            draft_length=controller.draft_length.value,
+            speed_up=payoff.speed_up.value,
+            is_compute_bound=payoff.is_compute_bound,
+            own_s=self.target.ledger.busy_s + self.drafter.own_s,
             max_model_len=self.engine.limits.max_model_len,
             kv_blocks=self.engine.limits.kv_blocks,
             fallbacks=self.engine.fallbacks,

@@ -77,7 +77,7 @@ def test_one_lost_ask_is_not_taken_for_a_slow_drafter(tiny):
     pair.target.submit(*unrepetitive(1, 100))
     pair.fleet.run(lambda: pair.fleet.messages(Reply))  # the session is ready
     pair.fleet.faults.loss = 1
-    pair.fleet.run(lambda: pair.target.status.borrowed[0].missed_deadlines)
+    pair.fleet.run(lambda: pair.target.status.borrowed[0].tally.missed_deadlines)
     pair.fleet.faults.loss = 0
     pair.fleet.run()
 

@@ -123,7 +123,7 @@ def test_a_bad_network_changes_no_output_and_leaks_no_block(tiny, fair, expected
 
     assert [fleet.answer(r.id).tokens for r in requests] == [expected(r).tokens for r in requests]
     assert target.status.totals.accepted > accepted
-    assert target.status.borrowed[0].missed_deadlines > 0
+    assert target.status.borrowed[0].tally.missed_deadlines > 0
     assert target.status.kv_blocks_used == drafter.status.kv_blocks_used == 0
 
 

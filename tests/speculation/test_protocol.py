@@ -106,10 +106,10 @@ def test_a_frozen_drafter_stretches_no_gap_past_three_passes_and_half_a_second(
     requests = [make_request(number, 40) for number in range(3)]
     target.submit(*requests)
     fleet.run_to("r0", 12)
-    drafter.frozen, missed = True, target.status.borrowed[0].missed_deadlines
+    drafter.frozen, missed = True, target.status.borrowed[0].tally.missed_deadlines
     fleet.run()
 
-    assert target.status.borrowed[0].missed_deadlines == missed + 3
+    assert target.status.borrowed[0].tally.missed_deadlines == missed + 3
     for request in requests:
         assert fleet.answer(request.id).tokens == expected(request).tokens
         assert fleet.longest_gap_s(request.id) <= 3 * pass_s + 0.5
@@ -125,7 +125,7 @@ def test_the_breaker_holds_drafting_off_and_then_resumes_by_itself(tiny, expecte
     fleet.run_to("r0", 10)
     drafter.frozen = True
     fleet.run(lambda: target.status.borrowed[0].breaker is BreakerState.OPEN)
-    assert target.status.borrowed[0].missed_deadlines == 2
+    assert target.status.borrowed[0].tally.missed_deadlines == 2
 
     drafter.frozen, drafter.now = False, target.now
     sent, passes, accepted = len(fleet.sent), len(target.plans), target.status.totals.accepted
@@ -150,7 +150,7 @@ def test_a_session_in_prefill_is_neither_awaited_nor_a_miss(tiny):
     fleet.nodes["drafter"].token_s = 0
     fleet.run()
     assert fleet.answer("r0").usage.accepted > 0
-    assert target.status.borrowed[0].missed_deadlines == 0
+    assert target.status.borrowed[0].tally.missed_deadlines == 0
 
 
 def test_only_deltas_travel_and_run_after_the_opening(tiny, fair):
@@ -256,7 +256,7 @@ def test_a_bad_network_changes_no_output_and_leaks_no_block(tiny, fair, expected
     for request in requests[:4]:
         assert fleet.answer(request.id).tokens == expected(request).tokens
     assert target.status.totals.accepted > 0
-    assert target.status.borrowed[0].missed_deadlines > 0
+    assert target.status.borrowed[0].tally.missed_deadlines > 0
     assert target.status.kv_blocks_used == drafter.status.kv_blocks_used == 0
     assert drafter.status.draft_sessions == 0
 

@@ -1,0 +1,58 @@
+"""What a target reports of its speculation, against what simulated time says is true."""
+
+import pytest
+
+from spectre_ray.controller.controller import Mode, Policy
+from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired, plain
+
+
+@pytest.mark.parametrize("policy", [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID, Policy.AUTO])
+def test_the_tally_and_the_speed_up_are_what_happened(tiny, fair, policy):
+    fleet, target, drafter = paired(make_engine(tiny), make_engine(fair), policy=policy)
+    target.submit(make_request(max_tokens=200))
+    fleet.run()
+
+    status, usage, times = target.status, fleet.answer("r0").usage, fleet.output_times["r0"]
+    tally = status.borrowed[0].tally
+    assert (tally.drafted, tally.accepted) == (usage.drafted, usage.accepted) != (0, 0)
+    assert sum(tally.rounds.values()) == len(times) - 1
+    if policy in (Policy.ORDINARY, Policy.PARALLEL):
+        assert max(tally.rounds, key=tally.rounds.get) is Mode(policy)
+    assert status.speed_up == pytest.approx(199 * target.step_s / (times[-1] - times[0]), rel=0.2)
+    assert 0 < status.r_star <= 1
+    assert (drafter.status.own_s, drafter.status.lent_s > 0) == (0, True)
+
+
+def test_a_breaker_trip_is_counted_and_logged(tiny, caplog):
+    fleet, target, drafter = paired(make_engine(tiny), make_engine(tiny))
+    target.submit(make_request(max_tokens=90))
+    fleet.run_to("r0", 20)
+    drafter.frozen = True
+    fleet.run()
+    assert target.status.borrowed[0].tally.breaker_trips == 1
+    assert "Breaker open: drafter keeps missing deadlines" in caplog.text
+
+
+@pytest.mark.parametrize(("requests", "is_bound"), [(1, False), (24, True)])
+def test_a_target_knows_whether_it_is_compute_bound(tiny, requests, is_bound):
+    fleet = MemoryFleet()
+    target = fleet.add("target", make_engine(tiny), token_s=0.017, policy=Policy.AUTO)
+    target.free_tokens = 6
+    target.submit(*(make_request(number) for number in range(requests)))
+    fleet.run_to("r0", 40)
+    assert target.status.is_compute_bound is is_bound
+
+
+def test_each_token_says_who_proposed_it(tiny, fair):
+    request = make_request(max_tokens=200, token_sources=True)
+    fleet, target, _ = paired(make_engine(tiny), make_engine(fair), policy=Policy.AUTO)
+    target.submit(request)
+    fleet.run()
+
+    answer = fleet.answer("r0")
+    sources = [piece.source for piece in answer.pieces]
+    assert "".join(piece.text for piece in answer.pieces) == answer.text
+    assert sources.count("drafter") == answer.usage.accepted > 0
+    assert sources.count("copy") == answer.usage.copied_accepted
+    assert len(sources) == 200
+    assert {piece.source for piece in plain(make_engine(tiny), request).pieces} == {"target"}
