@@ -6,52 +6,24 @@ A busy target left without then shares one, and what is still free goes to idle 
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 
 from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
-from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.reports import Load, Profile
+from spectre_ray.router.market import INCUMBENCY, Market
+from spectre_ray.router.reports import Profile
+from spectre_ray.router.snapshot import Pair, Snapshot
 
-_INCUMBENCY = 1.5  # how much better a newcomer must be, so that noise moves nothing
 _BUSY_REQUESTS, _STILL_BUSY_REQUESTS = 0.3, 0.1
-_SLOWER_TOLERATED = 1.5  # a round waits for its slowest drafter
-_MAX_LENT_SHARE = 0.8
-_PRIOR_ACCEPTANCE = 0.7
-_FAILING_DISCOUNT = 0.01
-
-
-class Pair(NamedTuple):
-    target: str
-    drafter: str
-
-
-class Experience(NamedTuple):
-    """What one model's drafts have been worth to another."""
-
-    accepted_length: float  # L
-    step_cost: float  # T_D / T_T
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    profiles: Mapping[str, Profile]  # by replica id
-    loads: Mapping[str, Load]
-    overrides: Overrides = field(default_factory=Overrides)
-    experience: Mapping[Pair, Experience] = field(default_factory=dict)  # by model names
-    failing: Collection[Pair] = ()  # whose breaker has lately tripped
+_OBSTACLES_NAMED = 8
 
 
 @dataclass(frozen=True)
 class Placement:
     pairings: dict[Pair, str]  # each with its reason
     unpaired: dict[str, str]  # why a replica neither borrows nor lends
-
-
-def expected_length(acceptance: float, gamma: int) -> float:
-    """L, if each token is accepted with that chance."""
-    return sum(acceptance**i for i in range(gamma))
 
 
 def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
@@ -91,13 +63,18 @@ class _Deal:
             holder = snapshot.profiles.get(pair.target)
             if holder and not cannot_borrow(holder, snapshot.overrides):
                 self._holders[pair.drafter].append(holder)
-        self._was_lent = {pair.drafter for pair in current}
+        was_lent = {pair.drafter for pair in current}
         self._withheld = {
-            id_: cannot_lend(
-                profile, snapshot.loads[id_], id_ in self._was_lent, snapshot.overrides
+            id_: reason
+            for id_, each in snapshot.profiles.items()
+            if (
+                reason := cannot_lend(
+                    each, snapshot.loads[id_], id_ in was_lent, snapshot.overrides
+                )
             )
-            for id_, profile in snapshot.profiles.items()
         }
+        self._market = Market(snapshot, self._held, self._withheld)
+        self._defend(was_lent)
 
     def has_role(self, replica: Profile) -> bool:
         return bool(self.drafters_of[replica.id] or self._targets_of[replica.id])
@@ -110,24 +87,25 @@ class _Deal:
         count = len(self.drafters_of[target.id])
         if self._is_keeping(target):
             return self._demand(target) > count + _STILL_BUSY_REQUESTS
-        return self._demand(target) > count * _INCUMBENCY + _BUSY_REQUESTS
+        return self._demand(target) > count * INCUMBENCY + _BUSY_REQUESTS
 
     def claim(self, target: Profile, *, shared: bool = False) -> float:
         is_incumbent = self._is_keeping(target) and (shared or not self._is_guest(target))
-        return self._need(target) * (_INCUMBENCY if is_incumbent else 1)
+        return self._need(target) * (INCUMBENCY if is_incumbent else 1)
 
     def give(self, target: Profile, reason: str, *, shared: bool = False) -> bool:
         if self._targets_of[target.id]:
             return False
-        candidates = [
-            drafter
-            for drafter in self._snapshot.profiles.values()
-            if self._is_available(target, drafter, shared)
-        ]
-        if not candidates:
+        if shared:
+            drafter = self._market.best_shared(target)
+        else:
+            # Trading up needs a wide margin, or two targets would swap on every ripple of load.
+            bid = self._need(target) / (INCUMBENCY if self._is_keeping(target) else 1)
+            first = next(iter(self.drafters_of[target.id]), None)
+            drafter = self._market.best_free(target, bid, first)
+        if drafter is None:
             return False
-        drafter = max(candidates, key=lambda drafter: self._rank(target, drafter))
-        length, cost = self._expect(target, drafter)
+        length, cost = self._snapshot.expect(target, drafter)
         known = Pair(target.model, drafter.model) in self._snapshot.experience
         self.pairings[Pair(target.id, drafter.id)] = (
             f"{reason} ({'measured' if known else 'assumed'}: "
@@ -135,17 +113,48 @@ class _Deal:
         )
         self.drafters_of[target.id].append(drafter)
         self._targets_of[drafter.id].append(target)
+        self._market.take(target, drafter)
+        self._defend(self._held[target.id])
         return True
 
     def why_unpaired(self, target: Profile) -> str:
         if reason := cannot_borrow(target, self._snapshot.overrides):
             return reason
+        likeliest = chain(self._smallest[target.vocabulary], self._smallest[None])
         obstacles = {
-            f"{other.model} {self._obstacle(target, other) or 'is lent to a target with more need'}"
-            for other in self._snapshot.profiles.values()
+            other.id: f"{other.model} {self._obstacle(target, other)}"
+            for other in islice(likeliest, 2 * _OBSTACLES_NAMED)
             if other.id != target.id
         }
-        return "no drafter: " + ("; ".join(sorted(obstacles)[:8]) or "there is no other replica")
+        named = sorted(set(obstacles.values()))[:_OBSTACLES_NAMED]
+        return "no drafter: " + ("; ".join(named) or "there is no other replica")
+
+    @cached_property
+    def _smallest(self) -> dict[str | None, list[Profile]]:
+        """A few replicas of each vocabulary, and under `None` of any."""
+        found: defaultdict[str | None, list[Profile]] = defaultdict(list)
+        for replica in sorted(self._snapshot.profiles.values(), key=lambda p: p.weight_bytes):
+            for key in (replica.vocabulary, None):
+                found[key] += [replica] * (len(found[key]) < _OBSTACLES_NAMED)
+        return found
+
+    def _obstacle(self, target: Profile, drafter: Profile) -> str:
+        taken = "is lent to a target with more need"
+        role = "is borrowing" if self.drafters_of[drafter.id] else taken
+        return cannot_pair(target, drafter) or self._withheld.get(drafter.id) or role
+
+    def _defend(self, drafters: Collection[str]) -> None:
+        """A drafter stays with a holder that still wants it, unless it is outbid."""
+        for id_ in drafters:
+            if (drafter := self._snapshot.profiles.get(id_)) and not self._targets_of[id_]:
+                claims = (
+                    self.claim(holder)
+                    for holder in self._holders[id_]
+                    if self._is_keeping(holder)
+                    and self.wants_another(holder)
+                    and not cannot_pair(holder, drafter)
+                )
+                self._market.defend(id_, max(claims, default=0.0))
 
     def _demand(self, target: Profile) -> float:
         load = self._snapshot.loads[target.id]
@@ -161,51 +170,6 @@ class _Deal:
             len(self._held[holder.id]) > 1 for id_ in held for holder in self._holders[id_]
         )
 
-    def _is_defended(self, target: Profile, drafter: Profile) -> bool:
-        """Trading up needs a wide margin, or two targets would swap on every ripple of load."""
-        margin = _INCUMBENCY if self._is_keeping(target) else 1
-        return any(
-            self._is_keeping(holder)
-            and self.wants_another(holder)
-            and self.claim(holder) * margin > self._need(target)
-            and not self._obstacle(holder, drafter)
-            for holder in self._holders[drafter.id]
-        )
-
     def _is_keeping(self, target: Profile) -> bool:
         """Whether one more drafter would be no more than it has now."""
         return len(self.drafters_of[target.id]) < len(self._held[target.id])
-
-    def _obstacle(self, target: Profile, drafter: Profile) -> str | None:
-        borrowing = "is borrowing" if self.drafters_of[drafter.id] else None
-        return cannot_pair(target, drafter) or self._withheld[drafter.id] or borrowing
-
-    def _is_available(self, target: Profile, drafter: Profile, shared: bool) -> bool:
-        if drafter.id == target.id or self._obstacle(target, drafter):
-            return False
-        is_held, sharers = drafter.id in self._held[target.id], len(self._targets_of[drafter.id])
-        if shared:
-            has_time = is_held or self._snapshot.loads[drafter.id].lent_share < _MAX_LENT_SHARE
-            return has_time and sharers < drafter.max_targets
-        if first := next(iter(self.drafters_of[target.id]), None):
-            # By size, since what was measured depends on the batch that each drafter had.
-            is_slower = drafter.weight_bytes > _SLOWER_TOLERATED * first.weight_bytes
-            if is_slower or Pair(target.id, drafter.id) in self._snapshot.failing:
-                return False
-        return sharers == 0 and (is_held or not self._is_defended(target, drafter))
-
-    def _expect(self, target: Profile, drafter: Profile) -> Experience:
-        length = expected_length(_PRIOR_ACCEPTANCE, target.borrowing.gamma)
-        prior = Experience(length, drafter.weight_bytes / target.weight_bytes)
-        return self._snapshot.experience.get(Pair(target.model, drafter.model), prior)
-
-    def _rank(self, target: Profile, drafter: Profile) -> tuple[float, bool, bool, int, str]:
-        """First by the target's seconds saved per drafter-second: (L−1)·T_T / ((γ−1)·T_D)."""
-        length, cost = self._expect(target, drafter)
-        gain = max(length - 1, 0.01) / ((target.borrowing.gamma - 1) * cost)
-        if drafter.id in self._held[target.id]:
-            gain *= _INCUMBENCY
-        if Pair(target.id, drafter.id) in self._snapshot.failing:
-            gain *= _FAILING_DISCOUNT
-        is_local, is_unclaimed = drafter.node == target.node, drafter.id not in self._was_lent
-        return gain, is_unclaimed, is_local, -len(self._targets_of[drafter.id]), drafter.id

@@ -1,27 +1,22 @@
 """The placement router's soft state: reports in, leases out. All of it is rebuilt from reports."""
 
-import logging
 import math
 import secrets
+from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.controller import Policy
+from spectre_ray.router.journal import Journal, why_ended
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.placement import (
-    Experience,
-    Pair,
-    Placement,
-    Snapshot,
-    expected_length,
-    place,
-)
+from spectre_ray.router.placement import Placement, place
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Report
+from spectre_ray.router.scaling import Demand, Patience, Pool, demands
+from spectre_ray.router.snapshot import Experience, Pair, Snapshot, expected_length
 from spectre_ray.speculation.commands import Assign
-
-logger = logging.getLogger(__name__)
 
 SETTLE_S = 4 * REPORT_PERIOD_S
 """A router that is new, or has stalled, only listens for this long: its picture is partial."""
@@ -33,6 +28,7 @@ _TRUSTED_ROWS = 100
 _TRUSTED_TOKENS = 30
 _EXPERIENCE_TTL_S = 600.0  # after which a drafter that once did poorly gets another try
 _FAILURE_TTL_S = 60.0
+_POOL_TTL_S = 15.0
 
 
 class Registry:
@@ -41,6 +37,11 @@ class Registry:
         self.leases: dict[Pair, Lease] = {}
         self.placement = Placement({}, {})
         self.overrides = Overrides()
+        self.journal = Journal()
+        self._pairs_of: dict[str, list[Pair]] = {}  # by either end
+        self._pools: dict[str, tuple[Pool, float]] = {}
+        self._demands: dict[str, Demand] = {}
+        self._patience = Patience()
         self._heard_at: dict[str, float] = {}
         self._settled_at = math.inf
         self._last_report_at = -math.inf
@@ -55,6 +56,8 @@ class Registry:
     def report(self, report: Report, now: float) -> Orders | None:
         """Returns the replica's orders, or none if it should keep those it has."""
         profile = report.profile
+        if profile.id not in self.reports and self.is_settled(now):
+            self.journal.note(now, "joined", f"{profile.id} has joined", "its model is loaded")
         self.reports[profile.id], self._heard_at[profile.id] = report, now
         if now >= self._last_report_at + _STALL_S:
             self._settled_at = now + SETTLE_S
@@ -65,17 +68,37 @@ class Registry:
         if not self.is_settled(now):
             self.leases |= {Pair(held.target, held.drafter): held for held in report.status.lent}
             return None
-        if now >= self._decided_at + _DECISION_PERIOD_S:
-            self.decide(now)
+        self._decide_if_due(now)
 
-        lend = tuple(lease for pair, lease in self.leases.items() if pair.drafter == profile.id)
-        offered = (
-            self._offer(lease) for pair, lease in self.leases.items() if pair.target == profile.id
-        )
+        leases = [self.leases[pair] for pair in self.pairs_of(profile.id)]
+        lend = tuple(lease for lease in leases if lease.drafter == profile.id)
+        offered = (self._offer(lease) for lease in leases if lease.target == profile.id)
         policy = self.overrides.policy(profile.model, profile.borrowing.policy)
         if self.overrides.is_paused(profile.model):
             policy = Policy.OFF  # or `auto` would go on copying
         return Orders(Assign(policy, tuple(filter(None, offered)), lend), self.overrides)
+
+    def pairs_of(self, replica_id: str) -> list[Pair]:
+        return self._pairs_of.get(replica_id, [])
+
+    def announce(self, pools: Iterable[Pool], now: float) -> None:
+        """Each application repeats its pools, so that a new router learns of them."""
+        self._pools |= {pool.profile.model: (pool, now) for pool in pools}
+
+    def demands(self, now: float) -> dict[str, Demand] | None:
+        """None while the picture is partial. With no replica awake, there is nothing to miss."""
+        self._decide_if_due(now)
+        if self.reports and not self._is_current(now):
+            return None
+        pools = {name: pool for name, (pool, _) in self._pools.items()}
+        pairings = self.placement.pairings if self.reports else {}
+        found = self._patience.limit(demands(self._snapshot(), pairings, pools), now)
+        for name, demand in found.items():
+            if demand.wanted_by and not self._demands.get(name, Demand()).wanted_by:
+                reason = f"{demand.wanted_by} is busy, and no drafter is free"
+                self.journal.note(now, "wanted", f"A replica of {name} is wanted", reason)
+        self._demands = found
+        return found
 
     def leave(self, replica_id: str, now: float) -> None:
         self._heard_at[replica_id] = -math.inf
@@ -83,7 +106,7 @@ class Registry:
 
     def decide(self, now: float) -> None:
         self._forget(now)
-        if not self.is_settled(now) or now >= self._last_report_at + _STALL_S:
+        if not self._is_current(now):
             return
         self._unoffered_since = {
             pair: self._unoffered_since.get(pair, now)
@@ -93,24 +116,37 @@ class Registry:
         for pair, since in self._unoffered_since.items():
             if now >= since + _OFFER_TIMEOUT_S:
                 self._failed_at[pair] = now
-        snapshot = Snapshot(
+        snapshot = self._snapshot()
+        self.placement, self._decided_at = place(snapshot, self.leases), now
+        pairings = self.placement.pairings
+        for pair in sorted(self.leases.keys() - pairings.keys()):
+            subject = f"{pair.drafter} no longer drafts for {pair.target}"
+            self.journal.note(now, "unpaired", subject, why_ended(pair, snapshot, pairings), pair)
+        self.leases = {pair: self.leases.get(pair) or self._grant(pair, now) for pair in pairings}
+        self._pairs_of = defaultdict(list)
+        for pair in pairings:
+            for end in pair:
+                self._pairs_of[end].append(pair)
+
+    def _decide_if_due(self, now: float) -> None:
+        if now >= self._decided_at + _DECISION_PERIOD_S:
+            self.decide(now)
+
+    def _is_current(self, now: float) -> bool:
+        return self.is_settled(now) and now < self._last_report_at + _STALL_S
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(
             profiles={id_: report.profile for id_, report in self.reports.items()},
             loads={id_: report.load for id_, report in self.reports.items()},
             overrides=self.overrides,
             experience={pair: experience for pair, (experience, _) in self._experience.items()},
             failing=self._failed_at.keys(),
         )
-        self.placement, self._decided_at = place(snapshot, self.leases), now
-        for pair in self.leases.keys() - self.placement.pairings.keys():
-            logger.info("%s no longer drafts for %s", pair.drafter, pair.target)
-        self.leases = {
-            pair: self.leases.get(pair) or self._grant(pair) for pair in self.placement.pairings
-        }
 
-    def _grant(self, pair: Pair) -> Lease:
-        logger.info(
-            "%s drafts for %s: %s", pair.drafter, pair.target, self.placement.pairings[pair]
-        )
+    def _grant(self, pair: Pair, now: float) -> Lease:
+        subject = f"{pair.drafter} drafts for {pair.target}"
+        self.journal.note(now, "paired", subject, self.placement.pairings[pair], pair)
         target, drafter = self.reports[pair.target], self.reports[pair.drafter]
         is_local = target.profile.node == drafter.profile.node
         return Lease(
@@ -149,8 +185,12 @@ class Registry:
                 self._experience[models] = Experience(length, step_s / pass_s), now
 
     def _forget(self, now: float) -> None:
-        self._heard_at = {id_: at for id_, at in self._heard_at.items() if now < at + REPORT_TTL_S}
-        self.reports = {id_: self.reports[id_] for id_ in self._heard_at}
+        for id_ in [id_ for id_, at in self._heard_at.items() if now >= at + REPORT_TTL_S]:
+            is_silent = self._heard_at.pop(id_) > -math.inf
+            reason = "it has stopped reporting" if is_silent else "it has handed its leases back"
+            if self.reports.pop(id_, None):
+                self.journal.note(now, "left", f"{id_} has left", reason)
+        self._pools = {n: entry for n, entry in self._pools.items() if now < entry[1] + _POOL_TTL_S}
         self._failed_at = {p: at for p, at in self._failed_at.items() if now < at + _FAILURE_TTL_S}
         self._experience = {
             pair: entry

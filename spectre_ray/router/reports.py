@@ -13,7 +13,7 @@ REPORT_TTL_S = 3.0
 LEASE_TTL_S = 20.0
 """Long enough for a router to restart without any pairing noticing."""
 
-
+SUSTAINED_S = 10.0
 MAX_OWN_REQUESTS = 3.0
 MAX_TARGETS = 4
 
@@ -53,6 +53,9 @@ class Load(Struct, frozen=True):
     lent_share: float = 0.0  # of its time
     gpu_utilization: float | None = None
     gpu_memory: float | None = None
+    sustained_requests: float = 0.0  # averaged over `SUSTAINED_S` instead
+    busy_share: float = 0.0  # of its time, for anyone
+    is_compute_bound: bool = False  # so that drafts could not help it
 
 
 class Report(Struct, frozen=True):

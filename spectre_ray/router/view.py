@@ -7,26 +7,40 @@ from msgspec import to_builtins
 from spectre_ray.controller.controller import MAX_GAMMA, Policy
 from spectre_ray.router.eligibility import cannot_lend
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.placement import Pair
 from spectre_ray.router.registry import Registry
 from spectre_ray.router.reports import Report
+from spectre_ray.router.snapshot import Pair
 from spectre_ray.speculation.status import Borrowed
 
 
-def fleet_status(registry: Registry) -> dict[str, Any]:
-    """Lists a pairing once its target holds the lease."""
+def fleet_status(registry: Registry, now: float) -> dict[str, Any]:
     reports = sorted(registry.reports.values(), key=lambda report: report.profile.id)
-    reasons = registry.placement.pairings
     return {
         "replicas": [_replica(report, registry) for report in reports],
-        "pairings": [
-            _pairing(report, borrowed, reason)
-            for report in reports
-            for borrowed in report.status.borrowed
-            if (reason := reasons.get(Pair(borrowed.lease.target, borrowed.lease.drafter)))
-        ],
+        "pairings": pairings_view(registry),
         "overrides": overrides_view(registry.overrides),
+        "decisions": [
+            {
+                "number": number,
+                "age_s": now - at,
+                "kind": kind,
+                "subject": subject,
+                "reason": reason,
+            }
+            for number, at, kind, subject, reason, _ in reversed(registry.journal.decisions)
+        ],
     }
+
+
+def pairings_view(registry: Registry) -> list[dict[str, Any]]:
+    """Lists a pairing once its target holds the lease."""
+    reasons = registry.placement.pairings
+    return [
+        _pairing(report, borrowed, reason)
+        for _, report in sorted(registry.reports.items())
+        for borrowed in report.status.borrowed
+        if (reason := reasons.get(Pair(borrowed.lease.target, borrowed.lease.drafter)))
+    ]
 
 
 def overrides_view(overrides: Overrides) -> dict[str, Any]:
@@ -46,6 +60,7 @@ def _replica(report: Report, registry: Registry) -> dict[str, Any]:
         "pid": profile.pid,
         "node": profile.node,
         "device": "cpu" if profile.gpu is None else "cuda",
+        "gpus": profile.gpu_share * (1 + len(profile.followers)) if profile.gpu else 0,
         "ranks": [
             {"node": node, "pid": pid}
             for node, pid in ((profile.node, profile.pid), *profile.followers)
@@ -73,10 +88,11 @@ def _gamma(report: Report) -> int:
 
 
 def _unpaired_reason(report: Report, registry: Registry) -> str | None:
-    awaited = [pair.drafter for pair in registry.leases if pair.target == report.profile.id]
+    id_ = report.profile.id
+    awaited = [pair.drafter for pair in registry.pairs_of(id_) if pair.target == id_]
     if awaited and not report.status.borrowed:
         return f"waiting for {awaited[0]} to open its channel"
-    return registry.placement.unpaired.get(report.profile.id)
+    return registry.placement.unpaired.get(id_)
 
 
 def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
@@ -96,6 +112,8 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "draft_step_s": borrowed.draft_step_s,
         "sessions": borrowed.sessions,
         "breaker": borrowed.breaker.value,
-        "missed_deadlines": borrowed.missed_deadlines,
+        "draft_length": status.draft_length,
+        "speed_up": status.speed_up,
+        **to_builtins(borrowed.tally),
         "reason": reason,
     }

@@ -3,8 +3,9 @@ import pytest
 from spectre_ray.channel.messages import PROTOCOL_VERSION
 from spectre_ray.controller.controller import Policy
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.placement import Experience, Pair, Snapshot, place
+from spectre_ray.router.placement import place
 from spectre_ray.router.reports import Load
+from spectre_ray.router.snapshot import Experience, Pair, Snapshot
 from spectre_ray.speculation.settings import Borrowing
 from tests.router.profiles import profile
 
@@ -34,9 +35,9 @@ def test_the_smaller_model_drafts_for_the_larger_ahead_of_load():
     [
         ({}, {"vocabulary": "other"}, "135m has another vocabulary"),
         ({"weight_bytes": 1}, {"weight_bytes": 1}, "135m is not smaller"),
-        ({"drafters": {"360m"}}, {}, "135m is not in its speculation.drafters"),
+        ({"drafters": frozenset({"360m"})}, {}, "135m is not in its speculation.drafters"),
         ({"drafters": frozenset()}, {}, "135m is not in its speculation.drafters"),
-        ({}, {"targets": {"360m"}}, "135m does not have it in drafting.targets"),
+        ({}, {"targets": frozenset({"360m"})}, "135m does not have it in drafting.targets"),
         ({}, {"targets": frozenset()}, "135m does not have it in drafting.targets"),
         ({}, {"protocol": 99}, f"135m speaks channel version 99, not {PROTOCOL_VERSION}"),
         ({"borrowing": Borrowing(Policy.OFF)}, {}, "its policy is off"),
@@ -68,12 +69,18 @@ def test_a_lone_replica_is_told_so():
 
 
 def test_allow_lists_choose_over_gain():
-    fleet = [profile("1.7b", drafters={"360m"}), profile("360m", targets={"1.7b"}), "135m"]
+    fleet = [
+        profile("1.7b", drafters=frozenset({"360m"})),
+        profile("360m", targets=frozenset({"1.7b"})),
+        "135m",
+    ]
     assert pairs(fleet, {"1.7b": 1}) == {("1.7b", "360m")}
 
 
 def test_a_listed_drafter_need_not_be_smaller():
-    assert pairs([profile("135m", drafters={"360m"}), "360m"], {"135m": 1}) == {("135m", "360m")}
+    assert pairs([profile("135m", drafters=frozenset({"360m"})), "360m"], {"135m": 1}) == {
+        ("135m", "360m")
+    }
 
 
 @pytest.mark.parametrize("local", ["135m-a", "135m-b"])

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.placement import Experience, Pair, Snapshot, place
+from spectre_ray.router.placement import place
 from spectre_ray.router.reports import Load
+from spectre_ray.router.snapshot import Experience, Pair, Snapshot
 from tests.router.profiles import WEIGHT_BYTES, profile
 
 MODELS = list(WEIGHT_BYTES)

@@ -10,10 +10,11 @@ from spectre_ray.router.meter import Meter
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import SETTLE_S, Registry
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Load, Orders, Profile, Report
+from spectre_ray.router.scaling import Demand, Pool
 from spectre_ray.router.view import fleet_status
 from spectre_ray.speculation.commands import Assign
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.speculation.status import Borrowed, Status, Totals
+from spectre_ray.speculation.status import Borrowed, Status, Tally, Totals
 from tests.router.profiles import profile
 
 
@@ -55,7 +56,7 @@ class Replica:
         usual = {
             "sessions": 1,
             "breaker": BreakerState.CLOSED,
-            "missed_deadlines": 0,
+            "tally": Tally(),
             "drafted_rows": 0,
             "accepted_length": 3.0,
             "draft_step_s": 0.008,
@@ -96,7 +97,7 @@ def test_a_target_is_offered_a_lease_only_once_the_drafter_holds_it():
     fleet["135m"].obeys = False
     (lent,) = fleet.run()["135m"].orders.assign.lend
     assert not fleet.drafters("1.7b")
-    assert fleet_status(fleet.registry)["pairings"] == []
+    assert fleet_status(fleet.registry, fleet.now)["pairings"] == []
 
     fleet["135m"].obeys = True
     (borrowed,) = fleet.run()["1.7b"].orders.assign.borrow
@@ -199,7 +200,7 @@ def test_a_lease_says_whether_its_ends_share_cores(share, node, shares):
 
 def test_the_status_has_the_public_fields_and_the_reasons():
     fleet = Fleet("1.7b", "135m", profile("360m", vocabulary="other")).run()
-    status = json.loads(json.dumps(fleet_status(fleet.registry)))
+    status = json.loads(json.dumps(fleet_status(fleet.registry, fleet.now)))
     target, _, stranger = status["replicas"]
     (pairing,) = status["pairings"]
     identity = {"id": "1.7b", "model": "1.7b", "pid": 1, "node": "here"}
@@ -215,5 +216,29 @@ def test_the_status_has_the_public_fields_and_the_reasons():
 def test_the_status_gives_away_no_lease_id_key_or_endpoint():
     registry = Fleet("1.7b", "135m").run().registry
     (lease,) = registry.leases.values()
-    text = json.dumps(fleet_status(registry))
+    text = json.dumps(fleet_status(registry, 0))
     assert not [secret for secret in (lease.id, "key-of", "ipc://") if secret in text]
+
+
+def latest(fleet, kind):
+    decisions = fleet_status(fleet.registry, fleet.now)["decisions"]
+    return next((each["subject"], each["reason"]) for each in decisions if each["kind"] == kind)
+
+
+def test_the_journal_says_why_a_pairing_ended():
+    fleet = Fleet("1.7b-a", "1.7b-b", "135m").run()
+    fleet["1.7b-b"].requests = 4
+    ended = "135m no longer drafts for 1.7b-a", "1.7b-b needs the drafter more"
+    assert latest(fleet.run(5), "unpaired") == ended
+    fleet["135m"].requests = 9
+    assert latest(fleet.run(5), "unpaired")[1] == "the drafter is busy with its own users"
+    del fleet.replicas["135m"]
+    assert latest(fleet.run(5), "left") == ("135m has left", "it has stopped reporting")
+
+
+def test_a_router_that_is_still_listening_demands_nothing_and_forgets_a_silent_pool():
+    fleet = Fleet("1.7b").run(1)
+    fleet.registry.announce([Pool(profile("135m"), 1)], fleet.now)
+    assert fleet.registry.demands(fleet.now) is None
+    assert fleet.run().registry.demands(fleet.now) == {"135m": Demand()}
+    assert fleet.run(20).registry.demands(fleet.now) == {}

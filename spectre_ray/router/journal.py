@@ -1,0 +1,60 @@
+"""The router's latest decisions, in words."""
+
+import logging
+from collections import deque
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from spectre_ray.router.eligibility import cannot_borrow, cannot_lend
+from spectre_ray.router.snapshot import Pair, Snapshot
+
+logger = logging.getLogger(__name__)
+
+MAX_DECISIONS = 50
+
+Kind = Literal["paired", "unpaired", "joined", "left", "wanted"]
+
+
+class Decision(NamedTuple):
+    number: int
+    at: float
+    kind: Kind
+    subject: str
+    reason: str
+    pair: Pair | None
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
+
+    def note(
+        self, now: float, kind: Kind, subject: str, reason: str, pair: Pair | None = None
+    ) -> None:
+        logger.info("%s: %s", subject, reason)
+        number = self.decisions[-1].number + 1 if self.decisions else 1
+        self.decisions.append(Decision(number, now, kind, subject, reason, pair))
+
+    def endings(self) -> dict[Pair, str]:
+        return {d.pair: d.reason for d in self.decisions if d.pair and d.kind == "unpaired"}
+
+
+def why_ended(pair: Pair, snapshot: Snapshot, pairings: Collection[Pair]) -> str:
+    target, drafter = snapshot.profiles.get(pair.target), snapshot.profiles.get(pair.drafter)
+    if not (target and drafter):
+        return f"the {'drafter' if target else 'target'} has left"
+    if reason := cannot_borrow(target, snapshot.overrides):
+        return reason
+    if reason := cannot_lend(drafter, snapshot.loads[drafter.id], True, snapshot.overrides):
+        return f"the drafter {reason}"
+    if pair in snapshot.failing:
+        return "the drafter keeps missing deadlines"
+    if taker := next((other.target for other in pairings if other.drafter == drafter.id), None):
+        return f"{taker} needs the drafter more"
+    if any(other.target == drafter.id for other in pairings):
+        return "the drafter has users of its own, and now borrows"
+    if any(other.drafter == target.id for other in pairings):
+        return "the target now lends"
+    if any(other.target == target.id for other in pairings):
+        return "another drafter serves the target better, or is enough"
+    return "the drafter has no time to share"

@@ -1,0 +1,136 @@
+"""Every replica as a possible drafter, in arrays, so that a target weighs them all at once."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spectre_ray.router.eligibility import cannot_pair
+from spectre_ray.router.reports import Profile
+from spectre_ray.router.snapshot import Snapshot, assumed
+
+INCUMBENCY = 1.5
+"""How much better a newcomer must be, so that noise moves nothing."""
+
+_SLOWER_TOLERATED = 1.5  # a round waits for its slowest drafter
+_MAX_LENT_SHARE = 0.8
+_FAILING_DISCOUNT = 0.01
+
+Mask: TypeAlias = NDArray[np.bool_]
+Gains: TypeAlias = NDArray[np.float64]
+
+
+class Market:
+    def __init__(
+        self, snapshot: Snapshot, held: Mapping[str, Collection[str]], withheld: Collection[str]
+    ) -> None:
+        """`held` has each target's drafters so far, and `withheld` may not lend at all."""
+        self._snapshot, self._held = snapshot, held
+        self._replicas = replicas = [snapshot.profiles[id_] for id_ in sorted(snapshot.profiles)]
+        self._index = {replica.id: index for index, replica in enumerate(replicas)}
+        self._node = _codes(replica.node for replica in replicas)
+        self._weight = np.array([replica.weight_bytes for replica in replicas])
+        self._room = np.array([replica.max_targets for replica in replicas])
+        shares = np.array([snapshot.loads[replica.id].lent_share for replica in replicas])
+        self._has_time = shares < _MAX_LENT_SHARE
+        self._is_unclaimed = ~self._mask(id_ for ids in held.values() for id_ in ids)
+        self._may_lend = ~self._mask(withheld)
+        self._sharers = np.zeros(len(replicas), np.int64)
+        self._defence = np.zeros(len(replicas))
+
+        # Most models differ only in name, so the rules run once for each pair of kinds.
+        self._listed = {
+            m for each in replicas for m in (*(each.drafters or ()), *(each.targets or ()))
+        }
+        self._kind = _codes(map(self._kind_of, replicas))
+        self._examples = [replicas[i] for i in np.unique(self._kind, return_index=True)[1]]
+        self._assumed: dict[int, Gains] = {}
+        self._of_model: defaultdict[str, list[int]] = defaultdict(list)
+        for index, replica in enumerate(replicas):
+            self._of_model[replica.model].append(index)
+        self._measured, self._failing = (
+            _by_target(snapshot.experience),
+            _by_target(snapshot.failing),
+        )
+
+    def defend(self, drafter: str, claim: float) -> None:
+        """It is kept from any target whose bid is lower."""
+        self._defence[self._index[drafter]] = claim
+
+    def take(self, target: Profile, drafter: Profile) -> None:
+        self._may_lend[self._index[target.id]] = False
+        self._sharers[self._index[drafter.id]] += 1
+
+    def best_free(self, target: Profile, bid: float, first: Profile | None) -> Profile | None:
+        """`first` is a drafter that it has been given already."""
+        able = self._defence <= bid
+        able[self._indices(self._held.get(target.id, ()))] = True
+        able &= self._sharers == 0
+        if first:
+            # By size, since what was measured depends on the batch that each drafter had.
+            able &= self._weight <= _SLOWER_TOLERATED * first.weight_bytes
+            able[self._indices(self._failing.get(target.id, ()))] = False
+        return self._best(target, able)
+
+    def best_shared(self, target: Profile) -> Profile | None:
+        able = self._has_time | self._mask(self._held.get(target.id, ()))
+        return self._best(target, able & (self._sharers < self._room))
+
+    def _best(self, target: Profile, able: Mask) -> Profile | None:
+        own = self._index[target.id]
+        able[own] = False
+        gains = self._gains(target) * (able & self._may_lend)
+        if not (most := gains.max()):
+            return None
+        tied = np.flatnonzero(gains == most)
+        is_local = self._node[tied] == self._node[own]
+        preference = (2 * self._is_unclaimed[tied] + is_local << 32) - self._sharers[tied]
+        return self._replicas[int(tied[::-1][preference[::-1].argmax()])]
+
+    def _gains(self, target: Profile) -> Gains:
+        """Zero for a replica that it may not pair with."""
+        kind, gamma = int(self._kind[self._index[target.id]]), target.borrowing.gamma
+        if kind not in self._assumed:
+            by_kind = [
+                0.0 if cannot_pair(target, drafter) else assumed(target, drafter).gain(gamma)
+                for drafter in self._examples
+            ]
+            self._assumed[kind] = np.array(by_kind)[self._kind]
+        gains = self._assumed[kind].copy()
+        for model in self._measured.get(target.model, ()):
+            if (indices := self._of_model.get(model)) and gains[indices[0]]:
+                expected = self._snapshot.expect(target, self._replicas[indices[0]])
+                gains[indices] = expected.gain(gamma) * (gains[indices] > 0)
+        for index in self._indices(self._held.get(target.id, ())):
+            gains[index] *= INCUMBENCY
+        for index in self._indices(self._failing.get(target.id, ())):
+            gains[index] *= _FAILING_DISCOUNT
+        return gains
+
+    def _kind_of(self, each: Profile) -> Hashable:
+        """All that `cannot_pair` and `assumed` look at."""
+        name = each.model if each.model in self._listed else None
+        lists = each.drafters, each.targets
+        return name, lists, each.vocabulary, each.weight_bytes, each.protocol, each.borrowing.gamma
+
+    def _indices(self, ids: Iterable[str]) -> list[int]:
+        return [self._index[id_] for id_ in ids if id_ in self._index]
+
+    def _mask(self, ids: Iterable[str]) -> Mask:
+        mask = np.zeros(len(self._replicas), np.bool_)
+        mask[self._indices(ids)] = True
+        return mask
+
+
+def _codes(values: Iterable[Hashable]) -> NDArray[np.int64]:
+    seen: dict[Hashable, int] = {}
+    return np.array([seen.setdefault(value, len(seen)) for value in values], np.int64)
+
+
+def _by_target(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    grouped = defaultdict(list)
+    for target, drafter in pairs:
+        grouped[target].append(drafter)
+    return grouped
