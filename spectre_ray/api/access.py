@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spectre_ray.api.errors import ApiError
+from spectre_ray.api.fleet_page import is_page
 from spectre_ray.api.http import refusal
 
 
@@ -53,7 +54,7 @@ class Guard:
             path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
             changes_fleet = path.startswith("/fleet/") and scope["method"] != "GET"
             try:
-                if not path.startswith("/health/"):
+                if changes_fleet or not (path.startswith("/health/") or is_page(path)):
                     authorization = Headers(scope=scope).get("authorization", "")
                     scope["caller"] = self._keys.identify(authorization, changes_fleet)
             except ApiError as error:

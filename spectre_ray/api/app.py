@@ -15,6 +15,7 @@ from spectre_ray.api.access import Guard, Keys
 from spectre_ray.api.backend import Action, Backend, Question
 from spectre_ray.api.choices import MAX_JOBS_AT_ONCE, run_choices
 from spectre_ray.api.errors import ApiError, quote
+from spectre_ray.api.fleet_page import page_routes
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
 from spectre_ray.api.responses import Writer
 from spectre_ray.api.resuming import run_job
@@ -49,6 +50,7 @@ def create_app(
     app.include_router(_generation_routes(backend, resume_timeout_s))
     app.include_router(_model_routes(backend))
     app.include_router(_fleet_routes(backend))
+    app.include_router(page_routes())
     return app
 
 

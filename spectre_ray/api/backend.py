@@ -17,7 +17,7 @@ class ReplicaLostError(Exception):
 
 class Backend(Protocol):
     async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:
-        """Each model's name, and whether it can answer. Fresh, unless that model is known."""
+        """Each model's name, and whether it can answer, or wake to. Fresh, unless it is known."""
 
     def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
         """Runs a job on one replica. The first output comes as soon as the job is taken."""

@@ -60,6 +60,7 @@ class Codec:
             score_prompt=job.echo and job.logprobs is not None and not job.resume,
             grammar=grammar,
             show_special_tokens=bool(chat) and prompts.has_special_markers,
+            token_sources=job.token_sources,
         )
         return request, dialect
 

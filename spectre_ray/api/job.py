@@ -40,6 +40,7 @@ class Job(Struct, frozen=True):
     logprobs: int | None = None
     echo: bool = False
     schema: Json | None = None
+    token_sources: bool = False
     resume: list[int] = []
 
     @property

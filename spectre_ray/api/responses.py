@@ -61,7 +61,7 @@ class Writer:
 
     def _chunk(self, index: int, output: Output) -> bytes:
         choice = self._read(index, output)
-        if not any(choice.get(key) for key in ("delta", "text", "logprobs", "finish_reason")):
+        if not any(value for key, value in choice.items() if key != "index"):
             return b""
         chunk: Json = self._head | {"choices": [choice]}
         if self._request.stream_options.continuous_usage_stats:
@@ -70,7 +70,8 @@ class Writer:
 
     def _read(self, index: int, output: Output) -> Json:
         self._usages[index] = output.usage
-        return {"index": index} | self._choices[index].read(output)
+        sources = {"token_sources": output.pieces} if self._request.token_sources else {}
+        return {"index": index} | self._choices[index].read(output) | sources
 
     def _totals(self) -> Json:
         usages, prompts = self._usages, self._usages[:: self._request.n]  # a prompt counts once

@@ -89,6 +89,7 @@ class GenerationRequest(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: bool = True
+    token_sources: bool = False
     cache_salt: str = Field("", max_length=1024)
 
     def _jobs(
@@ -121,6 +122,7 @@ class GenerationRequest(Body):
                 stop=tuple(self.stop),
                 ignore_eos=self.ignore_eos,
                 speculation=self.speculation,
+                token_sources=self.token_sources,
                 cache_salt=hashlib.sha256(caller + self.cache_salt.encode()).digest(),
                 stream=self.stream,
                 schema=self.response_format.enforced,

@@ -4,8 +4,11 @@ import typer
 
 from spectre_ray.bench.command import bench
 from spectre_ray.cli import admin
+from spectre_ray.cli.advise import advise, profile
 from spectre_ray.cli.check import check
 from spectre_ray.cli.serve import serve
+from spectre_ray.cli.simulate import simulate
+from spectre_ray.cli.status import status
 
 app = typer.Typer(
     help="Serve, steer and measure a spectre-ray fleet.",
@@ -16,7 +19,11 @@ app = typer.Typer(
 for command in (
     serve,
     check,
+    status,
     bench,
+    advise,
+    profile,
+    simulate,
     admin.pause,
     admin.resume,
     admin.policy,

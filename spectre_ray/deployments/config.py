@@ -10,7 +10,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     ValidationError,
     model_validator,
 )
@@ -22,6 +24,7 @@ from spectre_ray.speculation.commands import CHANNEL_PORTS
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 
 _GPU_RUNNING_REQUESTS, _GPU_BATCH_TOKENS = 128, 2048
+_MOST_REPLICAS = 1000
 
 
 class ConfigError(Exception):
@@ -106,6 +109,31 @@ class DraftingConfig(_Section):
         return Lending(self.fairness_steps, self.max_step_s, self.session_idle_s)
 
 
+class ScalingConfig(_Section):
+    min: Whole = Field(1, ge=0, le=_MOST_REPLICAS)
+    max: Whole = Field(ge=1, le=_MOST_REPLICAS)
+    initial: Whole | None = None
+    target_requests: Number | None = Field(None, gt=0)
+    up_delay_s: Number = Field(15, ge=0)
+    down_delay_s: Number = Field(300, ge=0)
+    policy: Annotated[Literal["lending", "stock"], Word] = "lending"
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        if self.initial is not None and not self.min <= self.initial <= self.max:
+            raise ValueError(f"initial is {self.initial}; use {self.min} to {self.max}")
+        return self
+
+
+Replicas = Annotated[
+    Annotated[Whole, Field(ge=1, le=_MOST_REPLICAS), Tag("<count>")]
+    | Annotated[ScalingConfig, Tag("<range>")],
+    Discriminator(lambda value: "<range>" if isinstance(value, dict | _Section) else "<count>"),
+]
+
+
 class ModelConfig(_Section):
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
     source: str = Field(min_length=1)
@@ -116,7 +144,7 @@ class ModelConfig(_Section):
     tensor_parallel: Whole = Field(1, ge=1, le=64)
     num_gpus: Number | None = Field(None, ge=0.01)
     accelerator_type: str | None = Field(None, min_length=1)
-    replicas: Whole = Field(1, ge=1, le=1000)
+    replicas: Replicas = 1
     threads: Whole | None = Field(None, ge=1, le=1024)
     num_cpus: Number = Field(0, ge=0)
     resources: dict[str, Annotated[Number, Field(gt=0)]] = {}
@@ -130,9 +158,13 @@ class ModelConfig(_Section):
     drafting: DraftingConfig = DraftingConfig()
 
     @property
+    def most_replicas(self) -> int:
+        return self.replicas if isinstance(self.replicas, int) else self.replicas.max
+
+    @property
     def ranks(self) -> int:
-        """Over all its replicas."""
-        return self.replicas * self.tensor_parallel
+        """Over all the replicas that it may have."""
+        return self.most_replicas * self.tensor_parallel
 
     @property
     def wants_gpu(self) -> bool:
@@ -165,6 +197,7 @@ class FleetConfig(_Section):
     admin_keys_env: str | None = None
     cors_origins: list[str] = []
     channel_ports: tuple[Port, Port] = CHANNEL_PORTS
+    pairing_actors: bool = True
     resume_timeout_s: Number = Field(120, ge=0, le=3600)
 
     @model_validator(mode="after")
@@ -189,7 +222,8 @@ class FleetConfig(_Section):
 def explain(error: ValidationError, root: str) -> str:
     lines = []
     for fault in error.errors():
-        key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in fault["loc"])[1:] or root
+        steps = [step for step in fault["loc"] if step not in ("<count>", "<range>")]
+        key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:] or root
         cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
         if fault["type"] == "missing":
             lines.append(f"{key} is missing")

@@ -4,10 +4,12 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from typing import Any, NamedTuple
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
+from ray.serve.schema import DeploymentStatusOverview
 
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.deployments.names import model_of
@@ -18,10 +20,36 @@ _FRESH_S = 0.5
 _PATIENCE_S = 1.0
 
 
+class Census(NamedTuple):
+    """A model's replicas, as Serve counts them."""
+
+    running: int = 0
+    starting: int = 0
+    stopping: int = 0
+    is_sound: bool = False  # so that having none running is the autoscaler's doing
+
+    @classmethod
+    def of(cls, deployment: DeploymentStatusOverview) -> "Census":
+        counts: Counter[str] = Counter(dict[Any, int](deployment.replica_states))
+        running, stopping = counts["RUNNING"] + counts["PENDING_MIGRATION"], counts["STOPPING"]
+        is_sound = deployment.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
+        return cls(running, counts.total() - running - stopping, stopping, is_sound)
+
+    @property
+    def can_answer(self) -> bool:
+        return bool(self.running) or self.is_sound
+
+    @property
+    def state(self) -> str:
+        if self.running:
+            return "ready"
+        return "asleep" if self.is_sound and not self.starting else "starting"
+
+
 class _Entry(NamedTuple):
     application: str
     handle: DeploymentHandle[Any]
-    ready: bool
+    census: Census
 
 
 class Directory:
@@ -39,13 +67,26 @@ class Directory:
             self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
         if not self._reading.done() and unless_known not in self._entries:
             await asyncio.wait([self._reading], timeout=max(0, self._read_at + _PATIENCE_S - now))
-        found = {model: entry.ready for model, entry in self._entries.items()}
-        return dict.fromkeys(self._own_models, False) | found
+        return {model: census.can_answer for model, census in self._censuses().items()}
+
+    def census(self) -> list[dict[str, Any]]:
+        counts = ("running", "starting", "stopping")
+        return [
+            {"name": model, "state": census.state} | {key: getattr(census, key) for key in counts}
+            for model, census in self._censuses().items()
+        ]
+
+    def is_awake(self, model: str) -> bool:
+        return model in self._entries and self._entries[model].census.running > 0
 
     def handle(self, model: str) -> DeploymentHandle[Any]:
         if model not in self._entries:
             raise ReplicaLostError("the model has no deployment")
         return self._entries[model].handle
+
+    def _censuses(self) -> dict[str, Census]:
+        found = {model: entry.census for model, entry in self._entries.items()}
+        return dict.fromkeys(self._own_models, Census()) | found
 
     def _read(self) -> None:
         try:
@@ -57,9 +98,8 @@ class Directory:
                     model = model_of(deployment, application, self._fleet)
                     is_leaving = applications[application].status == "DELETING"
                     if model is not None and model not in entries and not is_leaving:
-                        ready = any(kind == "RUNNING" for kind in state.replica_states)
                         handle = self._find(model, deployment, application)
-                        entries[model] = _Entry(application, handle, ready)
+                        entries[model] = _Entry(application, handle, Census.of(state))
             self._entries = entries
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)

@@ -8,11 +8,13 @@ from ray import serve
 
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import FleetConfig
-from spectre_ray.deployments.gateway import Gateway, Member
-from spectre_ray.deployments.names import PLACEMENT, deployment_name
+from spectre_ray.deployments.gateway import Gateway
+from spectre_ray.deployments.member import Member
+from spectre_ray.deployments.names import HEAD_NODE, PLACEMENT, deployment_name
 from spectre_ray.deployments.placement import PlacementRouter
 from spectre_ray.deployments.replica import ModelReplica
 from spectre_ray.deployments.sizing import Footprint, survey
+from spectre_ray.router.scaling import LOOK_BACK_S, Pool, usual_target_requests
 
 DRAIN_S = 300
 """How long a stopping replica may go on with the requests it has."""
@@ -25,9 +27,15 @@ def build_fleet(args: dict[str, Any]) -> serve.Application:
     config = FleetConfig.parse(args)
     footprints = survey(config, _cluster_gpus())
     models = [_model(config, footprints, index) for index in range(len(footprints))]
+    pools = [
+        Pool(model.profile(), scaling.max)
+        for model in footprints
+        if not isinstance(scaling := model.config.replicas, int) and scaling.policy == "lending"
+    ]
     if config.join:
-        return _deployment(Member, "member").bind(*models)
-    router = _deployment(PlacementRouter, PLACEMENT, max_ongoing_requests=4096).bind()
+        return _deployment(Member, "member").bind(config.join, pools, *models)
+    placement = _deployment(PlacementRouter, PLACEMENT, max_ongoing_requests=4096)
+    router = placement.bind(pools, config.pairing_actors)
     gateway = _deployment(
         Gateway,
         "gateway",
@@ -36,7 +44,8 @@ def build_fleet(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=DRAIN_S,
         health_check_timeout_s=30,  # replacing it cuts streams, so never for a mere stall
     )
-    return gateway.bind(config, router, *models)
+    gpus = {each.config.name: each.gpu_share * each.config.tensor_parallel for each in footprints}
+    return gateway.bind(config, gpus, router, *models)
 
 
 def rank_resources(model: Footprint) -> dict[str, float]:
@@ -76,7 +85,6 @@ def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve
     return _deployment(
         ModelReplica,
         deployment_name(model.name, fleet.join),
-        num_replicas=model.replicas,
         ray_actor_options=actor,
         max_ongoing_requests=_MAX_HTTP_REQUESTS,  # the replica keeps its own queue, and its limit
         graceful_shutdown_timeout_s=DRAIN_S,
@@ -84,13 +92,37 @@ def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve
             "request_router_class": "spectre_ray.deployments.routing.LendingAwareRouter",
             "request_routing_stats_period_s": 1.0,
         },
+        **_replica_count(footprints[index], fleet.join),
         **(group if model.tensor_parallel > 1 else {}),
     ).bind(fleet, footprints, index)
 
 
+def _replica_count(model: Footprint, joins: str | None) -> dict[str, Any]:
+    if isinstance(scaling := model.config.replicas, int):
+        return {"num_replicas": scaling}
+    autoscaling: dict[str, Any] = {
+        "min_replicas": scaling.min,
+        "max_replicas": scaling.max,
+        "initial_replicas": scaling.initial,
+        "target_ongoing_requests": scaling.target_requests
+        or usual_target_requests(on_gpu=bool(model.gpu_share)),
+        "upscale_delay_s": scaling.up_delay_s,
+        "downscale_delay_s": scaling.down_delay_s,
+        "look_back_period_s": LOOK_BACK_S,
+        "metrics_interval_s": LOOK_BACK_S / 4,
+    }
+    if scaling.policy == "lending":
+        autoscaling["policy"] = {
+            "policy_function": "spectre_ray.deployments.autoscaling:LendingAwarePolicy",
+            "policy_kwargs": {"model": model.config.name, "joins": joins},
+        }
+    return {"autoscaling_config": autoscaling}
+
+
 def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:
     defaults: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
+        # On the head, they keep no worker node awake, and outlive the loss of any.
+        "ray_actor_options": {"num_cpus": 0, "resources": HEAD_NODE},
         "health_check_period_s": 1,
         "health_check_timeout_s": 3,
         "graceful_shutdown_wait_loop_s": 0.2,

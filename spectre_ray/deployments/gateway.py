@@ -33,11 +33,16 @@ _NO_ROUTER = "the placement router is restarting; requests are unaffected"
 @serve.ingress()
 class Gateway:
     def __init__(
-        self, config: FleetConfig, router: DeploymentHandle[Any], *models: DeploymentHandle[Any]
+        self,
+        config: FleetConfig,
+        gpus: dict[str, float],
+        router: DeploymentHandle[Any],
+        *models: DeploymentHandle[Any],
     ) -> None:
         """`models` are bound only so that Serve deploys them."""
         log_to_stderr()
         self._config = config
+        self._gpus = gpus
         self._router = router
         names = [model.name for model in config.models]
         self._directory = Directory(serve.get_replica_context().app_name, names)
@@ -56,6 +61,8 @@ class Gateway:
         return receive(stream.remote(job))
 
     async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
+        if question == "describe" and not self._directory.is_awake(model):
+            raise ApiError(503, f"{model} is asleep")  # and is not woken merely to be listed
         try:
             replica: Any = self._directory.handle(model)
         except ReplicaLostError as error:
@@ -65,7 +72,12 @@ class Gateway:
         )
 
     async def status(self) -> dict[str, Any]:
-        return await _answer(self._router.status.remote(), _NO_ROUTER)
+        status, _ = await asyncio.gather(
+            _answer(self._router.status.remote(), _NO_ROUTER), self.models()
+        )
+        gpus = {replica["model"]: replica["gpus"] for replica in status["replicas"]} | self._gpus
+        models = [each | {"gpus": gpus.get(each["name"], 0)} for each in self._directory.census()]
+        return status | {"models": models}
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None
@@ -81,10 +93,3 @@ async def _answer(call: Any, otherwise: str) -> dict[str, Any]:
     if isinstance(answer, ApiError):
         raise answer
     return answer
-
-
-class Member:
-    """The ingress of an application that joins a fleet. Serve needs one; it has nothing to do."""
-
-    def __init__(self, *models: DeploymentHandle[Any]) -> None:
-        pass

@@ -28,14 +28,16 @@ def gpu_shares(
     undecided.sort(key=lambda index: -weight_bytes[index])
 
     def replicas() -> int:
-        return sum(models[index].replicas for index in undecided)
+        return sum(models[index].most_replicas for index in undecided)
 
     # With none left, only more nodes can help. Those may as well bring a GPU for each.
-    while undecided and (left <= 0 or replicas() <= left or models[undecided[0]].replicas < left):
+    while undecided and (
+        left <= 0 or replicas() <= left or models[undecided[0]].most_replicas < left
+    ):
         shares[undecided[0]] = 1.0
-        left -= models[undecided.pop(0)].replicas
+        left -= models[undecided.pop(0)].most_replicas
     needs = {index: weight_bytes[index] + _OVERHEAD_BYTES for index in undecided}
-    total = sum(models[index].replicas * need for index, need in needs.items())
+    total = sum(models[index].most_replicas * need for index, need in needs.items())
     for index, need in needs.items():
         # Over several GPUs only equal shares are sure to pack.
         share = left * need / total if left <= 1 else 1 / math.ceil(replicas() / left)

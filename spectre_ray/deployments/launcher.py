@@ -14,6 +14,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from spectre_ray.deployments.config import ConfigError
+from spectre_ray.deployments.directory import Census
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.keys import exposure_warning
 from spectre_ray.deployments.replica import ReplicaStartError
@@ -24,6 +25,7 @@ from spectre_ray.models.fields import ModelError
 
 _START_TIMEOUT_S = 1800
 _REMINDER_S = 20
+_WATCH_PERIOD_S = 5
 _OBJECT_STORE_BYTES = 256 << 20  # only requests and their text pass through it
 
 
@@ -61,10 +63,10 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
         if _await_running(file, stop, say):
             http = file.schema.http_options
             host = f"[{http.host}]" if ":" in http.host else http.host
-            say(
-                f"Listening on http://{host}:{http.port}/v1 (Ray dashboard: http://{cluster.dashboard_url})"
-            )
-            stop.wait()
+            say(f"Listening on http://{host}:{http.port}/v1")
+            say(f"  Fleet page:    http://{host}:{http.port}/fleet")
+            say(f"  Ray dashboard: http://{cluster.dashboard_url} (token: ~/.ray/auth_token)")
+            _report_changes(stop, say)
             stop.clear()
             say(f"Draining for up to {DRAIN_S} s; press Ctrl-C again to stop now")
             _drain(stop)
@@ -129,6 +131,22 @@ def _await_running(file: ServeFile, stop: threading.Event, say: Callable[[str], 
             continue
         said, said_at = line, now
     return False
+
+
+def _report_changes(stop: threading.Event, say: Callable[[str], None]) -> None:
+    """Until it is stopped, says when a deployment loses or gains a replica."""
+    known: dict[str, int] = {}
+    while True:
+        for application in serve.status().applications.values():
+            for name, deployment in application.deployments.items():
+                running = Census.of(deployment).running
+                if known.setdefault(name, running) != running:
+                    is_fault = deployment.status == "UNHEALTHY"
+                    cause = "; one has failed, and is being replaced" * is_fault
+                    say(f"{time.strftime('%X')} {name} has {running} replica(s){cause}")
+                known[name] = running
+        if stop.wait(_WATCH_PERIOD_S):
+            return
 
 
 def _drain(stop: threading.Event) -> None:

@@ -3,19 +3,15 @@
 import asyncio
 import logging
 import time
-from typing import Any
-
-from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from spectre_ray.deployments.machine import gpu_load
-from spectre_ray.deployments.names import PLACEMENT
+from spectre_ray.deployments.router_link import RouterLink
 from spectre_ray.router.meter import Meter
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.reports import (
     LEASE_TTL_S,
     REPORT_PERIOD_S,
-    REPORT_TTL_S,
+    SUSTAINED_S,
     Load,
     Orders,
     Profile,
@@ -27,6 +23,7 @@ from spectre_ray.speculation.commands import Assign
 logger = logging.getLogger(__name__)
 
 _QUIET_REQUESTS = 0.02
+_HANDOVER_S = 3 * REPORT_PERIOD_S
 
 
 class LeaseKeeper:
@@ -35,14 +32,13 @@ class LeaseKeeper:
     def __init__(self, engine: EngineClient, profile: Profile, fleet: str) -> None:
         self._engine = engine
         self._profile = profile
-        self._fleet = fleet
-        self._router: DeploymentHandle[Any] | None = None
-        self._router_is_away = False
+        self._router = RouterLink(fleet)
         self._orders = Orders(Assign(profile.borrowing.policy), Overrides())
         self._gpus = [] if profile.gpu is None else [profile.gpu]
         self._renewed_at = self._measured_at = now = time.monotonic()
-        self._requests, self._lent_share = Meter(now), Meter(now)
-        self._measured = 0.0, 0.0
+        self._requests, self._lent_share, self._busy_share = Meter(now), Meter(now), Meter(now)
+        self._sustained = Meter(now, SUSTAINED_S)
+        self._measured = 0.0, 0.0, 0.0
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -50,15 +46,18 @@ class LeaseKeeper:
         return bool(self._orders.assign.lend)
 
     async def hand_back(self) -> None:
+        """A drafter goes on until its targets have heard, so that they miss no deadline."""
         self._task.cancel()
-        await self._call("leave", self._profile.id)
+        await self._router.call("leave", self._profile.id)
+        if self.is_lent and not self._engine.failure:
+            await asyncio.sleep(_HANDOVER_S)
 
     async def _run(self) -> None:
         while not self._engine.failure:
             report = Report(
                 self._profile, self._load(), self._engine.status, self._orders.overrides
             )
-            if orders := await self._call("report", report):
+            if orders := await self._router.call("report", report):
                 self._renewed_at = time.monotonic()
                 self._follow(orders)
             elif time.monotonic() > self._renewed_at + LEASE_TTL_S:
@@ -66,7 +65,7 @@ class LeaseKeeper:
             await asyncio.sleep(REPORT_PERIOD_S)
             if self._is_quiet(report):  # a report costs both ends milliseconds
                 await asyncio.sleep(REPORT_PERIOD_S)
-        await self._call("leave", self._profile.id)
+        await self._router.call("leave", self._profile.id)
 
     def _is_quiet(self, last: Report) -> bool:
         """Whether it has no users, and the router has heard that it holds its orders."""
@@ -83,32 +82,37 @@ class LeaseKeeper:
     def _follow(self, orders: Orders) -> None:
         if orders.assign != self._orders.assign:
             self._engine.send(orders.assign)
+            _log_change(self._orders.assign, orders.assign)
         self._orders = orders
 
     def _load(self) -> Load:
-        now, totals = time.monotonic(), (self._engine.request_s, self._engine.status.lent_s)
+        now, status = time.monotonic(), self._engine.status
+        totals = self._engine.request_s, status.lent_s, status.own_s
         elapsed_s = max(now - self._measured_at, 1e-3)
-        requests, lent = (
+        requests, lent, own = (
             (new - old) / elapsed_s for new, old in zip(totals, self._measured, strict=True)
         )
         self._measured, self._measured_at = totals, now
-        gpu = gpu_load(self._gpus) or ()
-        return Load(self._requests.hold(requests, now), self._lent_share.hold(lent, now), *gpu)
+        return Load(
+            self._requests.hold(requests, now),
+            self._lent_share.hold(lent, now),
+            *gpu_load(self._gpus) or (None, None),
+            sustained_requests=self._sustained.hold(requests, now),
+            busy_share=self._busy_share.hold(own + lent, now),
+            is_compute_bound=status.is_compute_bound,
+        )
 
-    async def _call(self, method: str, argument: object) -> Any:
-        """Returns None when the router is away."""
-        try:
-            if self._router is None:
-                find = asyncio.to_thread(serve.get_deployment_handle, PLACEMENT, self._fleet)
-                self._router = await find
-            call = getattr(self._router, method).remote(argument)
-            answer = await asyncio.wait_for(call, REPORT_TTL_S)
-        except Exception as error:  # Ray has many ways to say so
-            if not self._router_is_away:
-                logger.warning(
-                    "No placement router answers in application %r: %r", self._fleet, error
-                )
-            self._router_is_away = True
-            return None
-        self._router_is_away = False
-        return answer
+
+def _log_change(before: Assign, after: Assign) -> None:
+    def roles(assign: Assign) -> set[str]:
+        borrowing = {f"borrowing {lease.drafter} over {lease.transport}" for lease in assign.borrow}
+        return borrowing | {
+            f"drafting for {each.target} over {each.transport}" for each in assign.lend
+        }
+
+    for role in sorted(roles(before) - roles(after)):
+        logger.info("No longer %s", role)
+    for role in sorted(roles(after) - roles(before)):
+        logger.info("Now %s", role)
+    if before.policy is not after.policy:
+        logger.info("The policy is now %s", after.policy)

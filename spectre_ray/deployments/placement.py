@@ -1,25 +1,42 @@
 """The placement router's deployment: a `Registry` with a clock."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
+from ray import serve
+
 from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.controller.controller import Policy
+from spectre_ray.deployments import bulletin
 from spectre_ray.deployments.logs import log_to_stderr
-from spectre_ray.router.registry import Registry
+from spectre_ray.deployments.pairing_actors import PairingActors
+from spectre_ray.router.registry import SETTLE_S, Registry
 from spectre_ray.router.reports import Orders, Report
-from spectre_ray.router.view import fleet_status, overrides_view
+from spectre_ray.router.scaling import Pool
+from spectre_ray.router.view import fleet_status, overrides_view, pairings_view
+
+logger = logging.getLogger(__name__)
 
 _WAIT_S = 5.0
+_PUBLISH_PERIOD_S = 1.0
 
 
 class PlacementRouter:
-    def __init__(self) -> None:
+    async def __init__(self, pools: list[Pool], pairing_actors: bool) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._registry = Registry()
+        self._pools = pools
+        self._fleet = serve.get_replica_context().app_name
+        self._actors = PairingActors() if pairing_actors else None
+        self._started_at = time.monotonic()
+        self._task = asyncio.create_task(self._keep_publishing())
+
+    async def announce(self, pools: list[Pool]) -> None:
+        self._registry.announce(pools, time.monotonic())
 
     async def report(self, report: Report) -> Orders | None:
         return self._registry.report(report, time.monotonic())
@@ -28,17 +45,17 @@ class PlacementRouter:
         self._registry.leave(replica_id, time.monotonic())
 
     async def status(self) -> dict[str, Any]:
-        await self._until(self._registry.is_settled)
-        self._registry.decide(time.monotonic())
-        return fleet_status(self._registry)
+        await self._until(self._is_informed)
+        self._registry.decide(now := time.monotonic())
+        return fleet_status(self._registry, now)
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None
     ) -> dict[str, Any] | ApiError:
         """Returns once the replicas hold the change, so that it outlives this router."""
         registry = self._registry
-        if not await self._until(registry.is_settled):
-            return ApiError(503, "no replica has reported yet")
+        if not await self._until(self._is_informed):
+            return ApiError(503, "the placement router is still hearing from the replicas")
         known = registry.reports.keys() | registry.overrides.cordoned
         if action in ("cordon", "uncordon") and subject not in known:
             message = f"there is no replica {quote(str(subject))}; GET /fleet/status lists them"
@@ -51,11 +68,36 @@ class PlacementRouter:
 
         def is_held(_: float) -> bool:
             held = (report.overrides.revision for report in registry.reports.values())
-            return min(held, default=0) >= overrides.revision
+            return all(revision >= overrides.revision for revision in held)
 
         if not await self._until(is_held):
             return ApiError(503, "the change is made, but not every replica has confirmed it yet")
         return overrides_view(overrides)
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            await asyncio.sleep(_PUBLISH_PERIOD_S)
+            try:
+                await self._publish(time.monotonic())
+            except Exception:  # Ray's store may be away, and leases do not depend on it
+                logger.exception("Cannot publish the pairings and their demands")
+
+    async def _publish(self, now: float) -> None:
+        registry = self._registry
+        registry.announce(self._pools, now)
+        if not self._is_informed(now):
+            return
+        if demands := registry.demands(now):
+            await asyncio.to_thread(bulletin.post, self._fleet, demands)
+        if self._actors:
+            pairings, endings = pairings_view(registry), registry.journal.endings()
+            await asyncio.to_thread(self._actors.show, pairings, endings, now)
+
+    def _is_informed(self, now: float) -> bool:
+        """Whether it has heard from every replica, of which there may be none awake."""
+        if self._registry.reports:
+            return self._registry.is_settled(now)
+        return now >= self._started_at + SETTLE_S
 
     async def _until(self, holds: Callable[[float], bool]) -> bool:
         deadline = time.monotonic() + _WAIT_S

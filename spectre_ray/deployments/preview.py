@@ -47,6 +47,8 @@ def _hardware(model: Footprint) -> str:
         each = f"{config.tensor_parallel * model.gpu_share:g} {config.accelerator_type or 'GPU'}"
     else:
         each = f"CPU, {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else "CPU"
+    if not isinstance(config.replicas, int):
+        return f"{config.replicas.min} to {config.replicas.max} × {each}"
     return f"{config.replicas} × {each}" if config.replicas > 1 else each
 
 

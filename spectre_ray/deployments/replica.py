@@ -1,6 +1,7 @@
 """A model replica: tokenises jobs for its engine process, and streams the answers back."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -18,6 +19,8 @@ from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
+from spectre_ray.deployments.metrics import Metrics
+from spectre_ray.deployments.names import replica_id
 from spectre_ray.deployments.relay import PULSE_S, Relayed, relay
 from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
 from spectre_ray.engine.request import Output, Usage
@@ -79,7 +82,7 @@ class ModelReplica:
         ranks_here = 1 + sum(place.node == here.node for place in followers.places)
         profile = replace(
             model.profile(),
-            id=f"{config.name}#{context.replica_id.unique_id}",
+            id=replica_id(config.name, context.replica_id.unique_id),
             node=here.node,
             pid=self._engine.pid,
             window=self._window,
@@ -88,6 +91,8 @@ class ModelReplica:
             followers=tuple((place.node, place.pid) for place in followers.places),
         )
         self._leases = LeaseKeeper(self._engine, profile, fleet.join or context.app_name)
+        self._metrics = Metrics(config.name, profile.id)
+        self._measuring = asyncio.create_task(self._metrics.follow(lambda: self._engine.status))
 
     async def generate(self, job: Job) -> AsyncGenerator[Relayed, None]:
         interval_s = self._config.stream_interval_s if job.stream else PULSE_S
@@ -96,8 +101,9 @@ class ModelReplica:
                 yield item
 
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
-        config = self._config
+        config, arrived_at = self._config, time.monotonic()
         if self._admitted >= self._capacity:
+            self._metrics.count_refusal()
             raise ApiError(429, f"the queue of {config.name} is full", code="queue_full")
         self._admitted += 1
         try:
@@ -105,7 +111,10 @@ class ModelReplica:
             request, dialect = await asyncio.to_thread(self._codec.request, job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
             yield Taken(request.id, [], "", usage, dialect=dialect)
-            async with aclosing(self._engine.generate(request)) as outputs:
+            outputs = self._metrics.timed(
+                self._engine.generate(request), arrived_at, bool(job.resume)
+            )
+            async with aclosing(outputs):
                 async for output in outputs:
                     if len(output.scores) > _INLINE_SCORES:
                         yield await asyncio.to_thread(self._codec.present, job, output)

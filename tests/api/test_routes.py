@@ -54,6 +54,15 @@ def serve(script=None, keys=None, cors=(), resume_timeout_s=30):
     return TestClient(create_app(script or Script(), resume_timeout_s, keys or Keys(), cors))
 
 
+def test_the_fleet_page_needs_no_key_and_its_data_does():
+    client = serve(keys=Keys(["key"]))
+    page = client.get("/fleet")
+    assert "default-src 'self'" in page.headers["Content-Security-Policy"]
+    assert "text/javascript" in client.get("/fleet/page/main.js").headers["Content-Type"]
+    for path in ("/fleet/status", "/fleet/page/%2e%2e/app.py", "/fleet/page/other.js"):
+        assert client.get(path).status_code == 401
+
+
 def events(response):
     *data, done = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
     assert done == "[DONE]"

@@ -85,9 +85,10 @@ def test_anything_but_success_fails_with_a_message(fleet, answer, message):
     assert message in result.stderr
 
 
-def test_a_fleet_that_is_down_fails_with_a_hint():
+@pytest.mark.parametrize("command", ["pause", "status", "status --json"])
+def test_a_fleet_that_is_down_fails_with_a_hint(command):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        result = spectre("pause", f"http://127.0.0.1:{reserved.getsockname()[1]}")
+        result = spectre(command, f"http://127.0.0.1:{reserved.getsockname()[1]}")
     assert result.exit_code == 1
     assert "is `spectre serve` running?" in result.stderr

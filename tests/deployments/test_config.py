@@ -34,6 +34,10 @@ def test_settings_reach_the_engine():
     assert model.drafting.lending() == Lending(fairness_steps=4, max_step_s=0.2, session_idle_s=9)
 
 
+def test_a_model_that_scales_is_sized_for_its_most_replicas():
+    assert parse("replicas: {min: 0, max: 3}, tensor_parallel: 2").models[1].ranks == 6
+
+
 def test_quoted_numbers_are_numbers():
     assert parse("replicas: '2'", "version: '1'") == parse("replicas: 2", "version: 1")
 
@@ -49,6 +53,10 @@ def test_quoted_numbers_are_numbers():
         ("speculation: {gamma: 2.5}", "models[1].speculation.gamma is 2.5; it must be a valid int"),
         ("speculation: {policy: fast}", "policy is 'fast'; it must be 'off', 'ordinary'"),
         ("replicas: yes", "models[1].replicas is True; use a number"),
+        ("replicas: {min: 0}", "models[1].replicas.max is missing"),
+        ("replicas: {min: 3, max: 2}", "models[1].replicas: min (3) is above max (2)"),
+        ("replicas: {max: 2, initial: 0}", "initial is 0; use 1 to 2"),
+        ("replicas: {max: 2, polcy: stock}", "replicas: unknown key 'polcy'; did you mean 'pol"),
         ("kv_cache_gib: .nan", "models[1].kv_cache_gib is nan; it must be a finite number"),
         ("source: ", "models[1].source is missing"),
         ("name: a", "2 models have the name 'a'"),

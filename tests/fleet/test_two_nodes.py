@@ -46,7 +46,7 @@ def fleet(steady):
             model("near", steady["drafter"], "first", **lends),
             model("far", steady["drafter"], "second", **lends),
         ]
-        serve.run(build_fleet({"models": models}), name="fleet")
+        serve.run(build_fleet({"models": models, "pairing_actors": False}), name="fleet")
         yield Fleet(port)
     finally:
         serve.shutdown()
@@ -106,6 +106,11 @@ def test_drafts_cross_nodes_over_tcp_and_stay_on_ipc_within_one(fleet, plain_tex
         answer = fleet.complete(target, **LONG)
         assert answer["choices"][0]["text"] == plain_text
         assert answer["speculation"]["accepted"] > 0
+
+
+def test_pairing_actors_can_be_switched_off(fleet):
+    assert len(fleet.pairings()) == 2
+    assert not [a for a in ray.util.list_named_actors(all_namespaces=True) if "drafts" in a["name"]]
 
 
 def test_draft_exchange_makes_no_ray_call_and_no_put(fleet):

@@ -1,0 +1,11 @@
+# For a Prometheus on the Ray head's machine: prometheus --config.file deploy/monitoring/prometheus.yml
+# On Kubernetes, the PodMonitor does this job.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files:
+  - alerts.yml
+scrape_configs:
+  - job_name: ray
+    file_sd_configs:
+      - files: [/tmp/ray/prom_metrics_service_discovery.json]  # Ray lists every node's exporter here

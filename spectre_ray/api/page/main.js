@@ -1,0 +1,111 @@
+// Polls the fleet's status while the page is visible, and hands it to each part.
+
+import { call, hasKey, setKey } from "./api.js";
+import { drawDetail, remember } from "./detail.js";
+import { $, ago, count, html, keyed, percent, say, term, times } from "./dom.js";
+import { drawFleet, keyOf, sentence } from "./graph.js";
+import { offerModels } from "./race.js";
+
+const PERIOD_MS = 2000;
+const TIMEOUT_MS = 8000;
+const THEME = "spectre-ray theme";
+
+let status = null;
+let heardAt = 0;
+let selected = null;
+let timer = null;
+
+async function poll() {
+  clearTimeout(timer);
+  if (document.hidden) return;
+  try {
+    status = await (await call("fleet/status", AbortSignal.timeout(TIMEOUT_MS))).json();
+    heardAt = Date.now();
+    remember(status.pairings, heardAt / 1000);
+    setLink("live", "Live", status.overrides.paused ? "Speculation is paused for the whole fleet." : "");
+  } catch (error) {
+    if (error.status === 401) return askForKey();
+    const cause = error.status ? sentence(error.message) : "The fleet does not answer.";
+    const age = status ? ` What is shown is from ${new Date(heardAt).toLocaleTimeString()}.` : "";
+    setLink("lost", "Disconnected", `${cause}${age} Trying again…`);
+  }
+  clearTimeout(timer);
+  timer = setTimeout(poll, PERIOD_MS);
+  draw();
+}
+
+function setLink(state, label, trouble) {
+  document.body.dataset.link = state;
+  say($("link"), label);
+  say($("trouble"), trouble);
+  $("trouble").hidden = !trouble;
+}
+
+function askForKey() {
+  setLink("locked", "Locked", hasKey() ? "The fleet refused that key." : "This fleet needs an API key.");
+  $("key-form").hidden = false;
+  $("key").focus();
+}
+
+function draw() {
+  if (!status) return;
+  const pairing = status.pairings.find((each) => keyOf(each) === selected) ?? status.pairings[0];
+  drawSummary(status);
+  drawFleet(status, pairing && keyOf(pairing), (key) => {
+    selected = key;
+    draw();
+  });
+  drawDetail(pairing);
+  drawDecisions(status.decisions);
+  offerModels(status);
+}
+
+function drawSummary({ replicas, pairings, models }) {
+  const sum = (list, field) => list.reduce((total, each) => total + each[field], 0);
+  const measured = pairings.filter((each) => each.speed_up && each.drafted);
+  const gains = [...new Map(measured.map((each) => [each.target, each])).values()];
+  const asleep = models.filter((model) => model.state === "asleep").length;
+  $("summary").replaceChildren(
+    term("Speed-up", times(sum(gains, "speed_up") / gains.length), "mean of targets, estimated"),
+    term("Drafts accepted", percent(sum(pairings, "accepted") / sum(pairings, "drafted")), `${count(sum(pairings, "accepted"))} tokens`),
+    term("Requests", count(sum(replicas, "running")), `running, ${count(sum(replicas, "waiting"))} waiting`),
+    term("Pairings", count(pairings.length), `among ${count(replicas.length)} replicas` + (asleep ? `, ${asleep} models asleep` : "")),
+  );
+}
+
+function drawDecisions(decisions) {
+  const byKey = new Map(decisions.map((each) => [`${each.number} ${each.subject}`, each]));
+  const items = keyed($("decisions"), [...byKey.keys()], (key) => {
+    const { kind, subject, reason } = byKey.get(key);
+    return html("li", { class: kind }, html("time"), html("b", {}, subject), html("p", {}, reason));
+  });
+  items.forEach((item, index) => (item.firstChild.textContent = ago(decisions[index].age_s)));
+}
+
+function setTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+  $("theme").textContent = theme === "dark" ? "Light" : "Dark";
+  $("theme").setAttribute("aria-label", `${$("theme").textContent} theme`);
+}
+
+$("theme").addEventListener("click", () => {
+  setTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+  localStorage.setItem(THEME, document.documentElement.dataset.theme);
+});
+$("change-key").addEventListener("click", () => {
+  $("key-form").hidden = !$("key-form").hidden;
+  $("key").focus();
+});
+$("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  setKey($("key").value);
+  $("key-form").reset();
+  $("key-form").hidden = true;
+  poll();
+});
+$("filter").addEventListener("input", draw);
+addEventListener("resize", draw);
+document.addEventListener("visibilitychange", poll);
+
+setTheme(localStorage.getItem(THEME) ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
+poll();

@@ -1,0 +1,55 @@
+"""Calls a running fleet for a command, with the key in SPECTRE_ADMIN_KEY or SPECTRE_API_KEY."""
+
+import os
+from typing import Annotated, Any, NoReturn
+
+import httpx
+import typer
+
+from spectre_ray.bench.text import printable
+
+Url = Annotated[str, typer.Option(help="The fleet's address.")]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_KEY_VARIABLES = ("SPECTRE_ADMIN_KEY", "SPECTRE_API_KEY")
+
+
+class FleetError(Exception):
+    """The message says what to do."""
+
+
+def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
+    """Posts `body`, or gets if there is none."""
+    base = (url if "://" in url else f"http://{url}").rstrip("/")
+    base = base.removesuffix("/v1").removesuffix("/fleet")
+    key = next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+    headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
+    method = "GET" if body is None else "POST"
+    try:
+        response = httpx.request(
+            method, f"{base}/fleet/{action}", json=body, headers=headers, timeout=20
+        )
+    except httpx.LocalProtocolError:  # whose message would show the key
+        raise FleetError(f"the key in {' or '.join(_KEY_VARIABLES)} is not one line") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise FleetError(
+            f"no fleet answers at {url} ({error}); is `spectre serve` running? "
+            "For a fleet elsewhere, pass --url"
+        ) from None
+    try:
+        answer = response.json()
+        if response.is_success:
+            return answer
+        message = answer["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        raise FleetError(
+            f"{url} is not a spectre-ray fleet: it answered {response.status_code}"
+            + ", as one does until it has started" * (response.status_code == 404)
+        ) from None
+    variable = _KEY_VARIABLES[body is None]
+    raise FleetError(message + f"; put it in {variable}" * (response.status_code in (401, 403)))
+
+
+def fail(error: FleetError) -> NoReturn:
+    typer.echo(f"error: {printable(str(error))}", err=True)
+    raise typer.Exit(1)

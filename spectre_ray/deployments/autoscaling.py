@@ -1,0 +1,20 @@
+"""Plugs `router.scaling` into Serve's autoscaler."""
+
+from typing import Any
+
+from ray.serve.config import AutoscalingContext
+
+from spectre_ray.deployments import bulletin
+from spectre_ray.router.scaling import wanted_replicas
+
+
+class LendingAwarePolicy:
+    def __init__(self, model: str, joins: str | None) -> None:
+        self._model, self._joins = model, joins
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        demand = bulletin.demand_for(self._joins or context.app_name or "", self._model)
+        assert context.config is not None
+        target_requests = context.config.get_target_ongoing_requests()
+        requests, running = context.total_num_requests, context.current_num_replicas
+        return wanted_replicas(requests, running, target_requests, demand), {}

@@ -1,0 +1,262 @@
+"""A real fleet as its operator sees it: in Ray's dashboard, on its page, and in Prometheus."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect
+from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
+
+from spectre_ray.cli import app
+from tests.support.browser import chromium
+from tests.support.real_fleet import Served, eventually, free_port
+
+pytestmark = pytest.mark.fleet
+
+LARGE, SMALL = '<img src=x onerror="hit()"> [b]é', "small"
+MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, steady):
+    large = {"name": LARGE, "source": steady["target"], "speculation": {"policy": "hybrid"}}
+    models = [large | {"threads": 1}, {"name": SMALL, "source": steady["drafter"], "threads": 1}]
+    args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
+    env = os.environ | {"USERS": "user-key", "ADMINS": "admin-key"}
+    env["RAY_metrics_report_interval_ms"] = "1000"
+    with Served(tmp_path_factory.mktemp("watching"), args, env=env, api_key="admin-key") as fleet:
+        fleet.dashboard = eventually(lambda: re.search(r"dashboard: (\S+)", fleet.output), 240)[1]
+        fleet.token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
+        yield fleet
+
+
+@pytest.fixture(autouse=True)
+def _paired(fleet):
+    eventually(fleet.pairings)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, fleet):
+    """The page, unlocked from the keyboard. A script error or a stray request fails the test."""
+    with browser.new_context() as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on(
+            "request",
+            lambda r: (
+                r.url.startswith((f"{fleet.url}/fleet", f"{fleet.url}/v1")) or faults.append(r.url)
+            ),
+        )
+        page.goto(f"{fleet.url}/fleet")
+        for key, message in [("wrong", "needs an API key"), ("user-key", "refused that key")]:
+            expect(page.get_by_role("alert")).to_contain_text(message)
+            page.keyboard.type(f"{key}\n")
+        expect(page.locator("#link")).to_have_text("Live")
+        yield page
+        assert faults == []
+
+
+def ray_api(fleet, path, **parameters):
+    headers = {"Authorization": f"Bearer {fleet.token}"}
+    return httpx.get(fleet.dashboard + path, params=parameters, headers=headers, timeout=30)
+
+
+def live_actors(fleet, of_class):
+    listed = ray_api(fleet, "/api/v0/actors", limit=1000).json()["data"]["result"]["result"]
+    return [each for each in listed if of_class in each["class_name"] and each["state"] == "ALIVE"]
+
+
+def log_of(fleet, actor):
+    return ray_api(fleet, "/api/v0/logs/file", actor_id=actor["actor_id"], suffix="err").text
+
+
+def exporters(fleet):
+    session = Path(re.search(r"Logs are in (\S+)/logs", fleet.output)[1])
+    return session.parent / "prom_metrics_service_discovery.json"
+
+
+def samples(fleet, model):
+    """Sums by name, with the values of the labels that tell a metric's series apart."""
+    found = {}
+    for address in json.loads(exporters(fleet).read_text())[0]["targets"]:
+        text = httpx.get(f"http://{address}/metrics").text
+        ours = "\n".join(line for line in text.splitlines() if line.startswith("ray_spectre_"))
+        for family in text_string_to_metric_families(ours):
+            for name, labels, value, *_ in family.samples:
+                if labels["model"] == model:
+                    keys = ("drafter", "mode", "breaker", "outcome", "work")
+                    key = " ".join([name[12:], *(labels[k] for k in keys if k in labels)])
+                    found[key] = found.get(key, 0) + value
+    return found
+
+
+def test_the_metrics_count_what_a_request_did(fleet):
+    before = eventually(lambda: (s := samples(fleet, LARGE)).get("pairings small closed") and s)
+    answer = fleet.complete(LARGE, max_tokens=300)
+    expected = {
+        "requests_total length": 1,
+        "requests_total cancelled": 0,
+        "prompt_tokens_total": answer["usage"]["prompt_tokens"],
+        "generated_tokens_total": 300,
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_seconds_count": 299,
+        "pairing_drafted_tokens_total small": answer["speculation"]["drafted"],
+        "pairing_accepted_tokens_total small": answer["speculation"]["accepted"],
+    }
+
+    def rises():
+        after = samples(fleet, LARGE)
+        return {name: after.get(name, 0) - before.get(name, 0) for name in expected}
+
+    assert answer["speculation"]["accepted"] > 0
+    eventually(lambda: rises() == expected, 30)
+    assert "pairing_breaker_trips_total small" in before
+    assert samples(fleet, SMALL)["busy_seconds_total draft"] > 0
+    assert samples(fleet, SMALL)["busy_seconds_total own"] == 0
+
+
+def test_a_pairing_is_a_named_actor_until_its_drafter_is_taken_back(fleet):
+    name = f"{fleet.replica(SMALL)['id']} drafts for {fleet.replica(LARGE)['id']}"
+    (actor,) = eventually(lambda: live_actors(fleet, "Pairing"))
+    assert actor["name"] == name
+    fleet.complete(LARGE, max_tokens=300)
+    eventually(lambda: re.search(r"mode \w+, r \d\S+, r\* \d\S+, L \d", log_of(fleet, actor)))
+    assert "ahead of load" in log_of(fleet, actor)
+
+    with fleet.load(SMALL, 6, max_tokens=1000):
+        eventually(lambda: not live_actors(fleet, "Pairing"))
+        assert "Ended: the drafter is busy with its own users" in log_of(fleet, actor)
+        assert fleet.status()["decisions"][0]["reason"] == "the drafter is busy with its own users"
+        eventually(lambda: "pairing_accepted_length small" not in samples(fleet, LARGE), 30)
+    (drafter,) = live_actors(fleet, "model:small")
+    assert f"No longer drafting for {fleet.replica(LARGE)['id']}" in log_of(fleet, drafter)
+    assert [each["name"] for each in eventually(lambda: live_actors(fleet, "Pairing"))] == [name]
+
+
+def test_rays_dashboard_shows_the_pairing(fleet, browser):
+    (actor,) = eventually(lambda: live_actors(fleet, "Pairing"))
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(f"{fleet.dashboard}/#/actors")
+        page.get_by_role("dialog").locator("input").fill(fleet.token)
+        page.keyboard.press("Enter")
+        row = page.get_by_role("row").filter(has_text=actor["name"]).filter(has_text="ALIVE")
+        expect(row).to_be_visible()
+
+
+def test_the_page_follows_pairings_and_keeps_the_focus(fleet, page):
+    drafter = fleet.replica(SMALL)["id"]
+    edge = page.get_by_role("button", name=f"{drafter} drafts for {fleet.replica(LARGE)['id']}")
+    edge.focus()
+    with page.expect_response("**/fleet/status"):
+        pass
+    expect(edge).to_be_focused()
+
+    fleet.change("cordon", replica=drafter)
+    expect(edge).to_have_count(0)
+    expect(page.locator("#decisions li").first).to_contain_text("the drafter is cordoned")
+    fleet.change("uncordon", replica=drafter)
+    expect(edge).to_be_visible()
+
+
+def test_the_race_ends_with_equal_texts_and_only_one_has_drafts(page):
+    page.get_by_label("Tokens", exact=True).fill("400")
+    page.get_by_label("Prompt").press("Control+Enter")
+
+    expect(page.locator("#verdict")).to_contain_text("The texts are identical")
+    on, off = page.locator("#on pre"), page.locator("#off pre")
+    assert on.text_content() == off.text_content() != ""
+    assert (on.locator("mark.drafter").count() > 0, off.locator("mark").count()) == (True, 0)
+
+
+def test_markup_in_a_name_or_an_answer_stays_text_and_a_difference_is_noticed(page):
+    def answer(route):
+        ending = "!" if route.request.post_data_json["speculation"] else "?"
+        pieces = [
+            {"text": LARGE, "source": "drafter"},
+            {"text": f"<i>{ending}", "source": "target"},
+        ]
+        event = json.dumps({"choices": [{"token_sources": pieces}]})
+        route.fulfill(body=f"data: {event}\n\ndata: [DONE]\n\n")
+
+    page.route("**/v1/chat/completions", answer)
+    page.get_by_role("button", name="Race").click()
+
+    expect(page.locator("#verdict")).to_have_text(
+        f"The texts differ from character {len(LARGE) + 4}."
+    )
+    expect(page.locator("#on pre")).to_have_text(f"{LARGE}<i>!")
+    expect(page.locator(".card.target bdi")).to_have_text(LARGE)
+    expect(page.locator("main img, main i")).to_have_count(0)
+
+
+def test_the_page_says_when_it_is_disconnected_and_recovers(page):
+    page.route("**/fleet/status", lambda route: route.abort())
+    expect(page.locator("#link")).to_have_text("Disconnected")
+    expect(page.get_by_role("alert")).to_contain_text("What is shown is from")
+    page.unroute("**/fleet/status")
+    expect(page.locator("#link")).to_have_text("Live")
+
+
+def test_the_status_command_shows_the_pairing_with_names_as_text(fleet):
+    def status(*flags, key="user-key"):
+        arguments = ["status", "--url", fleet.url, *flags]
+        return CliRunner().invoke(app, arguments, env={"SPECTRE_API_KEY": key})
+
+    assert f"{fleet.replica(SMALL)['id']} → {fleet.replica(LARGE)['id']}" in status().stdout
+    assert [model["name"] for model in json.loads(status("--json").stdout)["models"]] == [
+        LARGE,
+        SMALL,
+    ]
+    assert "put it in SPECTRE_API_KEY" in status(key="").stderr
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
+def test_every_query_of_the_grafana_dashboard_returns_data(fleet, tmp_path):
+    config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
+    config["global"]["scrape_interval"] = "1s"
+    config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
+    config["scrape_configs"][0]["file_sd_configs"][0]["files"] = [str(exporters(fleet))]
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    panels = json.loads((MONITORING / "grafana.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    address = f"127.0.0.1:{free_port()}"
+
+    def has_data(query):
+        query = query.replace("$model", ".*").replace("$__rate_interval", "1m")
+        with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as http:
+            answer = http.get(f"http://{address}/api/v1/query", params={"query": query})
+        series = answer.json()["data"]["result"] if answer.is_success else []
+        return any(each["value"][1] != "NaN" for each in series)
+
+    command = ["prometheus", f"--web.listen-address={address}", "--log.level=error"]
+    with subprocess.Popen(command, cwd=tmp_path) as prometheus:
+        try:
+            with fleet.load(LARGE, 1, max_tokens=200):
+                for query in queries:
+                    eventually(lambda query=query: has_data(query))
+            assert len(queries) > 20
+            assert not has_data("ray_spectre_misspelt")
+        finally:
+            prometheus.terminate()
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool on PATH")
+def test_promtool_accepts_the_config_and_each_alert_fires_when_it_should():
+    subprocess.run(["promtool", "check", "config", MONITORING / "prometheus.yml"], check=True)
+    subprocess.run(["promtool", "test", "rules", MONITORING / "alerts_test.yml"], check=True)
