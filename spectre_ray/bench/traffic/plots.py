@@ -129,7 +129,7 @@ def _replicas(axes: Axes, column: Column, groups: Sequence[_Group]) -> None:
         running = _counts(run, models, lambda replicas: replicas.running)
         changing = _counts(run, models, lambda replicas: replicas.starting + replicas.stopping)
         for counts, alpha in ((running, 0.85), (changing, 0.3)):
-            look = {"fill": True, "color": colour, "alpha": alpha, "linewidth": 0}
+            look: dict[str, Any] = {"fill": True, "color": colour, "alpha": alpha, "linewidth": 0}
             axes.stairs(floor + counts, _span_edges(run), baseline=floor, **look)
             floor = floor + counts
         handles.append(Patch(color=colour, alpha=0.85, linewidth=0))

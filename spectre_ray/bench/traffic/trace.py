@@ -44,6 +44,9 @@ _NAMES = {
     ),
     MODEL: re.compile("model(name|id)?"),
 }
+_FENCE = re.compile(r"^```\w*$", re.M)
+_COMMENT = re.compile(r"^(#|//).*", re.M)
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
 _WANTED = "name the columns timestamp, prompt_tokens, output_tokens and, if there is one, model"
 
 _Row = tuple[str, dict[str, str]]  # its place, and its text by role
@@ -69,9 +72,14 @@ def load_trace(path: Path) -> list[Entry]:
 
 
 def parse_trace(text: str) -> list[Entry]:
-    is_json = re.match(r"[\s\ufeff]*(\[\s*)?\{", text)
+    text = _FENCE.sub("", text)
+    bare = _COMMENT.sub("", text)
+    is_json = re.match(r"[\s\ufeff]*(\[\s*)?\{", bare)
     units_s: set[float | None] = set()
-    rows = list(islice((_json_rows if is_json else _csv_rows)(text, units_s), MAX_ROWS + 1))
+    found = _json_rows(bare, units_s) if is_json else _csv_rows(text, units_s)
+    rows = list(islice(found, MAX_ROWS + 1))
+    if rows and _TOTAL.fullmatch(rows[-1][1].get(TIME, "")):
+        rows.pop()
     if not rows:
         raise ValueError("there is no request below the header")
     if len(rows) > MAX_ROWS:
@@ -104,10 +112,11 @@ def _json_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
             raise ValueError(f"{place}: expected an object; {_WANTED}")
         if isinstance(usage := record.get("usage"), dict):  # a log of OpenAI responses
             record = usage | record
-        names = tuple(name for name, value in record.items() if value is not None)
+        names = tuple(record)
         if names not in known:
             known[names] = _columns(place, names, units_s)
-        yield place, {role: str(record[names[at]]).strip() for role, at in known[names].items()}
+        values = {role: record[names[at]] for role, at in known[names].items()}
+        yield place, {role: str(v).strip() for role, v in values.items() if v is not None}
 
 
 def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
@@ -124,8 +133,8 @@ def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
             place, line = f"line {line}", start + reader.line_num + 1
             if not "".join(row).strip("-=:+| \t\xa0") or row == header:
                 continue
-            # Under a column of ids, #12 starts no comment.
-            if row[0].startswith("#") and (len(row) != len(header) or columns[TIME] == 0):
+            # A full row that starts with #12 or #DIV/0! is no comment.
+            if row[0].startswith("#") and (len(row) != len(header) or row[0].startswith("# ")):
                 continue
             if any(field.strip() for field in row[len(header) :]):
                 raise ValueError(

@@ -51,6 +51,8 @@ def test_times_are_read_in_any_usual_spelling(load, first, second):
         "  ts   input_length  output_length\n   0   4808  10\n61.5    110  27\n",
         f"\ufeffRequests, by time\n,,\n\n{HEADER}\n0,4808,10,\n,,\n{HEADER}61.5,110,27\n\n",
         "Id,Date,Time,isl,osl\n#1,2024-01-31,23:59:03,4808,10\n#2,2024-02-01,0:00:04.5,110,27",
+        f"```csv\n{HEADER}0,4808,10\n61.5,110,27\nTotal,4918,37\n```\n",
+        '// Monday\n{"t": 0, "isl": 4808, "osl": 10}\n# later\n{"t": 61.5, "isl": 110, "osl": 27}',
         f"sep=,\n# {HEADER}61.5,110,27\n# a comment\n0,4808,10\n",
         'id,completion_tokens,note,Time (s),prompt_tokens\n1,10,"a\nb",0,4808\n2,27,,61.5,110\n',
         '{"timestamp": 0, "input_length": 4808, "output_length": 10, "model": null}\n\n'
@@ -97,6 +99,8 @@ def test_a_model_column_is_kept(load):
         ('{"t": 0, "isl": 1, "osl": 1}\n{"t_ms": 5, "isl": 1, "osl": 1}', "line 2: .* unit"),
         ('{"t": 0, "isl": 1, "osl": 1}\n{"t": 1, "isl"', "line 2: not valid JSON"),
         ('t,isl,osl,note\n0,1,1,"open\n1,1,1,', "line 2: .* check its quotes"),
+        (HEADER + "0,1,1\n#DIV/0!,1,1", "line 3: the time is '#DIV/0!'"),
+        ('# Monday\n{"t": 0, "isl": null, "osl": 1}', "line 2: the prompt length is missing"),
         ("0,1,1", "no header"),
         (HEADER, "no request"),
     ],
