@@ -1,0 +1,44 @@
+"""`spectre simulate`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.render import say
+
+
+def simulate(
+    scenario: Annotated[Path, Argument(help="A YAML file; scenarios/ has examples.")],
+    trace: Annotated[
+        Path | None, Option(help="Traffic for the fleet, as `spectre bench --trace` reads it.")
+    ] = None,
+    profile: Annotated[
+        Path | None, Option(help="A file from `spectre profile`, instead of the scenario's.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(help="Write the tables, each run's JSON and a plot into this folder.")
+    ] = None,
+) -> None:
+    """Predict a pair's speed, or a fleet's latency and cost. Needs no weights, Ray or GPU."""
+    # Here, so that the other commands start quickly.
+    from spectre_ray.sim.costs import CostError
+    from spectre_ray.sim.scenario.file import ScenarioError
+    from spectre_ray.sim.scenario.report import report
+    from spectre_ray.sim.scenario.setup import Setup
+
+    stderr = Console(stderr=True)
+    logging.disable(logging.WARNING)  # a rehearsed breaker that opens is no fault
+    try:
+        report(Setup.read(scenario, profile), trace, out, lambda step: say(stderr, step, "dim"))
+    except (ScenarioError, CostError, BenchError) as error:
+        where = "" if isinstance(error, BenchError) else f"{scenario}: "
+        for line in str(error).split("\n"):
+            say(stderr, f"error: {where}{line}", "red")
+        raise typer.Exit(1) from None
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,40 @@
+"""A model as the simulator knows it: its costs, its limits and its place in a fleet."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from spectre_ray.controller.controller import Policy
+from spectre_ray.deployments.config import ScalingConfig
+from spectre_ray.engine.engine import Limits
+from spectre_ray.router.reports import Profile
+from spectre_ray.sim.costs import Costs
+from spectre_ray.sim.rehearsal import Replica
+from spectre_ray.speculation.settings import Lending
+
+
+@dataclass(frozen=True)
+class Model:
+    replica: Replica
+    profile: Profile  # as placement sees each of its replicas, but for the id
+    acceptance: float  # of its drafts, token by token
+    replicas: int | ScalingConfig = 1
+    gpus: float = 1.0  # of each replica
+    start_s: float = 0.0
+    max_queued_requests: int = 64
+    lending: Lending = field(default_factory=Lending)
+
+    @property
+    def name(self) -> str:
+        return self.profile.model
+
+    @property
+    def costs(self) -> Costs:
+        return self.replica.costs
+
+    @property
+    def speculates(self) -> bool:
+        return self.profile.borrowing.policy is not Policy.OFF
+
+    @cached_property
+    def limits(self) -> Limits:
+        return self.replica.limits(self.profile.window, 1)

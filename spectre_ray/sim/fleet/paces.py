@@ -1,0 +1,140 @@
+"""How fast a target decodes with drafts: rehearsals of the real workers, on a grid, as needed.
+
+A drafter enters only as the time of its step. So one grid serves every drafter, however many
+a target has and whatever else they are doing.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from spectre_ray.controller.cost import Shape
+from spectre_ray.engine.plan import Plan
+from spectre_ray.sim.costs import Costs, Host, PassCosts
+from spectre_ray.sim.fleet.model import Model
+from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
+from spectre_ray.sim.script import synthetic
+from spectre_ray.speculation.settings import Compression
+
+_TOKENS_IN_ALL, _FEWEST_TOKENS = 1024, 64  # of a rehearsal, and of each of its requests
+_PROMPT_TOKENS, _SHORTEST_CONTEXT = 2, 128
+_SETTLING_SHARE = 0.2
+_FASTEST, _SLOWEST = -7, 2  # a draft step over a plain round, as powers of two
+_STEPS_PER_OCTAVE = 8
+
+
+class Pace(NamedTuple):
+    """Of a mean round."""
+
+    tokens: float = 1.0  # that a row commits
+    stretch: float = 1.0  # its time, over a plain round's
+    width: float = 1.0  # tokens that a row puts in the pass
+    drafted: float = 0.0  # the share of rows with a draft
+    drafter_share: float = 0.0  # of the time, in which a drafter works
+
+
+PLAIN = Pace()
+
+
+def step_seconds(costs: PassCosts, host: Host, rows: float, context: float) -> float:
+    """Of a step with one token for each row, and `context` tokens for them all."""
+    return costs.seconds(Shape(rows, context, context)) + host.round_s + host.row_s * rows
+
+
+class Paces:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._rehearsed: dict[tuple[object, ...], Pace] = {}
+        self._blended: dict[tuple[object, ...], Pace] = {}
+
+    @property
+    def rehearsals(self) -> int:
+        return len(self._rehearsed)
+
+    def pace(
+        self, target: Model, acceptance: float, rows: int, context: float, step_cost: float
+    ) -> Pace:
+        """`context` is a row's, and `step_cost` a draft step's time over a plain round's."""
+        matters = target.costs.exact.context_s or target.costs.exact.attention_s
+        bucket = max(_SHORTEST_CONTEXT, 2 ** round(math.log2(context))) if matters else 0
+        octaves = min(max(_FASTEST, math.log2(step_cost)), _SLOWEST)
+        octaves = round(octaves * _STEPS_PER_OCTAVE) / _STEPS_PER_OCTAVE
+        key = *_kind(target), acceptance, rows, bucket, octaves
+        if key not in self._blended:
+            corners = [
+                (a * b, self._at(target, acceptance, round(batch), bucket, cost))
+                for batch, a in _between_powers_of_two(rows)
+                for cost, b in _between_powers_of_two(2**octaves)
+            ]
+            weighted = ([weight * figure for figure in pace] for weight, pace in corners)
+            self._blended[key] = Pace(*map(sum, zip(*weighted, strict=True)))
+        return self._blended[key]
+
+    def _at(self, target: Model, acceptance: float, rows: int, context: int, cost: float) -> Pace:
+        key = *_kind(target), acceptance, rows, context, cost
+        if key not in self._rehearsed:
+            plain_s = step_seconds(target.costs.exact, self.host, rows, rows * context)
+            rehearsal = self._rehearse(target, acceptance, rows, context, cost * plain_s)
+            self._rehearsed[key] = _pace_of(rehearsal, plain_s)
+        return self._rehearsed[key]
+
+    def _rehearse(
+        self, target: Model, acceptance: float, rows: int, context: int, step_s: float
+    ) -> Rehearsal:
+        costs, host = target.costs, self.host
+        in_context = _InContext(costs.exact, "", costs.on_gpu, context=context)
+        step = Costs(PassCosts([(1, step_s), (2, step_s)]), "", on_gpu=True)
+        budget = max(target.limits.max_batch_tokens, rows + 1)
+        rig = Rig(
+            Replica(in_context, max_running_requests=rows, max_batch_tokens=budget),
+            Replica(step),
+            host=host,
+            drafter_host=Host(0, 0, 0, 0),  # which is in `step_s`
+        )
+        tokens = max(_FEWEST_TOKENS, _TOKENS_IN_ALL // rows)
+        scripts = [synthetic(_PROMPT_TOKENS, tokens, acceptance, seed) for seed in range(rows)]
+        borrowing = replace(target.profile.borrowing, compression=Compression.OFF)
+        return rehearse(scripts, rig, borrowing, rows)
+
+
+class _InContext(Costs, frozen=True):
+    """Charges every row for a prompt that a rehearsal then need not wait for."""
+
+    context: int = 0
+
+    def seconds(self, plan: Plan) -> float:
+        exact, tokens = self.exact, sum(len(row.tokens) + len(row.draft) for row in plan)
+        return exact.seconds(Shape(tokens, self.context * len(plan), self.context * tokens))
+
+
+def _kind(target: Model) -> tuple[object, ...]:
+    """Copies of a model share their costs, and so their rehearsals."""
+    borrowing = target.profile.borrowing
+    return id(target.costs), target.limits.max_batch_tokens, borrowing.policy, borrowing.gamma
+
+
+def _between_powers_of_two(value: float) -> list[tuple[float, float]]:
+    """Its neighbours, with the weights that give a straight line between them."""
+    below = 2.0 ** math.floor(math.log2(value))
+    beyond = value / below - 1
+    return [(below, 1 - beyond), (2 * below, beyond)] if beyond else [(below, 1.0)]
+
+
+def _pace_of(rehearsal: Rehearsal, plain_s: float) -> Pace:
+    """From the rounds in which every row decodes, once the controller has settled."""
+    replies, summary = rehearsal.replies, rehearsal.summary
+    first_s = max(reply.chunks[0].at_s for reply in replies)
+    last_s = min(reply.chunks[-1].at_s for reply in replies)
+    settled_s = first_s + _SETTLING_SHARE * (last_s - first_s)
+    start_s = max(chunk.at_s for chunk in replies[0].chunks if chunk.at_s <= settled_s)
+    chunks = [c for reply in replies for c in reply.chunks if start_s < c.at_s <= last_s]
+    if not chunks or not summary.rounds:
+        return PLAIN
+    row_rounds = sum(len(reply.chunks) - 1 for reply in replies)
+    return Pace(
+        tokens=sum(chunk.tokens for chunk in chunks) / len(chunks),
+        stretch=(last_s - start_s) / (len(chunks) / len(replies)) / plain_s,
+        width=1 + summary.drafted / row_rounds,
+        drafted=summary.rounds / row_rounds,
+        drafter_share=rehearsal.drafter_busy_share,
+    )

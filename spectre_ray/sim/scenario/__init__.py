@@ -1,0 +1,1 @@
+"""What `spectre simulate` reads, the studies that it runs, and their tables."""

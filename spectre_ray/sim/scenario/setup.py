@@ -1,0 +1,72 @@
+"""Joins a scenario with the files that the command names: a profile and a trace."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from spectre_ray.bench.traffic.result import Settings
+from spectre_ray.bench.traffic.schedule import Poisson, Replay, duration_of, schedule
+from spectre_ray.bench.traffic.trace import load_trace
+from spectre_ray.sim.costs import Host
+from spectre_ray.sim.fleet.model import Model
+from spectre_ray.sim.profile import read_profile
+from spectre_ray.sim.scenario.arms import Arms
+from spectre_ray.sim.scenario.file import ScenarioError, read_scenario
+from spectre_ray.sim.scenario.models import models_of
+from spectre_ray.sim.scenario.schema import Scenario
+
+_LONGEST_S = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Setup:
+    scenario: Scenario
+    models: dict[str, Model]
+    host: Host
+
+    @classmethod
+    def read(cls, path: Path, profile_path: Path | None = None) -> "Setup":
+        scenario = read_scenario(path)
+        if profile_path is None and scenario.profile:
+            profile_path = path.parent / scenario.profile
+        profile = read_profile(profile_path) if profile_path else None
+        host = scenario.host or (profile.host if profile else Host())
+        return cls(scenario, models_of(scenario, profile), host)
+
+    def arms(
+        self, trace: Path | None = None, announce: Callable[[str], None] = lambda step: None
+    ) -> Arms:
+        """A trace takes the place of Poisson traffic, for as long as that would have lasted."""
+        scenario, study = self.scenario, self.scenario.fleet
+        if study is None:
+            raise ScenarioError("there is no `fleet`, so there is no traffic to play")
+        source, entries = study.traffic.source, load_trace(trace) if trace else []
+        if trace and isinstance(source, Poisson):
+            source = Replay(trace=str(trace), duration_s=source.duration_s)
+        elif trace:
+            source = replace(source, trace=str(trace))
+        elif isinstance(source, Replay):
+            raise ScenarioError("fleet.traffic.source has no `rates`; add them, or give --trace")
+
+        names = scenario.expand(study.traffic.models)
+        if not names and not (entries and entries[0].model):
+            names = list(self.models)
+        traffic = replace(study.traffic, source=source, models=names)
+        arrivals = schedule(traffic, entries)
+        if unknown := {arrival.model for arrival in arrivals} - self.models.keys():
+            raise ScenarioError(
+                f"the trace names {min(unknown)!r}, which is no model; "
+                "add it, or list fleet.traffic.models to deal the requests out anew"
+            )
+        if (duration_s := duration_of(traffic, arrivals)) > _LONGEST_S:
+            raise ScenarioError(
+                f"the traffic lasts {duration_s:g} s; "
+                f"set fleet.traffic.source.duration_s to at most {_LONGEST_S}"
+            )
+        # A copy's own price comes last, and so overrides its entry's.
+        listed = sorted(study.prices.items(), key=lambda item: item[0] in self.models)
+        prices = {each: price for name, price in listed for each in scenario.expand([name])}
+        settings = Settings(label="", traffic=traffic, target=study.target, prices=prices)
+        return Arms(self.models, arrivals, settings, self.host, study.decision_period_s, announce)
