@@ -6,8 +6,10 @@ from spectre_ray.bench.command import bench
 from spectre_ray.cli import admin
 from spectre_ray.cli.advise import advise, profile
 from spectre_ray.cli.check import check
+from spectre_ray.cli.init import init
 from spectre_ray.cli.serve import serve
 from spectre_ray.cli.simulate import simulate
+from spectre_ray.cli.soak import soak
 from spectre_ray.cli.status import status
 
 app = typer.Typer(
@@ -17,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
+    init,
     serve,
     check,
     status,
@@ -24,6 +27,7 @@ for command in (
     advise,
     profile,
     simulate,
+    soak,
     admin.pause,
     admin.resume,
     admin.policy,

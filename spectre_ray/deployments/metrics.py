@@ -50,6 +50,11 @@ _COUNTERS = {
 _OUTCOMES = ("stop", "length", "error", "cancelled", "refused")
 
 
+def _label(name: str) -> str:
+    """Ray takes only ASCII."""
+    return name.encode("ascii", "backslashreplace").decode()
+
+
 class _Counter(metrics.Counter):
     def add(self, amount: float, tags: dict[str, str]) -> None:
         """Unlike `inc` it takes zero. Prometheus sees no rise in a series that is born above it."""
@@ -58,7 +63,7 @@ class _Counter(metrics.Counter):
 
 class Metrics:
     def __init__(self, model: str, replica_id: str) -> None:
-        self._tags = {"model": model, "replica": replica_id}
+        self._tags = {"model": _label(model), "replica": _label(replica_id)}
         self._first_token = self._histogram("time_to_first_token_seconds", _FIRST_TOKEN_S)
         self._inter_token = self._histogram("inter_token_seconds", _INTER_TOKEN_S)
         self._gauges: dict[str, metrics.Gauge] = {}
@@ -114,7 +119,7 @@ class Metrics:
 
         by_model = defaultdict(list)
         for borrowed in status.borrowed:
-            by_model[model_of_replica(borrowed.lease.drafter)].append(borrowed)
+            by_model[_label(model_of_replica(borrowed.lease.drafter))].append(borrowed)
         self._drafters |= by_model.keys()
         for drafter in self._drafters:
             self._record_pairings(status, drafter, by_model[drafter])

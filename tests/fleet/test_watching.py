@@ -32,7 +32,8 @@ def fleet(tmp_path_factory, steady):
     env = os.environ | {"USERS": "user-key", "ADMINS": "admin-key"}
     env["RAY_metrics_report_interval_ms"] = "1000"
     with Served(tmp_path_factory.mktemp("watching"), args, env=env, api_key="admin-key") as fleet:
-        fleet.dashboard = eventually(lambda: re.search(r"dashboard: (\S+)", fleet.output), 240)[1]
+        fleet.wait_until_healthy()
+        fleet.dashboard = eventually(lambda: re.search(r"dashboard: (\S+)", fleet.output))[1]
         fleet.token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
         yield fleet
 
@@ -96,7 +97,7 @@ def samples(fleet, model):
         ours = "\n".join(line for line in text.splitlines() if line.startswith("ray_spectre_"))
         for family in text_string_to_metric_families(ours):
             for name, labels, value, *_ in family.samples:
-                if labels["model"] == model:
+                if labels["model"] == model.replace("é", r"\xe9"):
                     keys = ("drafter", "mode", "breaker", "outcome", "work")
                     key = " ".join([name[12:], *(labels[k] for k in keys if k in labels)])
                     found[key] = found.get(key, 0) + value

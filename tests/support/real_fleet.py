@@ -159,12 +159,16 @@ class Served(Fleet):
 
     def __exit__(self, *_):
         self.http.close()
-        if self.process.poll() is None:
-            family = psutil.Process(self.process.pid).children(recursive=True)
-            self.process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(60)
-            self.process.kill()
-            for process in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        stop_family(self.process)
+
+
+def stop_family(parent):
+    if parent.poll() is None:
+        family = psutil.Process(parent.pid).children(recursive=True)
+        parent.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            parent.wait(60)
+        parent.kill()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
