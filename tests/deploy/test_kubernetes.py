@@ -1,0 +1,218 @@
+"""The manifests agree with the code, with the image and with one another."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import typer.main
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _node_type_from_group_spec
+from ray.scripts.scripts import start as ray_start
+
+from spectre_ray.cli import app
+from spectre_ray.deployments.fleet import DRAIN_S
+from spectre_ray.deployments.serve_file import ServeFile
+
+ROOT = Path(__file__).parents[2]
+KUBERNETES = ROOT / "deploy" / "kubernetes"
+DOCKERFILE = (ROOT / "deploy" / "Dockerfile").read_text()
+
+
+def load(name):
+    return list(yaml.safe_load_all((KUBERNETES / name).read_text()))
+
+
+SERVICE = load("base/rayservice.yaml")[0]
+CLUSTER = SERVICE["spec"]["rayClusterConfig"]
+HEAD, WORKERS = CLUSTER["headGroupSpec"], CLUSTER["workerGroupSpecs"]
+POLICIES = load("base/network-policies.yaml")
+JOB = load("experiment/job.yaml")[0]["spec"]
+
+
+def container(group):
+    return group["template"]["spec"]["containers"][0]
+
+
+def environment(group):
+    return {each["name"]: each.get("value") for each in container(group)["env"]}
+
+
+def port(group, name):
+    return next(p["containerPort"] for p in container(group)["ports"] if p["name"] == name)
+
+
+def labels(group):
+    """Its pods', with those that KubeRay adds."""
+    own = group["template"]["metadata"].get("labels", {})
+    if group is JOB:
+        return own
+    kind = "head" if group is HEAD else "worker"
+    return own | {"ray.io/node-type": kind, "ray.io/group": group.get("groupName", "headgroup")}
+
+
+def selects(selector, labels):
+    return selector["matchLabels"].items() <= labels.items()
+
+
+def admits(group, number, source):
+    """`source` is a group in the fleet's namespace, or another namespace's name."""
+
+    def is_source(peer):
+        if isinstance(source, str):
+            selector = peer.get("namespaceSelector")
+            return selector and selects(selector, {"kubernetes.io/metadata.name": source})
+        return "podSelector" in peer and selects(peer["podSelector"], labels(source))
+
+    policies = [p["spec"] for p in POLICIES if selects(p["spec"]["podSelector"], labels(group))]
+    return not policies or any(
+        ("from" not in rule or any(map(is_source, rule["from"])))
+        and any(p["port"] <= number <= p.get("endPort", p["port"]) for p in rule["ports"])
+        for policy in policies
+        for rule in policy["ingress"]
+    )
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def overlay(request):
+    return request.param
+
+
+@pytest.fixture
+def serve_file(overlay):
+    return ServeFile.read(KUBERNETES / "overlays" / overlay / "serve.yaml")
+
+
+@pytest.fixture
+def fleet(serve_file):
+    return serve_file.fleets["fleet"]
+
+
+@pytest.fixture
+def node_types(overlay):
+    """The overlay's worker groups, as Ray's autoscaler reads them."""
+    patch = load(f"overlays/{overlay}/workers.yaml")[0]
+    sizes = [step["value"] for step in patch if step["path"].endswith("/containers/0/resources")]
+    pods = [{"template": {"spec": {"containers": [{"resources": size}]}}} for size in sizes]
+    return [
+        _node_type_from_group_spec(group | pod, is_head=False)
+        for group, pod in zip(WORKERS, pods, strict=True)
+    ]
+
+
+def test_the_ray_head_takes_requests_and_holds_the_keys(serve_file, fleet):
+    http = serve_file.schema.http_options
+    assert (http.host, http.port) == ("0.0.0.0", port(HEAD, "serve"))
+    keys = {fleet.api_keys_env, fleet.admin_keys_env}
+    assert keys <= environment(HEAD).keys()
+    assert not any(keys & environment(group).keys() for group in WORKERS)
+
+
+def test_workers_have_no_proxy_and_stay_out_of_the_service(serve_file):
+    assert serve_file.schema.proxy_location == "HeadOnly"
+    assert all(group["template"]["spec"].get("readinessGates") for group in WORKERS)
+
+
+def test_no_model_depends_on_what_the_cluster_has_when_the_fleet_is_built(fleet):
+    for model in fleet.models:
+        assert model.device != "auto"
+        assert model.num_gpus if model.device == "cuda" else model.kv_cache_gib and model.threads
+
+
+def test_each_replica_fits_one_group_which_has_room_for_every_model_at_its_most(fleet, node_types):
+    slots_taken = [0] * len(node_types)
+    for model in fleet.models:
+        ((slot, amount),) = model.resources.items()
+        (index,) = [i for i, kind in enumerate(node_types) if slot in kind["resources"]]
+        pod = node_types[index]["resources"]
+        replicas = pod[slot] / amount
+        assert replicas >= 1
+        assert replicas * model.num_cpus <= pod["CPU"]
+        assert replicas * (model.num_gpus or 0) <= pod.get("GPU", 0)
+        slots_taken[index] += model.replicas.max / replicas
+    for pods, kind in zip(slots_taken, node_types, strict=True):
+        assert 0 < pods < kind["max_workers"], "a pod that drains needs room for its replacement"
+
+
+def test_no_probe_asks_about_a_model():
+    for group in [HEAD, *WORKERS]:
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            assert container(group)[probe]["httpGet"] == {"path": "/api/healthz", "port": 52365}
+
+
+def test_streams_have_time_to_drain_from_a_worker_and_from_an_old_cluster():
+    assert SERVICE["spec"]["rayClusterDeletionDelaySeconds"] > DRAIN_S
+    for group in WORKERS:
+        drain_s = float(environment(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert DRAIN_S < drain_s < group["template"]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_drafts_pass_between_workers_and_from_nowhere_else(fleet):
+    for number in fleet.channel_ports:
+        for drafter in WORKERS:
+            assert all(admits(drafter, number, target) for target in WORKERS)
+            assert not any(admits(drafter, number, other) for other in (HEAD, JOB, "monitoring"))
+
+
+def test_ranks_hear_only_their_own_group():
+    heads, tails = WORKERS
+    sources = [heads, tails, HEAD, JOB, "monitoring"]
+    assert [source for source in sources if admits(heads, 40000, source)] == [heads]
+
+
+def test_rays_own_ports_are_open_within_the_fleet_only():
+    for group in [HEAD, *WORKERS]:
+        ports = [int(v) for name, v in group["rayStartParams"].items() if name.endswith("-port")]
+        for number in [*ports, port(HEAD, "gcs-server")]:
+            assert all(admits(group, number, peer) for peer in [HEAD, *WORKERS])
+            assert not admits(group, number, JOB)
+
+
+def test_clients_kuberay_and_prometheus_reach_what_they_need():
+    assert admits(HEAD, port(HEAD, "serve"), "anywhere")
+    assert admits(HEAD, port(HEAD, "dashboard"), "ray-system")
+    assert not admits(HEAD, port(HEAD, "dashboard"), "anywhere")
+    monitor = load("monitoring/podmonitor.yaml")[0]["spec"]
+    for group in [HEAD, *WORKERS]:
+        assert selects(monitor["selector"], labels(group))
+        assert admits(group, port(group, monitor["podMetricsEndpoints"][0]["port"]), "monitoring")
+
+
+def test_ray_start_knows_every_parameter():
+    for group in [HEAD, *WORKERS]:
+        flags = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+        ray_start.make_context("start", flags)
+
+
+def test_the_experiment_is_a_command_that_spectre_takes_with_a_key_that_the_fleet_takes():
+    bench = container(JOB)
+    _, name, *arguments = bench["command"] + bench["args"]
+    given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    assert given["url"] == f"http://{SERVICE['metadata']['name']}-serve-svc:{port(HEAD, 'serve')}"
+    (key,) = [each for each in bench["env"] if each["name"] == given["api_key_env"]]
+    assert key in container(HEAD)["env"]
+    assert f"$({key['name']})" in environment(HEAD)["SPECTRE_API_KEYS"].split(",")
+
+
+def test_kuberay_is_told_the_ray_version_that_the_image_installs():
+    assert f"ray=={CLUSTER['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+def test_pods_run_as_the_images_user_and_can_write_where_it_caches():
+    (user,) = re.findall(r"^USER (.+)$", DOCKERFILE, re.MULTILINE)
+    caches = re.findall(r"\w+(?:_HOME|DIR)=(/\S+)", DOCKERFILE)
+    assert "/cache/kernels" in caches
+    for group in [HEAD, *WORKERS]:
+        security = group["template"]["spec"]["securityContext"]
+        assert user == f"{security['runAsUser']}:{security['runAsGroup']}" != "0:0"
+        mounts = [mount["mountPath"] for mount in container(group)["volumeMounts"]]
+        assert all(any(map(Path(cache).is_relative_to, mounts)) for cache in caches)
+
+
+def test_the_build_context_is_exactly_what_the_image_copies():
+    copies = re.findall(r"^COPY (.+)$", DOCKERFILE, re.MULTILINE)
+    copied = {source for line in copies for source in shlex.split(line)[:-1]}
+    rules = (ROOT / ".dockerignore").read_text().splitlines()
+    assert "*" in rules
+    assert copied == {rule[1:] for rule in rules if rule.startswith("!")}
+    assert all((ROOT / source).exists() for source in copied)
