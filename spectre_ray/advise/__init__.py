@@ -1,0 +1,1 @@
+"""Says from a server's logs whether a drafter would pay, without the target's weights."""

@@ -1,0 +1,47 @@
+"""Runs a drafter over logged answers, for what it would have guessed at each position."""
+
+import numpy as np
+
+from spectre_ray.advise.examples import Example
+from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.sampler import pick_with_confidence
+from spectre_ray.kernels.batch import Batch, Run
+from spectre_ray.models.decoder import Model
+from spectre_ray.sim.script import Script
+from spectre_ray.speculation.compression import compress
+
+_CHUNK_TOKENS = 96
+_GREEDY = Sampling()
+
+
+class Guesser:
+    def __init__(self, model: Model, window: int) -> None:
+        self._model, self._window = model, window
+        self._blocks = list(range(blocks_for(window)))
+        self._cache = model.new_cache(len(self._blocks))
+        self._cached: list[int] = []  # logs tend to share a long system prompt
+
+    def script(self, example: Example) -> Script:
+        """When its window is full it starts again from a compressed context, as a session does."""
+        tokens, picks = example.prompt + example.answer, list[tuple[int, float]]()
+        while (known := len(example.prompt) + len(picks)) < len(tokens):
+            fits = len(tokens) <= self._window or known < self._window * 3 // 4
+            context = tokens[:known] if fits else compress(tokens[:known], self._window)
+            picks += self._picks((context + tokens[known:-1])[: self._window], len(context) - 1)
+        guesses, confidences = zip(*picks, strict=True)
+        return Script(example.prompt, example.answer, guesses, confidences, example.max_tokens)
+
+    def _picks(self, tokens: list[int], first: int) -> list[tuple[int, float]]:
+        """After each of the tokens from index `first` on."""
+        known = self._cached[:first]
+        shared = next((i for i, token in enumerate(known) if token != tokens[i]), len(known))
+        picks = []
+        for start in range(shared, len(tokens), _CHUNK_TOKENS):
+            chunk = tokens[start : start + _CHUNK_TOKENS]
+            scored = range(max(0, first - start), len(chunk))
+            batch = Batch.of([Run(chunk, start, self._blocks)], scored)
+            logits = np.asarray(self._model.forward(batch, self._cache))
+            picks += [pick_with_confidence(row, _GREEDY, 0) for row in logits]
+        self._cached = tokens
+        return picks

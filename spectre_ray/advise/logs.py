@@ -1,0 +1,163 @@
+"""Finds a prompt and its answer in each record of a log, in the forms that people keep."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spectre_ray.advise.records import Skipped, read_records
+from spectre_ray.api.job import Json
+
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "observation": "tool",
+}
+_TAG_KEYS = ("tag", "tags", "category", "task")
+_NESTED_KEYS = ("messages", "prompt", "choices", "role", "from")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    place: str
+    request: Json  # with "messages", or else a "prompt" that takes no chat template
+    answer: Json  # an assistant's message
+    was_cut: bool  # by `max_tokens`
+    tags: tuple[str, ...]
+
+
+@dataclass
+class Log:
+    exchanges: list[Exchange] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def read_logs(paths: Sequence[Path]) -> Log:
+    """The Batch API's input and output lines are joined by `custom_id`, across the files."""
+    log, halves = Log(), dict[str, tuple[str, Json]]()
+    for item in (item for path in paths for item in read_records(path)):
+        if isinstance(item, Skipped):
+            log.skipped.append(item)
+            continue
+        place, value = item
+        record = _fields({"messages": value} if isinstance(value, list) else value)
+        if "custom_id" in record and not _is_whole(record):
+            key = str(record["custom_id"])
+            other = halves.pop(key, None)
+            if other is None or ("body" in other[1]) == ("body" in record):
+                halves[key] = place, record
+                log.skipped += [Skipped(other[0], "its custom_id is used again")] if other else []
+                continue
+            record = other[1] | record
+        try:
+            log.exchanges.append(_exchange(place, record))
+        except ValueError as error:
+            log.skipped.append(Skipped(place, str(error)))
+    lone = "half of a Batch API exchange; give the input file and the output file together"
+    log.skipped += [Skipped(place, lone) for place, _ in halves.values()]
+    return log
+
+
+def _is_whole(record: Json) -> bool:
+    if "body" in record:
+        return "response" in record
+    return not record.keys() <= {"id", "custom_id", "response", "error", *_TAG_KEYS}
+
+
+def _exchange(place: str, record: Json) -> Exchange:
+    request = _fields(record.get("request") or record.get("body")) or record
+    request = _fields(request.get("body")) or request
+    prompt = _prompt(request)
+    answer, finish_reason = _answer(record)
+    if isinstance(prompt, list) and answer is None:
+        turns = [index for index, each in enumerate(prompt) if each.get("role") == "assistant"]
+        prompt, answer = (prompt[: turns[-1]], prompt[turns[-1]]) if turns else (prompt, None)
+    if answer is None:
+        raise ValueError('no answer: expected an assistant message, "response" or "completion"')
+    if not prompt:
+        raise ValueError("nothing comes before the answer")
+
+    kept: Json = {k: request[k] for k in ("tools", "chat_template_kwargs") if k in request}
+    kept |= {"messages" if isinstance(prompt, list) else "prompt": prompt}
+    try:
+        json.dumps([kept, answer], ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("its text is not valid Unicode; save the file as UTF-8") from None
+    kept |= {key: request.get(key) for key in ("temperature", "max_tokens")}
+    kept["max_tokens"] = request.get("max_completion_tokens") or kept["max_tokens"]
+    return Exchange(place, kept, answer, finish_reason == "length", _tags(record, request))
+
+
+def _prompt(request: Json) -> list[Json] | str:
+    system = request.get("system")
+    opening = [{"role": "system", "content": system}] if system and isinstance(system, str) else []
+    for key in ("messages", "conversations", "conversation", "prompt"):
+        if isinstance(turns := _parsed(request.get(key)), list) and (
+            key != "prompt" or all(isinstance(turn, dict) for turn in turns)
+        ):
+            return opening + [_message(turn) for turn in turns]
+    match request:
+        case {"prompt": str(text) | [str(text)]}:
+            return text
+        case {"instruction": str(text)}:
+            content = f"{text}\n\n{request['input']}" if request.get("input") else text
+            return [*opening, {"role": "user", "content": content}]
+    raise ValueError('no prompt: expected "messages", "conversations", "request" or "prompt"')
+
+
+def _answer(record: Json) -> tuple[Json | None, object]:
+    """Unless it is among the messages. Also returns its finish reason."""
+    given = next((record[k] for k in ("response", "completion", "output") if k in record), None)
+    response = _fields(given)
+    response = _fields(response.get("body")) or response
+    if record.get("error") or (response.get("error") and not isinstance(given, str)):
+        raise ValueError("the request failed, so it has no answer")
+    match response.get("choices", record.get("choices")):
+        case [{"message": dict(message)} as choice, *_]:
+            return _message(message), choice.get("finish_reason")
+        case [{"text": str(text)} as choice, *_]:
+            return {"content": text}, choice.get("finish_reason")
+    match given:
+        case str(text):
+            return {"content": text}, record.get("finish_reason")
+        case ({"content": _} as turn) | [{"content": _} as turn]:
+            return _message(turn), record.get("finish_reason")
+    if given is not None:
+        raise ValueError('its response has no "choices" with a "message" or a "text"')
+    return None, record.get("finish_reason")
+
+
+def _message(turn: object) -> Json:
+    if not isinstance(turn, dict):
+        raise ValueError('each message must be an object with "role" and "content"')
+    message = _fields(turn)
+    role = str(message.get("role", message.get("from", "assistant"))).lower()
+    content = {"content": message["value"]} if "value" in message else {}
+    return content | message | {"role": _ROLES.get(role, role)}
+
+
+def _tags(record: Json, request: Json) -> tuple[str, ...]:
+    sources = record, _fields(record.get("metadata")), _fields(request.get("metadata"))
+    found: object = next((each[key] for each in sources for key in _TAG_KEYS if key in each), [])
+    tags = found if isinstance(found, list) else [found]
+    names = (str(tag).strip() for tag in tags if isinstance(tag, str | int))
+    return tuple(dict.fromkeys(name for name in names if name))
+
+
+def _fields(value: object) -> Json:
+    """Exports from tables spell an absent field as null."""
+    value = _parsed(value)
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
+
+
+def _parsed(value: object) -> Any:
+    """They also keep a request, a response or a list of messages as a string."""
+    if isinstance(value, str) and any(f'"{key}"' in value for key in _NESTED_KEYS):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value

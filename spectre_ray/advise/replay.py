@@ -1,0 +1,109 @@
+"""Rehearses a drafter's guesses under `auto`, against plain decoding and against copying alone."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, cycle, islice
+
+from spectre_ray.advise.result import Finding, Gain, Verdict
+from spectre_ray.bench.stats import Summary, ratio
+from spectre_ray.controller.controller import Policy
+from spectre_ray.sim.rehearsal import Rehearsal, Rig, rehearse
+from spectre_ray.sim.script import Script
+from spectre_ray.speculation.settings import Borrowing
+
+WORTH_IT, NOTICEABLE = 1.2, 1.05
+_POOR_ACCEPTANCE = 0.4
+_SWEEP_TOKENS = 4000  # of answers, at each concurrency but the one that was asked for
+_TURNOVER = 3  # requests for each place in the batch, so that it is mostly full
+_WARM_UP_REQUESTS = 2
+
+
+class Replay:
+    """Of one set of examples. What needs no drafter is rehearsed once for them all."""
+
+    def __init__(self, tag: str | None, concurrency: int) -> None:
+        self._tag, self._concurrency = tag, concurrency
+        self._baselines: dict[int, tuple[Summary, Summary]] = {}
+
+    def finding(self, scripts: Sequence[Script], rig: Rig, likely_end: int | None) -> Finding:
+        """The search for where the gain ends starts from `likely_end`."""
+        plain, copying, drafted = self._arms(scripts, rig, self._concurrency)
+        gains = {self._concurrency: _drafter_gain(plain, copying, drafted)}
+
+        def pays(concurrency: int) -> bool:
+            if concurrency not in gains:
+                gains[concurrency] = _drafter_gain(*self._arms(scripts, rig, concurrency))
+            return gains[concurrency] >= NOTICEABLE
+
+        most, level = rig.target.limits(1, 1).max_running_requests, likely_end or 1
+        if pays(level):
+            while level <= most and pays(level):
+                level *= 2
+        else:
+            while level > 1 and not pays(level // 2):
+                level //= 2
+
+        acceptance = sum(s.matches for s in scripts) / sum(len(s.answer) for s in scripts)
+        gain, copying_gain = _gain(drafted.summary, plain), _gain(copying, plain)
+        own_decode = gain.decode / max(1.0, copying_gain.decode)
+        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance)
+        return Finding(
+            tag=self._tag,
+            examples=len(scripts),
+            acceptance=acceptance,
+            accepted_length=drafted.summary.accepted_length,
+            gain=gain,
+            copying_gain=copying_gain,
+            drafter_gain=gains[self._concurrency],
+            drafter_busy_share=drafted.drafter_busy_share,
+            drafter_gain_by_concurrency=dict(sorted(gains.items())),
+            gain_ends_at=level if level <= most else None,
+            verdict=verdict,
+            reason=reason,
+        )
+
+    def _arms(
+        self, scripts: Sequence[Script], rig: Rig, concurrency: int
+    ) -> tuple[Summary, Summary, Rehearsal]:
+        count = len(scripts)
+        if concurrency != self._concurrency:
+            count = sum(n <= _SWEEP_TOKENS for n in accumulate(len(s.answer) for s in scripts))
+        requests = list(islice(cycle(scripts), max(count, _TURNOVER * concurrency)))
+
+        def run(rig: Rig, policy: Policy) -> Rehearsal:
+            warm_up = scripts[-_WARM_UP_REQUESTS:]
+            return rehearse(
+                requests, rig, Borrowing(policy), concurrency, waves=False, warm_up=warm_up
+            )
+
+        if concurrency not in self._baselines:
+            alone = replace(rig, drafter=None)
+            self._baselines[concurrency] = (
+                run(alone, Policy.OFF).summary,
+                run(alone, Policy.AUTO).summary,
+            )
+        return *self._baselines[concurrency], run(rig, Policy.AUTO)
+
+
+def judge(end_to_end: float, decode: float, acceptance: float) -> tuple[Verdict, str]:
+    """From what the drafter adds to the best that can be had without it."""
+    adds = f"{end_to_end:.2f}x end to end over having no drafter"
+    if end_to_end >= WORTH_IT:
+        return Verdict.USE, f"it gives {adds}"
+    if acceptance < _POOR_ACCEPTANCE:
+        cause = f"it guesses only {acceptance:.0%} of the tokens"
+    elif decode >= WORTH_IT:
+        cause = f"decoding is {decode:.2f}x as fast, but the time goes to reading prompts"
+    else:
+        cause = "drafting and verifying cost about as much as they save"
+    return Verdict.MARGINAL if end_to_end >= NOTICEABLE else Verdict.DONT, f"{cause}, for {adds}"
+
+
+def _gain(arm: Summary, plain: Summary) -> Gain:
+    return Gain(
+        ratio(arm.decode_tokens_per_s, plain.decode_tokens_per_s) or 1.0, plain.wall_s / arm.wall_s
+    )
+
+
+def _drafter_gain(plain: Summary, copying: Summary, drafted: Rehearsal) -> float:
+    return min(plain.wall_s, copying.wall_s) / drafted.summary.wall_s

@@ -1,0 +1,178 @@
+"""From logs to advice: tokenise, find the costs, run each drafter, replay."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from spectre_ray.advise.errors import AdviceError
+from spectre_ray.advise.examples import Example, choose_examples
+from spectre_ray.advise.guessing import Guesser
+from spectre_ray.advise.hardware import Advance, Assumed, Hardware, measured, stated
+from spectre_ray.advise.logs import read_logs
+from spectre_ray.advise.records import Skipped
+from spectre_ray.advise.replay import Replay
+from spectre_ray.advise.result import Advice, BadRecord, DrafterAdvice, Verdict
+from spectre_ray.advise.timing import CONTEXT_TOKENS
+from spectre_ray.controller.cost import Shape
+from spectre_ray.engine.loading import load_model
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
+from spectre_ray.sim.costs import Costs, PassCosts
+from spectre_ray.sim.rehearsal import Replica, Rig
+from spectre_ray.sim.script import Script
+
+MAX_TAGS = 20
+_OTHER_VOCABULARY = "its tokenizer gives tokens other ids than the target's, so it cannot draft"
+
+Stage = Callable[[str], Advance]  # starts a progress bar
+
+
+@dataclass(frozen=True)
+class Question:
+    logs: Sequence[Path]
+    target: str
+    drafters: Sequence[str]
+    hardware: Hardware
+    concurrency: int
+    limit: int
+    threads: int
+
+
+def advise(question: Question, stage: Stage) -> Advice:
+    hardware = question.hardware
+    hardware.check(len(question.drafters))
+    if repeated := [name for name, count in Counter(question.drafters).items() if count > 1]:
+        raise AdviceError(f"--drafter {repeated[0]} is given twice; drop one")
+    log = read_logs(question.logs)
+    _require(log.exchanges, log.skipped)
+    target = open_model("--target", question.target)
+    drafters = {name: open_model("--drafter", name) for name in question.drafters}
+    outlines = {name: each.outline for name, each in drafters.items()}
+    assumed = stated(hardware, (question.target, target.outline), outlines)
+
+    window = target.outline.max_positions
+    window = min(window, (assumed and assumed.kv_tokens) or window)
+    examples, unusable = choose_examples(log, target, window, question.limit)
+    _require(examples, unusable)
+
+    vocabulary = target.vocabulary_digest()
+    able = [name for name, each in drafters.items() if each.vocabulary_digest() == vocabulary]
+    found, assumptions = {}, list[str]()
+    tags = Counter(tag for example in examples for tag in example.tags)
+    if able:
+        assumed, scripts = _run_drafters(question, target, able, examples, assumed, stage)
+        shared = not assumed.target.on_gpu if hardware.shared is None else hardware.shared
+        groups = [None, *sorted(tag for tag, _ in tags.most_common(MAX_TAGS))]
+        replays = {tag: Replay(tag, question.concurrency) for tag in groups}
+        for name in able:
+            rig = Rig(
+                Replica(assumed.target, kv_tokens=assumed.kv_tokens),
+                Replica(assumed.drafters[name], outlines[name].max_positions),
+                shared,
+                assumed.host,
+            )
+            found[name] = _replay(name, examples, scripts[name], rig, replays, stage)
+        assumptions = list(_assumptions(question.target, able, assumed, shared))
+    return Advice(
+        target=question.target,
+        concurrency=question.concurrency,
+        exchanges=len(log.exchanges),
+        examples=len(examples),
+        sampled_examples=sum(example.was_sampled for example in examples),
+        prompt_tokens=sum(len(example.prompt) for example in examples),
+        answer_tokens=sum(len(example.answer) for example in examples),
+        tags_left_out=max(0, len(tags) - MAX_TAGS),
+        skipped=[BadRecord(*each) for each in log.skipped + unusable],
+        assumptions=assumptions,
+        drafters=[
+            found.get(name) or DrafterAdvice(name, Verdict.DONT, _OTHER_VOCABULARY)
+            for name in drafters
+        ],
+    )
+
+
+def open_model(option: str, source: str, weights: bool = False) -> Checkpoint:
+    try:
+        checkpoint = Checkpoint.fetch(source, weights=weights)
+        _ = checkpoint.outline
+    except ModelError as error:
+        raise AdviceError(f"{option} {source}: {error}") from None
+    return checkpoint
+
+
+def _require(usable: Sequence[object], skipped: Sequence[Skipped]) -> None:
+    if not usable:
+        first = f"; of {len(skipped)} skipped, {': '.join(skipped[0])}" if skipped else ""
+        raise AdviceError(
+            f"the logs have no usable answer{first}. Write one exchange a line, as "
+            '{"messages": [..., {"role": "assistant", "content": "..."}]}'
+        )
+
+
+def _run_drafters(
+    question: Question,
+    target: Checkpoint,
+    names: Sequence[str],
+    examples: Sequence[Example],
+    assumed: Assumed | None,
+    stage: Stage,
+) -> tuple[Assumed, dict[str, list[Script]]]:
+    kernels = CpuKernels(question.threads)
+    longest = max(len(example.prompt) + len(example.answer) for example in examples)
+    models, advance = {}, stage("Loading the drafters")
+    for name in names:
+        checkpoint = open_model("--drafter", name, weights=True)
+        int8 = not (assumed and assumed.drafters[name].on_gpu)
+        model = load_model(checkpoint, kernels, int8, max_positions=max(longest, CONTEXT_TOKENS))
+        models[name] = model, checkpoint.outline
+        advance(1 / len(names))
+    assumed = assumed or measured(
+        target, models, kernels, question.threads, stage("Timing this machine")
+    )
+
+    scripts: dict[str, list[Script]] = {name: [] for name in names}
+    for name, (model, outline) in models.items():
+        guesser, advance = (
+            Guesser(model, min(longest, outline.max_positions)),
+            stage(f"Running {name}"),
+        )
+        for example in examples:
+            scripts[name].append(guesser.script(example))
+            advance(1 / len(examples))
+    return assumed, scripts
+
+
+def _replay(
+    name: str,
+    examples: Sequence[Example],
+    scripts: Sequence[Script],
+    rig: Rig,
+    replays: Mapping[str | None, Replay],
+    stage: Stage,
+) -> DrafterAdvice:
+    advance, findings, likely_end = stage(f"Replaying {name}"), [], None
+    for tag, replay in replays.items():
+        chosen = [s for e, s in zip(examples, scripts, strict=True) if tag is None or tag in e.tags]
+        findings.append(replay.finding(chosen, rig, likely_end))
+        likely_end = findings[0].gain_ends_at or rig.target.limits(1, 1).max_running_requests
+        advance(1 / len(replays))
+    overall, *tags = findings
+    return DrafterAdvice(name, overall.verdict, overall.reason, overall, tags)
+
+
+def _assumptions(target: str, able: Sequence[str], assumed: Assumed, shared: bool) -> Iterator[str]:
+    yield _describe(target, assumed.target.exact, assumed.target)
+    for name in able:
+        costs = assumed.drafters[name]
+        yield _describe(name, costs.int8 or costs.exact, costs)
+    device = "GPU" if assumed.target.on_gpu else "cores"
+    place = f"shares the target's {device}" if shared else f"has its own {device}, at no charge"
+    yield f"The drafter is otherwise idle and {place}. No prompt is found in a prefix cache."
+    yield f"The host adds {assumed.host.assumptions}."
+
+
+def _describe(name: str, passes: PassCosts, costs: Costs) -> str:
+    times = ", ".join(f"{1e3 * passes.seconds(Shape(tokens)):.1f}" for tokens in (1, 8, 64))
+    return f"{name}: {times} ms for 1, 8 and 64 tokens; {costs.assumptions}."

@@ -1,0 +1,112 @@
+"""`spectre advise` and `spectre profile`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from spectre_ray.advise.errors import AdviceError
+from spectre_ray.bench import files
+from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.render import open_stdout, say
+
+_COSTS = "Costs (by default, timed on this machine)"
+
+Threads = Annotated[int | None, Option(min=1, max=1024, show_default="the cores here")]
+
+
+def advise(
+    logs: Annotated[list[Path], Argument(help="OpenAI-style JSON Lines, or ShareGPT JSON.")],
+    target: Annotated[str, Option(help="The model that answered. Its weights are not read.")],
+    drafter: Annotated[list[str], Option(help="A hub id or a folder. Repeat it for more.")],
+    concurrency: Annotated[int, Option(min=1, max=256, help="Requests on one replica.")] = 1,
+    limit: Annotated[int, Option(min=1, help="Answers to use, drawn at random.")] = 100,
+    json_path: Annotated[Path | None, Option("--json", help="Write the advice here.")] = None,
+    threads: Threads = None,
+    gpu: Annotated[
+        str | None, Option(help="A roofline: A100, H100, H200, L40S, L4...", rich_help_panel=_COSTS)
+    ] = None,
+    tensor_parallel: Annotated[
+        int, Option(min=1, max=64, help="The target's GPUs.", rich_help_panel=_COSTS)
+    ] = 1,
+    target_ms: Annotated[
+        str | None,
+        Option(help="A pass's time by its tokens, as 1:18,8:19,64:25.", rich_help_panel=_COSTS),
+    ] = None,
+    drafter_ms: Annotated[
+        list[str] | None, Option(help="The same, once for each drafter.", rich_help_panel=_COSTS)
+    ] = None,
+    cpu: Annotated[
+        bool, Option("--cpu", help="Those timings are not a GPU's.", rich_help_panel=_COSTS)
+    ] = False,
+    profile: Annotated[
+        Path | None, Option(help="A file from `spectre profile`.", rich_help_panel=_COSTS)
+    ] = None,
+    shared: Annotated[
+        bool | None,
+        Option(
+            "--shared/--separate",
+            help="Whether the drafter takes turns on the target's cores or GPU.",
+            show_default="shared on a CPU",
+            rich_help_panel=_COSTS,
+        ),
+    ] = None,
+) -> None:
+    """Say from your own logs whether a drafter would pay. Needs no fleet and no GPU."""
+    with _failing_plainly() as stderr:
+        if json_path:
+            inputs = dict.fromkeys(logs, "the log") | ({profile: "the profile"} if profile else {})
+            files.check_writable("--json", json_path, inputs)
+        # Here, so that the other commands start without torch.
+        from spectre_ray.advise import report, run
+        from spectre_ray.advise.hardware import Hardware
+        from spectre_ray.deployments.machine import usable_cores
+
+        hardware = Hardware(gpu, tensor_parallel, target_ms, drafter_ms or (), cpu, profile, shared)
+        question = run.Question(
+            logs, target, drafter, hardware, concurrency, limit, threads or usable_cores()
+        )
+        with report.progress(stderr) as stage:
+            advice = run.advise(question, stage)
+        report.show_advice(open_stdout(), advice)
+        if json_path:
+            files.write(json_path, msgspec.json.format(msgspec.json.encode(advice)) + b"\n")
+
+
+def profile(
+    models: Annotated[list[str], Argument(help="Hub ids or folders.")],
+    json_path: Annotated[Path, Option("--json", help="Write the profile here.")],
+    threads: Threads = None,
+) -> None:
+    """Load models and time their passes on this machine's CPU, for `advise` and `simulate`."""
+    with _failing_plainly() as stderr:
+        files.check_writable("--json", json_path, {})
+        from spectre_ray.advise import report, run
+        from spectre_ray.advise.hardware import profile_of
+        from spectre_ray.deployments.machine import usable_cores
+        from spectre_ray.kernels.cpu import CpuKernels
+
+        threads = threads or usable_cores()
+        opened = {name: run.open_model("model", name, weights=True) for name in models}
+        with report.progress(stderr) as stage:
+            result = profile_of(opened, CpuKernels(threads), threads, stage("Loading and timing"))
+        files.write(json_path, result.encode())
+        report.show_profile(open_stdout(), result)
+
+
+@contextmanager
+def _failing_plainly() -> Iterator[Console]:
+    from spectre_ray.models.fields import ModelError
+    from spectre_ray.sim.costs import CostError
+
+    stderr = Console(stderr=True)
+    try:
+        yield stderr
+    except (AdviceError, BenchError, CostError, ModelError) as error:
+        say(stderr, f"error: {error}", "red")
+        raise typer.Exit(1) from None

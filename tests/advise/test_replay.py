@@ -1,0 +1,113 @@
+from dataclasses import replace
+
+import pytest
+
+from spectre_ray.advise import timing
+from spectre_ray.advise.examples import Example
+from spectre_ray.advise.guessing import Guesser
+from spectre_ray.advise.replay import Replay
+from spectre_ray.advise.result import Verdict
+from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.cost import Shape
+from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.setup import Dtype
+from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.sim.costs import Host, typed
+from spectre_ray.sim.rehearsal import Replica, Rig, rehearse
+from spectre_ray.sim.script import Script, synthetic
+from spectre_ray.speculation.settings import Borrowing
+from tests.support.memory_fleet import make_engine, make_request, paired, plain
+
+
+def rig(target_ms, drafter_ms):
+    costs = (typed(each, on_gpu=False) for each in (target_ms, drafter_ms))
+    return Rig(*(Replica(each, max_running_requests=8) for each in costs), host=Host(0, 0, 0, 0))
+
+
+FLAT = rig({1: 100, 96: 100}, {1: 5, 96: 5})
+KNEE = rig({1: 100, 4: 100, 96: 2400}, {1: 5, 4: 5, 96: 120})
+
+
+def guesser(folder, window=512):
+    return Guesser(load_model(Checkpoint(folder), CpuKernels(), max_positions=512), window)
+
+
+def logged(folder, request):
+    answer = plain(make_engine(folder), request).tokens
+    return Example(request.prompt, answer, len(answer), (), False)
+
+
+def finding(rig, acceptance, prompt=8, answer=40, likely_end=None):
+    scripts = [synthetic(prompt, answer, acceptance, seed) for seed in range(3)]
+    return Replay(None, 1).finding(scripts, rig, likely_end)
+
+
+@pytest.mark.parametrize("policy", [Policy.ORDINARY, Policy.PARALLEL])
+def test_a_replay_accepts_the_very_tokens_that_real_engines_do(tiny, fair, policy):
+    request = make_request(max_tokens=120, prompt_tokens=90)
+    fleet, target, _ = paired(
+        make_engine(tiny), make_engine(fair), draft_step_s=0.005, policy=policy
+    )
+    target.submit(request)
+    fleet.run()
+    live = fleet.answer(request.id).usage
+
+    script = guesser(fair).script(logged(tiny, request))
+    replayed = rehearse([script], FLAT, Borrowing(policy)).summary
+    assert 0 < live.accepted < live.drafted
+    assert (replayed.accepted, replayed.drafted) == (live.accepted, live.drafted)
+
+
+def test_a_shared_prefix_changes_no_guess(tiny, fair):
+    first = logged(tiny, make_request(prompt_tokens=50, max_tokens=10))
+    second, reused = replace(first, prompt=first.prompt[:40] + [9] * 20), guesser(fair)
+    for example in (first, second, second):
+        assert reused.script(example) == guesser(fair).script(example)
+
+
+def test_a_short_window_is_reopened_until_every_position_has_a_guess(tiny):
+    example = logged(tiny, make_request(prompt_tokens=20, max_tokens=100))
+    script = guesser(tiny, window=64).script(example)
+    assert list(script.guesses[:45]) == example.answer[:45]
+    assert 45 <= script.matches < len(script.guesses) == 100
+
+
+def test_the_gain_ends_where_the_multipliers_bind_wherever_the_search_starts():
+    for likely_end in (None, 8):
+        found = finding(KNEE, 0.8, likely_end=likely_end)
+        assert (found.verdict, found.gain_ends_at) == (Verdict.USE, 4)
+    assert finding(FLAT, 0.8, likely_end=8).gain_ends_at is None
+
+
+def test_long_prompts_with_short_answers_gain_little():
+    found = finding(KNEE, 0.9, prompt=1500, answer=20)
+    assert found.gain.decode > 1.5 > 1.05 > found.gain.end_to_end
+    assert found.verdict is Verdict.DONT
+    assert "reading prompts" in found.reason
+
+
+def test_what_copying_gains_is_no_credit_to_a_useless_drafter():
+    answer = [5, 6, 7, 8] * 10
+    found = Replay(None, 1).finding([Script([5, 6, 7], answer, [0] * 40, [0.1] * 40)], FLAT, None)
+    assert found.gain.end_to_end > 2
+    assert (found.verdict, found.acceptance, found.gain_ends_at) == (Verdict.DONT, 0, 1)
+
+
+def test_a_stand_ins_timings_are_scaled_to_the_whole_model(tiny, monkeypatch):
+    monkeypatch.setattr(timing, "_STAND_IN_BYTES", 1)
+    outline, now = Checkpoint(tiny).outline, [0.0]
+    subject = timing.stand_in(outline, CpuKernels(), Dtype.BFLOAT16)
+    forward = subject.model.forward
+
+    def slow(batch, cache):
+        tokens, context = len(batch.tokens), int(batch.positions[0])
+        now[0] += 1 + tokens + context * (1e-3 + 1e-4 * tokens)
+        return forward(batch, cache)
+
+    subject.model.forward = slow
+    [costs] = timing.measure([subject], clock=lambda: now[0])
+    layer = 64 * (2 * (4 + 2) * 16 + 3 * 120)
+    scale = (2 * layer + 64 * 259) / (layer + 64 * 256)
+    assert costs.seconds(Shape(8)) == pytest.approx(9 * scale)
+    assert (costs.context_s, costs.attention_s) == pytest.approx((2e-3, 2e-4))

@@ -1,0 +1,117 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from spectre_ray.cli import app
+from spectre_ray.sim.profile import read_profile
+from tests.support.checkpoints import byte_tokenizer, write_checkpoint
+
+TIMINGS = ["--cpu", "--target-ms", "1:100,4:100,64:1600"]
+DRAFTER_MS = ["--drafter-ms", "1:5,4:5,64:20"]
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    """A model that recites the alphabet, as any text must come back from its tokens unchanged."""
+    folder = write_checkpoint(tmp_path_factory.mktemp("parrot"), num_hidden_layers=1)
+    weights = load_file(folder / "model.safetensors")
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        weights[f"model.layers.0.{name}.weight"] *= 0
+    weights["lm_head.weight"] = torch.roll(weights["model.embed_tokens.weight"], 1, 0)
+    save_file({name: each.clone() for name, each in weights.items()}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def target(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("weightless") / "target"
+    return shutil.copytree(tiny, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.fixture
+def logs(tmp_path):
+    answers = {"[bold]up": "abcdefghijklmnopqrstuvwxyz", "down": "zyxwvutsrqponmlkjihgfedcba"}
+    lines = [
+        json.dumps({"prompt": "`", "completion": text, "finish_reason": "length", "tag": tag})
+        for tag, text in answers.items()
+    ]
+    (path := tmp_path / "logs.jsonl").write_text("\n".join([*lines, "oops"]))
+    return path
+
+
+def spectre(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_each_drafter_and_tag_gets_its_verdict(logs, target, parrot, poor, tmp_path):
+    alien = write_checkpoint(tmp_path / "alien", tokenizer=byte_tokenizer(reverse=True))
+    drafters = [word for each in (parrot, poor, alien) for word in ("--drafter", each, *DRAFTER_MS)]
+    out = tmp_path / "advice.json"
+    result = spectre("advise", logs, "--target", target, *drafters, *TIMINGS, "--json", out)
+    assert result.exit_code == 0, result.output
+
+    advice = json.loads(out.read_text())
+    assert (advice["format"], advice["examples"], advice["answer_tokens"]) == (1, 2, 52)
+    good, useless, unfit = advice["drafters"]
+    assert good["overall"]["acceptance"] == 0.5
+    assert [(tag["tag"], tag["acceptance"], tag["verdict"]) for tag in good["tags"]] == [
+        ("[bold]up", 1, "use it"),
+        ("down", 0, "don't"),
+    ]
+    assert (useless["verdict"], unfit["verdict"], unfit["overall"]) == ("don't", "don't", None)
+    for text in (
+        "[bold]up",
+        "Skipped 1 record(s)",
+        "logs.jsonl line 3: not valid JSON",
+        "(simulated)",
+        "Sampled logs understate",
+        "100 ms for 1, 100 ms for 4",
+        f"{poor}: DON'T: it guesses only",
+        f"{alien}: DON'T: its tokenizer",
+    ):
+        assert text in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "assumed"),
+    [([], "with random weights"), (["--gpu", "l4", "--shared"], "shares the target's GPU")],
+)
+def test_costs_need_none_of_the_targets_weights(logs, target, poor, options, assumed):
+    result = spectre("advise", logs, "--target", target, "--drafter", poor, "--threads=1", *options)
+    assert result.exit_code == 0, result.output
+    assert assumed in result.stdout
+
+
+def test_a_profile_has_a_drafters_int8_copy_and_feeds_advice(logs, tiny, poor, tmp_path):
+    path = tmp_path / "profile.json"
+    assert spectre("profile", tiny, poor, "--json", path, "--threads=1").exit_code == 0
+    assert [bool(each.int8) for each in read_profile(path).models.values()] == [False, True]
+    result = spectre("advise", logs, "--target", tiny, "--drafter", poor, "--profile", path)
+    assert "a profile measured with 1 thread(s)" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--gpu", "V1"], "no roofline for a GPU 'V1'; use one of"),
+        (["--tensor-parallel", 2], "it needs --gpu"),
+        (TIMINGS, "give both"),
+        ([*TIMINGS, *DRAFTER_MS, *DRAFTER_MS], "2 --drafter-ms for 1 --drafter"),
+        ([*TIMINGS, "--drafter-ms", "5"], "--drafter-ms: '5' is not"),
+        (["--drafter", "./nowhere"], "--drafter ./nowhere: there is no folder"),
+        (["missing.jsonl"], "cannot read missing.jsonl"),
+    ],
+)
+def test_a_mistake_is_one_line(logs, target, poor, options, complaint):
+    result = spectre("advise", logs, "--target", target, "--drafter", poor, *options)
+    assert result.exit_code == 1
+    assert complaint in result.stderr
+
+
+def test_the_log_is_never_overwritten(logs, target, poor):
+    result = spectre("advise", logs, "--target", target, "--drafter", poor, "--json", logs)
+    assert "--json would overwrite the log" in result.stderr
