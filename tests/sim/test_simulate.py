@@ -151,7 +151,7 @@ def with_source(**keys):
         ({"pair": PAIR | {"concurrency": [1, 0]}}, "pair.concurrency[1] is 0"),
         ({"pair": PAIR | {"drafter": "[b]x"}}, "pair.drafter names '[b]x', which is no model"),
         ({"pair": PAIR | {"drafter": "head"}}, "pair.drafter is the target"),
-        ({"pair": PAIR | {"requests": 10**6}}, "the limit is 2,000,000"),
+        ({"pair": PAIR | {"requests": 10**5}}, "the limit is 2,000,000"),
         (with_head(name="tail"), "2 models have the name 'tail'"),
         (with_head(speculation={"gamma": 0}), "models[0].speculation.gamma is 0"),
         (with_head(pass_ms={8: 1}), "models[0]: the timings are 1 ms for 8"),

@@ -156,7 +156,7 @@ class _KnownCurve(CostCurve):
     """What a target would have learnt that its passes cost."""
 
     def __init__(self, costs: PassCosts) -> None:
-        super().__init__(PASS_NOISE)
+        super().__init__(PASS_NOISE, free_tokens=1)
         self._costs = costs
 
     def seconds(self, shape: Shape) -> float:

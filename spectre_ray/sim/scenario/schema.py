@@ -23,7 +23,7 @@ from spectre_ray.sim.costs import Host
 from spectre_ray.speculation.settings import Compression
 
 MAX_MODELS, MAX_REPLICAS = 5000, 20_000
-MAX_REHEARSED_TOKENS = 2_000_000
+MAX_CELL_TOKENS = {"prompt_tokens": 20_000_000, "answer_tokens": 2_000_000}
 
 Arm = Literal["none", "dedicated", "lending"]
 ARMS: tuple[Arm, ...] = "none", "dedicated", "lending"
@@ -141,12 +141,13 @@ class PairStudy(_Section):
     def _is_consistent(self) -> Self:
         if self.drafter == self.target:
             raise ValueError("pair.drafter is the target; list the model again under another name")
-        tokens = max(map(self.requests_at, self.concurrency)) * self.answer_tokens
-        if tokens > MAX_REHEARSED_TOKENS:
-            raise ValueError(
-                f"a cell has {tokens:,} answer tokens, and the limit is {MAX_REHEARSED_TOKENS:,}; "
-                "lower requests, concurrency or answer_tokens"
-            )
+        requests = max(map(self.requests_at, self.concurrency))
+        for key, most in MAX_CELL_TOKENS.items():
+            if (tokens := requests * getattr(self, key)) > most:
+                raise ValueError(
+                    f"a cell has {tokens:,} {key} in all, and the limit is {most:,}; "
+                    f"lower requests, concurrency or {key}"
+                )
         return self
 
 
