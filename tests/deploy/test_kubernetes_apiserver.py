@@ -128,8 +128,10 @@ def kubectl(tmp_path_factory):
 
 
 def stored_service(kubectl, overlay):
-    kubectl.apply("-k", KUBERNETES / "overlays" / overlay)
-    return json.loads(kubectl("get", "rayservice/spectre", "--output=json"))["spec"]
+    """As the server would store it. A dry run, so that each overlay meets an empty namespace."""
+    folder = KUBERNETES / "overlays" / overlay
+    stored = json.loads(kubectl.apply("--dry-run=server", "--output=json", "-k", folder))
+    return next(each["spec"] for each in stored["items"] if each["kind"] == "RayService")
 
 
 def pod_templates(service):
