@@ -41,7 +41,7 @@ class Prices:
 
 
 class Auto:
-    def __init__(self, free_tokens: int = 6) -> None:
+    def __init__(self, free_tokens: int) -> None:
         """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
         self._free_tokens = free_tokens
         self.passes = CostCurve(PASS_NOISE, free_tokens)

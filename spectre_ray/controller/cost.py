@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
 
 class CostCurve:
-    def __init__(self, noise: float, free_tokens: int = 6) -> None:
+    def __init__(self, noise: float, free_tokens: int) -> None:
         """`noise` is the relative scatter of one timing, and `free_tokens` a guess at the knee."""
         self.is_measured = False
         self._noise = noise

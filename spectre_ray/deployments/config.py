@@ -18,13 +18,13 @@ from pydantic import (
 )
 
 from spectre_ray.controller.controller import MAX_GAMMA, Policy
-from spectre_ray.engine.engine import Limits
+from spectre_ray.engine.setup import batch_limits
 from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS
 from spectre_ray.speculation.commands import CHANNEL_PORTS
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 
-_GPU_RUNNING_REQUESTS, _GPU_BATCH_TOKENS = 128, 2048
 _MOST_REPLICAS = 1000
+_MOST_FAULTS = 20
 
 
 class ConfigError(Exception):
@@ -171,10 +171,7 @@ class ModelConfig(_Section):
         return self.device == "cuda" or bool(self.num_gpus or self.accelerator_type)
 
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
-        """`max_running_requests` and `max_batch_tokens`, with the device's defaults."""
-        tokens = self.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else Limits.max_batch_tokens)
-        usual = min(_GPU_RUNNING_REQUESTS, tokens - 1) if on_gpu else Limits.max_running_requests
-        return self.max_running_requests or usual, tokens
+        return batch_limits(on_gpu, self.max_running_requests, self.max_batch_tokens)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -221,7 +218,7 @@ class FleetConfig(_Section):
 
 def explain(error: ValidationError, root: str) -> str:
     lines = []
-    for fault in error.errors():
+    for fault in error.errors(include_url=False)[:_MOST_FAULTS]:
         steps = [step for step in fault["loc"] if step not in ("<count>", "<range>")]
         key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:] or root
         cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
@@ -230,5 +227,7 @@ def explain(error: ValidationError, root: str) -> str:
         elif isinstance(fault["input"], dict | list):
             lines.append(f"{key}: {cause}")
         else:
-            lines.append(f"{key} is {fault['input']!r}; {cause}")
+            lines.append(f"{key} is {fault['input']!r:.200}; {cause}")
+    if (more := error.error_count() - _MOST_FAULTS) > 0:
+        lines.append(f"and {more} more")
     return "\n".join(lines)

@@ -9,10 +9,10 @@ from spectre_ray.deployments.gpus import gpu_shares
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.setup import (
-    GPU_FREE_TOKENS,
     Device,
     Dtype,
     Setup,
+    free_tokens,
     gpu_working_bytes,
     kv_block_bytes,
 )
@@ -58,19 +58,18 @@ class Footprint:
 
     def limits(self, default_tokens: int) -> Limits:
         """On a GPU the pool is an upper bound, which the engine lowers to what fits."""
-        config = self.config
+        config, on_gpu = self.config, bool(self.gpu_share)
         window = config.max_model_len or self.max_positions
-        running, batch_tokens = config.batch_limits(on_gpu=bool(self.gpu_share))
+        running, batch_tokens = config.batch_limits(on_gpu)
         if config.kv_cache_gib:
             blocks = self.fewest_kv_blocks
-        elif self.gpu_share:
+        elif on_gpu:
             blocks = (running + MAX_SESSIONS) * blocks_for(window)
         else:
             tokens = min(default_tokens, _MOST_WINDOWS * window, _MOST_BYTES // self.token_bytes)
             blocks = blocks_for(max(tokens, config.max_model_len or 1))
-        free_tokens = GPU_FREE_TOKENS if self.gpu_share else Limits.free_tokens
         return Limits(
-            min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens, free_tokens
+            min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens, free_tokens(on_gpu)
         )
 
     def setup(self, cores: int) -> Setup:

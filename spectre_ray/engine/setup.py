@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from spectre_ray.engine.engine import Limits
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.architecture import Outline
 
@@ -12,6 +13,7 @@ GPU_FILL = 0.92
 GPU_FREE_TOKENS = 192
 """`Limits.free_tokens` on a GPU: about an H100's or H200's bf16 multipliers over its bandwidth."""
 
+_GPU_RUNNING_REQUESTS, _GPU_BATCH_TOKENS = 128, 2048
 _SAMPLER_BYTES = 512 << 20
 
 
@@ -56,6 +58,17 @@ class Rank:
     def environment(self) -> dict[str, str]:
         """For its process, before torch is imported."""
         return {"CUDA_VISIBLE_DEVICES": self.visible_gpus} if self.visible_gpus else {}
+
+
+def batch_limits(on_gpu: bool, running: int | None, tokens: int | None) -> tuple[int, int]:
+    """`max_running_requests` and `max_batch_tokens`, with the device's default for a None."""
+    tokens = tokens or (_GPU_BATCH_TOKENS if on_gpu else Limits.max_batch_tokens)
+    usual = min(_GPU_RUNNING_REQUESTS, tokens - 1) if on_gpu else Limits.max_running_requests
+    return running or usual, tokens
+
+
+def free_tokens(on_gpu: bool) -> int:
+    return GPU_FREE_TOKENS if on_gpu else Limits.free_tokens
 
 
 def kv_block_bytes(model: Outline, device: Device, dtype: Dtype, ranks: int) -> int:

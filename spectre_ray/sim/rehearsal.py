@@ -14,13 +14,11 @@ from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.plan import Outcome, Pick, Plan
 from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Request, Sampling
-from spectre_ray.engine.setup import GPU_FREE_TOKENS
+from spectre_ray.engine.setup import batch_limits, free_tokens
 from spectre_ray.sim.costs import CostError, Costs, Host
 from spectre_ray.sim.network import Network, Node
 from spectre_ray.sim.script import Script
 from spectre_ray.speculation.settings import Borrowing, Lending
-
-_GPU_RUNNING_REQUESTS, _GPU_BATCH_TOKENS = 128, 2048  # the fleet config's, which needs pydantic
 
 
 @dataclass(frozen=True)
@@ -37,15 +35,9 @@ class Replica:
         window = longest + 2 * MAX_GAMMA
         blocks = blocks_for(self.kv_tokens) if self.kv_tokens else requests * blocks_for(window)
         window = min(window, self.window or window, self.kv_tokens or window)
-        running, tokens, free = (
-            Limits.max_running_requests,
-            Limits.max_batch_tokens,
-            Limits.free_tokens,
-        )
-        if self.costs.on_gpu:
-            running, tokens, free = _GPU_RUNNING_REQUESTS, _GPU_BATCH_TOKENS, GPU_FREE_TOKENS
-        running, tokens = self.max_running_requests or running, self.max_batch_tokens or tokens
-        return Limits(window, blocks, running, tokens, free)
+        on_gpu = self.costs.on_gpu
+        running, tokens = batch_limits(on_gpu, self.max_running_requests, self.max_batch_tokens)
+        return Limits(window, blocks, running, tokens, free_tokens(on_gpu))
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ class Drafter:
         self._settings = settings
         self._clock = clock
         self._valve = Valve(settings.fairness_steps)
-        self._budget = StepBudget(settings.max_step_s)
+        self._budget = StepBudget(settings.max_step_s, engine.limits.free_tokens)
         self._steps = 0
         self._served_at: Counter[str] = Counter()  # the last step of each lease, for taking turns
         engine.scheduler.reclaim = self.lender.evict

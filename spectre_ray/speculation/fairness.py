@@ -5,8 +5,6 @@ from enum import IntEnum
 
 from spectre_ray.controller.estimate import Estimate
 
-_FREE_TOKENS = 6  # a pass this small is bound by reading the weights, so a smaller one is no faster
-
 
 class Work(IntEnum):
     """In order of priority. Own decodes are not here, because they ride in every step."""
@@ -36,15 +34,17 @@ class Valve:
 class StepBudget:
     """Turns a bound on a step's time into one on its tokens, by what tokens have cost."""
 
-    def __init__(self, max_step_s: float) -> None:
+    def __init__(self, max_step_s: float, free_tokens: int) -> None:
+        """A step of `free_tokens` is bound by reading the weights: a smaller one is no faster."""
+        self._free_tokens = free_tokens
         self._max_step_s = max_step_s
         self._token_s = Estimate(memory=8)
 
     def observe(self, tokens: int, step_s: float) -> None:
-        if tokens >= _FREE_TOKENS:
+        if tokens >= self._free_tokens:
             self._token_s.add(step_s / tokens)
 
     def spare_tokens(self, own_decodes: int) -> int:
         """What may join the own decodes in a step. Never nothing, so that all work moves."""
         affordable = int(self._max_step_s / self._token_s.value) if self._token_s.value else 0
-        return max(_FREE_TOKENS, affordable - own_decodes)
+        return max(self._free_tokens, affordable - own_decodes)

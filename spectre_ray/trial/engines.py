@@ -14,9 +14,9 @@ from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Outcome, Pick
 from spectre_ray.engine.runner import Runner
 from spectre_ray.engine.setup import (
-    GPU_FREE_TOKENS,
     Device,
     Setup,
+    free_tokens,
     gpu_working_bytes,
     kv_block_bytes,
 )
@@ -48,9 +48,7 @@ def load_pair(shapes: Shapes, gpu: Gpu | None, script: Script) -> tuple[Engine, 
         block_bytes = sum(kv_block_bytes(model, Device.CUDA, shapes.dtype, 1) for model in models)
         if (blocks := min(blocks, room // block_bytes)) < 1:
             raise ModelError(f"{weights / 2**30:.0f} GiB of weights do not fit on this GPU")
-    limits = Limits(
-        window, blocks, running, _BATCH_TOKENS, GPU_FREE_TOKENS if gpu else Limits.free_tokens
-    )
+    limits = Limits(window, blocks, running, _BATCH_TOKENS, free_tokens(bool(gpu)))
     loads = [_load(model, shapes, gpu, limits) for model in models]
     blocks = min(loaded.passes.kv_blocks for loaded in loads)
     claimed = max(blocks, running * blocks_for(shapes.context + SPARE_TOKENS))

@@ -15,7 +15,7 @@ def kinked(tokens):
 
 
 def taught(cost=kinked, count=600, curve=None, outliers=0.0):
-    curve, chance = curve or CostCurve(noise=0.08), random.Random(0)
+    curve, chance = curve or CostCurve(noise=0.08, free_tokens=6), random.Random(0)
     for _ in range(count):
         tokens, stall = chance.randint(1, 16), 10 if chance.random() < outliers else 1
         curve.observe(Shape(tokens), cost(tokens) * chance.gauss(1, 0.05) * stall)
@@ -37,14 +37,14 @@ def test_a_kinked_curve_is_learnt_through_noise_and_stalls(outliers):
 
 
 def test_a_plain_pass_and_a_prefill_tell_the_sizes_between():
-    curve = CostCurve(noise=0.08)
+    curve = CostCurve(noise=0.08, free_tokens=6)
     for tokens in [96, 1, 1, 1] * 10:
         curve.observe(Shape(tokens), kinked(tokens))
     assert curve.seconds(Shape(16)) == pytest.approx(kinked(16), rel=0.1)
 
 
 def test_a_long_context_raises_the_cost_of_a_pass():
-    curve = CostCurve(noise=0.08)
+    curve = CostCurve(noise=0.08, free_tokens=6)
     for context in [100, 2000] * 40:
         curve.observe(Shape(1, context, context), 0.1 + 2e-5 * context)
     extra_s = curve.seconds(Shape(1, 2000, 2000)) - curve.seconds(Shape(1, 100, 100))
@@ -68,7 +68,7 @@ def test_after_doubt_one_timing_sets_the_level():
 
 
 def test_a_flat_curve_is_learnt_when_the_first_pass_was_a_long_prefill():
-    curve, chance = CostCurve(noise=0.08), random.Random(0)
+    curve, chance = CostCurve(noise=0.08, free_tokens=6), random.Random(0)
     curve.observe(Shape(80), 0.1)
     for _ in range(50):
         curve.observe(Shape(chance.randint(12, 24)), 0.1)
@@ -95,7 +95,7 @@ TIMINGS = {
 
 @pytest.mark.parametrize("timings", TIMINGS)
 def test_no_run_of_timings_makes_a_cost_negative_or_nan(timings):
-    curve, chance = CostCurve(noise=0.08), random.Random(0)
+    curve, chance = CostCurve(noise=0.08, free_tokens=6), random.Random(0)
     for index in range(10_000):
         curve.observe(*TIMINGS[timings](chance))
         if index % 100 == 0:
