@@ -22,17 +22,17 @@ MAX_QUEUED_FRAMES = 1024  # for each peer and direction
 _AUTHENTICATOR = "inproc://zeromq.zap.01"  # fixed by ZMQ
 
 
-class Keys(NamedTuple):
+class KeyPair(NamedTuple):
     public: bytes
     secret: bytes
 
     @classmethod
-    def generate(cls) -> "Keys":
+    def generate(cls) -> "KeyPair":
         return cls(*zmq.curve_keypair())
 
 
 class _Port:
-    def __init__(self, context: Context, keys: Keys) -> None:
+    def __init__(self, context: Context, keys: KeyPair) -> None:
         self.poller = zmq.Poller()
         self._context = context
         self._keys = keys
@@ -74,7 +74,7 @@ class _Port:
 
 
 class TargetPort(_Port):
-    def __init__(self, context: Context, keys: Keys) -> None:
+    def __init__(self, context: Context, keys: KeyPair) -> None:
         super().__init__(context, keys)
         self._sockets: dict[str, Socket] = {}
 
@@ -107,7 +107,7 @@ class TargetPort(_Port):
 
 class DrafterPort(_Port):
     def __init__(
-        self, context: Context, keys: Keys, folder: Path, host: str, ports: tuple[int, int]
+        self, context: Context, keys: KeyPair, folder: Path, host: str, ports: tuple[int, int]
     ) -> None:
         """`folder` must be private to this user: IPC frames are not encrypted."""
         super().__init__(context, keys)

@@ -19,6 +19,10 @@ Array: TypeAlias = Any
 Floats: TypeAlias = NDArray[np.float32]
 
 
+class KernelCacheError(Exception):
+    """Compiled kernels cannot be saved. The message names the folder and the way out."""
+
+
 @dataclass(frozen=True, slots=True)
 class Norm:
     weight: Array

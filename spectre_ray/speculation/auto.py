@@ -17,7 +17,8 @@ from spectre_ray.speculation.borrower import Borrower, Order, Terms
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.drafts import RemoteDrafts
 from spectre_ray.speculation.forecast import Forecaster, Offer
-from spectre_ray.speculation.tactics import RowOrders, Timing, shape_of
+from spectre_ray.speculation.stopwatch import Timing
+from spectre_ray.speculation.tactics import RowOrders, shape_of
 
 _SURE_COPY = 0.85  # a copy this likely is not worth waiting to improve on
 _MAX_BACKLOG = 24  # tokens; a drafter further behind catches up before anyone waits for it

@@ -7,7 +7,7 @@ from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Outcome, Plan, Row
 from spectre_ray.speculation.drafts import RemoteDrafts
-from spectre_ray.speculation.tactics import Timing
+from spectre_ray.speculation.stopwatch import Timing
 
 
 class Ledger:

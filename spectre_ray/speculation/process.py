@@ -17,7 +17,14 @@ from typing import NoReturn
 import zmq
 from msgspec import json, msgpack
 
-from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, Keys, Socket, TargetPort
+from spectre_ray.channel.transport import (
+    MAX_QUEUED_FRAMES,
+    DrafterPort,
+    KeyPair,
+    Socket,
+    TargetPort,
+)
+from spectre_ray.kernels.interface import KernelCacheError
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.speculation.commands import Command, EngineSpec, Event, Failed, Outputs
@@ -44,7 +51,7 @@ def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
 
     engine = load_engine(Checkpoint(Path(spec.checkpoint)), spec.setup, spec.limits, spec.rank)
     engine.compiler.warm_up()
-    keys = Keys.generate()
+    keys = KeyPair.generate()
     target_port = TargetPort(replica.context, keys)
     drafter_port = DrafterPort(replica.context, keys, folder, spec.host, spec.ports)
     worker = Worker(engine, spec.borrowing, spec.lending, target_port, drafter_port, time.monotonic)
@@ -84,7 +91,7 @@ def main() -> None:
     replica.connect(f"ipc://{folder}/commands")
     try:
         _serve(spec, folder, replica)
-    except ModelError as error:
+    except (ModelError, KernelCacheError) as error:
         _tell(replica, Failed(str(error)))
     except Exception as error:
         logger.exception("The engine failed")

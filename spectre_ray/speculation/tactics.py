@@ -1,7 +1,7 @@
 """The choices in a round, and how the paper's policies make them."""
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Mapping
+from typing import Protocol, TypeAlias
 
 from spectre_ray.controller.controller import Controller, Mode, Policy
 from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
@@ -9,34 +9,9 @@ from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Draft, Outcome, Plan
 from spectre_ray.speculation.borrower import Borrower, Order, Terms
 from spectre_ray.speculation.drafts import RemoteDrafts
+from spectre_ray.speculation.stopwatch import Timing
 
 RowOrders: TypeAlias = dict[Generation, Order]
-T = TypeVar("T")
-R = TypeVar("R")
-
-
-class Timing(NamedTuple):
-    """The parts of a round."""
-
-    late_s: float  # waiting for look-aheads
-    repair_s: float  # waiting for the rolled-back rows' drafts
-    pass_s: float
-
-
-class Stopwatch:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._laps: list[float] = []
-
-    def time(self, part: Callable[[T], R], argument: T) -> R:
-        started = self._clock()
-        result = part(argument)
-        self._laps.append(self._clock() - started)
-        return result
-
-    @property
-    def timing(self) -> Timing:
-        return Timing(*self._laps)
 
 
 class Tactics(Protocol):

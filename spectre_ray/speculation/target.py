@@ -10,7 +10,8 @@ from spectre_ray.speculation.auto import AutoTactics
 from spectre_ray.speculation.drafts import RemoteDrafts
 from spectre_ray.speculation.ledger import Ledger
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.speculation.tactics import PaperTactics, Stopwatch, Tactics
+from spectre_ray.speculation.stopwatch import Stopwatch
+from spectre_ray.speculation.tactics import PaperTactics, Tactics
 
 
 class Target:
@@ -18,10 +19,10 @@ class Target:
         self, engine: Engine, port: Port, settings: Borrowing, clock: Callable[[], float]
     ) -> None:
         self.controller = Controller(settings.policy, settings.gamma)
-        self.drafts = RemoteDrafts(port, self.controller, settings, clock)
-        self.ledger = Ledger(engine, self.drafts, self.controller)
-        self._paper: Tactics = PaperTactics(self.drafts, self.controller, engine.limits.free_tokens)
-        self._auto: Tactics = AutoTactics(engine, self.drafts, self.controller)
+        self.remote = RemoteDrafts(port, self.controller, settings, clock)
+        self.ledger = Ledger(engine, self.remote, self.controller)
+        self._paper: Tactics = PaperTactics(self.remote, self.controller, engine.limits.free_tokens)
+        self._auto: Tactics = AutoTactics(engine, self.remote, self.controller)
         self._engine = engine
         self._clock = clock
 
@@ -29,10 +30,10 @@ class Target:
         """Sessions are opened anew, on the new policy's terms."""
         if policy is not self.controller.policy:
             self.controller.policy, self.controller.mode = policy, Mode.ORDINARY
-            self.drafts.close_sessions()
+            self.remote.close_sessions()
 
     def round(self) -> list[Output]:
-        engine, scheduler, remote = self._engine, self._engine.scheduler, self.drafts
+        engine, scheduler, remote = self._engine, self._engine.scheduler, self.remote
         tactics = self._auto if self.controller.policy is Policy.AUTO else self._paper
         watch = Stopwatch(self._clock)
 

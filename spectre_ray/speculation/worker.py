@@ -40,7 +40,7 @@ class Worker:
                 self.engine.remove(request_id)
             case Assign(policy, borrow, lend):
                 self.target.set_policy(policy)
-                self.target.drafts.set_leases(borrow)
+                self.target.remote.set_leases(borrow)
                 self.drafter.set_leases(lend)
 
     def turn(self) -> list[Output]:
@@ -49,7 +49,7 @@ class Worker:
         return failures + (self.drafter.step() if self.drafter.leases else self.target.round())
 
     def status(self, address: Address) -> Status:
-        controller, drafts = self.target.controller, self.target.drafts
+        controller, remote = self.target.controller, self.target.remote
         payoff = self.target.ledger.payoff
         return Status(
             address=address,
@@ -63,7 +63,7 @@ class Worker:
             pass_s=controller.pass_s.value,
             rollback_ratio=controller.rollback_ratio.value,
             r_star=controller.r_star,
-            totals=drafts.totals,
+            totals=remote.totals,
             borrowed=[
                 Borrowed(
                     lease=borrower.lease,
@@ -76,7 +76,7 @@ class Worker:
                     judged_tokens=borrower.acceptance.rate.samples,
                     acceptance=borrower.acceptance.rate.value,
                 )
-                for borrower in drafts.borrowers.values()
+                for borrower in remote.borrowers.values()
             ],
             lent=list(self.drafter.leases.values()),
             off_reason=controller.off_reason if controller.mode is Mode.OFF else None,

@@ -44,7 +44,7 @@ class Pair:
             port = _Port(asks, replies, lambda: None)
             self._drafter = Drafter(drafter, port, Lending(), time.monotonic)
             self._drafter.set_leases([lease])
-            self.target.drafts.set_leases([lease])
+            self.target.remote.set_leases([lease])
 
     def draft(self) -> None:
         if self._drafter:

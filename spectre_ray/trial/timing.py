@@ -73,7 +73,7 @@ class Timer:
                 yield tokens, time.perf_counter_ns() - started
         for request_id in list(engine.generations):
             engine.remove(request_id)
-        pair.target.drafts.close_sessions()
+        pair.target.remote.close_sessions()
         pair.draft()
 
     def _prefill(self, engine: Engine, cell: Cell) -> None:

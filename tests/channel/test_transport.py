@@ -20,7 +20,7 @@ from spectre_ray.channel.messages import (
     Open,
     encode,
 )
-from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, Keys, TargetPort
+from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, KeyPair, TargetPort
 from spectre_ray.engine.request import Sampling
 
 both = pytest.mark.parametrize("kind", ["ipc", "tcp"])
@@ -33,10 +33,12 @@ class Site:
         folder = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for a socket
         self.context, self.leases = zmq.Context(), []
         stack.callback(self.context.destroy, linger=0)
-        self.drafter = DrafterPort(self.context, Keys.generate(), Path(folder), "127.0.0.1", ports)
+        self.drafter = DrafterPort(
+            self.context, KeyPair.generate(), Path(folder), "127.0.0.1", ports
+        )
 
     def grant(self, lease_id, kind):
-        keys, drafter_key = Keys.generate(), self.drafter.address.public_key
+        keys, drafter_key = KeyPair.generate(), self.drafter.address.public_key
         lease = Lease(lease_id, "big", "small", kind, keys.public.decode(), drafter_key, 256)
         self.leases.append(lease)
         self.drafter.set_leases(self.leases)
@@ -104,7 +106,7 @@ def test_a_peer_without_the_leases_key_fails_the_handshake(site, encrypted):
     peer = site.context.socket(zmq.DEALER)
     peer.linger = 0
     if encrypted:
-        peer.curve_publickey, peer.curve_secretkey = Keys.generate()
+        peer.curve_publickey, peer.curve_secretkey = KeyPair.generate()
         peer.curve_serverkey = lease.drafter_key.encode()
     monitor = peer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     peer.connect(lease.endpoint)

@@ -131,7 +131,7 @@ def test_a_prompt_that_only_the_target_has_cached_does_not_make_prefill_look_dea
     pair.time(make_request(0, 1, prompt_tokens=300, speculation=False))
     pair.time(make_request(0, 30, prompt_tokens=300))
 
-    (borrower,) = pair.target.worker.target.drafts.borrowers.values()
+    (borrower,) = pair.target.worker.target.remote.borrowers.values()
     assert 0 < borrower.prefill_token_s.value < 2 * KINKED.draft_step_s / 8
 
 
@@ -144,7 +144,7 @@ def test_a_drafter_that_slows_down_during_look_aheads_is_found_out(tiny):
 
 
 def test_a_probe_comes_even_if_its_price_rises_faster_than_the_savings():
-    auto, prices = Auto(), Prices(10, 0.1, 0.1, [0.0])
+    auto, prices = Auto(free_tokens=6), Prices(10, 0.1, 0.1, [0.0])
     for backlog in range(1, 50):
         auto.observe_unused_drafter(prices, round_s=0.1)
         if auto.pay_for_probe(prefill_s=0.02 + 0.003 * backlog):
