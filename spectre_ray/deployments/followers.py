@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.engine.engine import Limits
+from spectre_ray.engine.listener import listen
 from spectre_ray.engine.setup import Rank, Setup
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError, first_line
@@ -91,8 +91,7 @@ class Followers:
         except ray.exceptions.RayError as error:
             raise ModelError(f"a rank cannot start: {_cause(error)}") from None
         here = Place.here()
-        family = socket.AF_INET6 if ":" in here.host else socket.AF_INET
-        with socket.create_server((here.host, 0), family=family) as probe:
+        with listen(here.host, 0) as probe:
             self._ranks = ranks_at([here, *self.places], probe.getsockname()[1])
         return self._ranks[0]
 

@@ -1,11 +1,10 @@
 """Reads a Serve config file, and checks the fleets in it before anything starts."""
 
-import socket
+import errno
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
@@ -14,9 +13,10 @@ from spectre_ray.deployments.config import ConfigError, FleetConfig, explain, un
 from spectre_ray.deployments.gpus import gpus_needed
 from spectre_ray.deployments.keys import read_keys
 from spectre_ray.deployments.sizing import Footprint, check_memory, survey
+from spectre_ray.deployments.yaml_file import read_yaml
+from spectre_ray.engine.listener import listen
 
 _BUILDERS = ("spectre_ray:build_fleet", "spectre_ray.build_fleet")
-_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class ServeFile:
 
     @classmethod
     def read(cls, path: Path) -> "ServeFile":
-        document = _load(path)
+        if not isinstance(document := read_yaml(path), dict):
+            raise ConfigError("the file must be a mapping with an `applications` list")
         _refuse_unknown_keys(document, ServeDeploySchema, "the file")
         # Serve would listen on every interface, and its port has no authentication of its own.
         if isinstance(http := document.get("http_options") or {}, dict):
@@ -52,14 +53,7 @@ class ServeFile:
 
     def check_machine(self) -> list[Footprint]:
         """Checks the port, the keys, the models' sources, memory and GPUs. Returns every model."""
-        http = self.schema.http_options
-        try:
-            family = socket.AF_INET6 if ":" in http.host else socket.AF_INET
-            socket.create_server((http.host, http.port), family=family).close()
-        except (OSError, OverflowError) as error:
-            raise ConfigError(
-                f"http_options: cannot listen on {http.host}:{http.port}: {error}"
-            ) from None
+        _check_port(self.schema.http_options)
         models, available, gpus = [], machine.available_memory_bytes(), machine.usable_gpus()
         for fleet in self.fleets.values():
             read_keys(fleet)
@@ -76,35 +70,15 @@ class ServeFile:
         return models
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise ConfigError(
-                        f"line {key.start_mark.line + 1} repeats the key {key.value!r}"
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _load(path: Path) -> dict[str, Any]:
+def _check_port(http: HTTPOptionsSchema) -> None:
     try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-        if len(content) > _MAX_FILE_BYTES:
-            raise ConfigError(f"the file is over {_MAX_FILE_BYTES} bytes")
-        document = yaml.load(content, _Loader)
-    except OSError as error:
-        raise ConfigError(f"cannot read the file: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"the file is not valid YAML: {error}") from None
-    if not isinstance(document, dict):
-        raise ConfigError("the file must be a mapping with an `applications` list")
-    return document
+        listen(http.host, http.port).close()
+    except (OSError, OverflowError) as error:
+        is_taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+        cause = "the port is in use; stop what holds it, or choose another" if is_taken else error
+        raise ConfigError(
+            f"http_options: cannot listen on {http.host}:{http.port}: {cause}"
+        ) from None
 
 
 def _refuse_unknown_keys(section: Any, schema: Any, where: str) -> None:

@@ -1,7 +1,6 @@
 """The ranks of one replica, joined by torch.distributed: NCCL between GPUs, and otherwise gloo."""
 
 import os
-import socket
 from datetime import timedelta
 from functools import reduce
 
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spectre_ray.engine.listener import listen
 from spectre_ray.engine.setup import Rank
 from spectre_ray.kernels.batch import Batch, Extent
 from spectre_ray.kernels.interface import Array
@@ -29,10 +29,7 @@ class Group(Ranks):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         # Left to itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in rank.meeting[0] else socket.AF_INET
-        listener = (
-            None if rank.index else socket.create_server(rank.meeting, family=family).detach()
-        )
+        listener = None if rank.index else listen(*rank.meeting).detach()
         store = dist.TCPStore(  # type: ignore[attr-defined]
             *rank.meeting, rank.count, not rank.index, _MEETING_TIMEOUT, master_listen_fd=listener
         )

@@ -89,10 +89,21 @@ def test_an_empty_or_huge_file_is_refused(read, size, message):
         read("#" * size)
 
 
+def test_a_key_may_override_one_that_is_merged_in(read):
+    models = "[&a {name: a, source: s}, &b {<<: *a, name: b}, {<<: *b, name: c}]"
+    fleet = read(EXAMPLE.partition("models:")[0] + f"models: {models}").fleets["fleet"]
+    assert [model.name for model in fleet.models] == ["a", "b", "c"]
+
+
+def test_a_flood_of_faults_is_cut_short(read):
+    with pytest.raises(ConfigError, match=r"\nand 80 more$"):
+        read(EXAMPLE.partition("models:")[0] + f"models: {[1] * 100}")
+
+
 def test_a_busy_port_is_refused(read, tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        with pytest.raises(ConfigError, match=f"http_options: cannot listen on 127.0.0.1:{port}"):
+        with pytest.raises(ConfigError, match=f"listen on 127.0.0.1:{port}: the port is in use"):
             read(local(EXAMPLE, tiny, port)).check_machine()
 
 
