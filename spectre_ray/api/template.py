@@ -4,22 +4,28 @@ import json
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Json, ToolFormat
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 
+_DEFAULTS: Json = {"add_generation_prompt": True, "tools": None, "documents": None}
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         # The settings and names that templates on the hub are written against.
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
         sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"dict": _Dict(), "namespace": _Namespace}
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
         try:
             self._template = sandbox.from_string(source)
@@ -57,12 +63,43 @@ class ChatTemplate:
         if self.tool_format == "llama3":
             messages = [part for message in messages for part in _one_call_each(message)]
         try:
-            return self._template.render(
-                {"add_generation_prompt": True} | variables, messages=messages
-            )
+            return self._template.render(_DEFAULTS | variables, messages=messages)
         except Exception as error:  # a template can fail in any way that Python can
             message = f"the model's chat template refused the messages: {error}"
             raise ApiError(400, message, "messages") from error
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Dict:
+    """Makes dictionaries, without handing the type itself to a template."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+class _Namespace(Namespace):
+    """Holds no private name, since Python itself looks some of those up."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            _refuse(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
 
 
 def _one_call_each(message: Json) -> list[Json]:

@@ -6,6 +6,7 @@ from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Job
 from spectre_ray.api.spelling import Speller
+from spectre_ray.api.template import ChatTemplate
 from spectre_ray.engine.request import Score
 from spectre_ray.models.checkpoint import Checkpoint
 from tests.support.checkpoints import (
@@ -64,8 +65,21 @@ def test_the_template_sets_the_dialect(tmp_path, template, variables, expected):
     assert (dialect.tool_format, dialect.is_thinking) == expected
 
 
-def test_a_template_cannot_leave_its_sandbox(tmp_path):
-    codec = codec_of(write_checkpoint(tmp_path, template="{{ messages.__class__.__mro__ }}"))
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
+        "{% if tools is none and documents is none %}Hello{% endif %}",
+        "{% set ns = namespace(a=1) %}{% set ns.a = dict(b='Hello') %}{{ ns.a.b }}",
+    ],
+)
+def test_a_template_has_what_transformers_gives_it(template):
+    assert ChatTemplate(template, {}).render(HELLO, {}) == "Hello"
+
+
+@pytest.mark.parametrize("template", ["{{ messages.__class__.__mro__ }}", "{{ namespace(_a=1) }}"])
+def test_a_template_cannot_leave_its_sandbox(tmp_path, template):
+    codec = codec_of(write_checkpoint(tmp_path, template=template))
     with pytest.raises(ApiError, match="unsafe"):
         codec.request(Job(Chat(HELLO), 5, {}))
 
