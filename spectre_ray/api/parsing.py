@@ -119,7 +119,11 @@ class AnswerParser:
                 and isinstance(arguments, dict)
             ):
                 return False
-            functions.append({"name": name, "arguments": json.dumps(arguments)})
+            try:
+                spelt = json.dumps(arguments, allow_nan=False)
+            except (ValueError, RecursionError):  # Python reads NaN and 1e999, which no client can
+                return False
+            functions.append({"name": name, "arguments": spelt})
         for function in functions:
             if self._tools.parallel or not self.calls:
                 call_id = "call_" + secrets.token_hex(12)

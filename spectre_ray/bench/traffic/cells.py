@@ -17,7 +17,7 @@ MAX_TOKENS = 10_000_000
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3})")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:[.,]\d+)?)")
+_CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]\d(?:[.,]\d+)?)")
 _NUMERIC_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?(.*)")
 _SPREADSHEET_DAYS = 40_000, 55_000  # the years 2009 to 2050
 _EPOCH_UNITS = (1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3)
@@ -42,6 +42,9 @@ def seconds(cells: Sequence[Cell], unit_s: float | None) -> list[float]:
     else:
         times = _dates(cells)
     earliest = min(times)
+    for (place, text), time in zip(cells, times, strict=True):
+        if not math.isfinite(time):
+            raise ValueError(f"{place}: the time {text[:60]!r} is too far from the others")
     return [round(time - earliest, 6) for time in times]
 
 

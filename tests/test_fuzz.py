@@ -1,0 +1,139 @@
+"""Whatever a parser of ours is given, it ends in a sound result or in its documented error."""
+
+import json
+import math
+from contextlib import suppress
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from msgspec import json as strict_json
+
+from spectre_ray.advise.errors import AdviceError
+from spectre_ray.advise.logs import read_logs
+from spectre_ray.api.job import Dialect, Tools
+from spectre_ray.api.parsing import AnswerParser
+from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.traffic.trace import load_trace
+from spectre_ray.channel.messages import Ask, Cutoff, FrameError, Open, Reply, decode, encode
+from spectre_ray.deployments.config import ConfigError
+from spectre_ray.deployments.yaml_file import read_yaml
+from spectre_ray.engine.plan import Draft, Proposal
+from spectre_ray.engine.request import Sampling
+
+thorough = settings(max_examples=120)
+
+
+def spliced(*samples):
+    """Sound inputs with a few stretches replaced, which get further than noise does."""
+
+    def splice(content, edits):
+        for at, length, patch in edits:
+            at %= len(content) + 1
+            content = content[:at] + patch + content[at + length :]
+        return content
+
+    marks = st.sampled_from([bytes([mark]) for mark in b'\r\n\0"\\,:#[]{}*&!-e\xff'])
+    edit = st.tuples(st.integers(0, 999), st.integers(0, 3), marks | st.binary(max_size=4))
+    return st.builds(splice, st.sampled_from(samples), st.lists(edit, min_size=1, max_size=3))
+
+
+def documents(*words):
+    word = st.sampled_from(words)
+    return st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats() | word,
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(word, inner, max_size=4),
+        max_leaves=8,
+    )
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fuzz") / "input"
+
+    def save(content):
+        path.write_bytes(content)
+        return path
+
+    return save
+
+
+@thorough
+@given(
+    spliced(
+        encode(Open(1, [5, 6], 9, Sampling(0.8, logit_bias={3: 1.0}), True, b"salt")),
+        encode(Ask(1, 2, 9, [7], [8], 4, Cutoff([0.5] * 8, [0.1]))),
+        encode(Reply(1, 2, 12, Draft([5], [Proposal([5], [1.0])], [0.7]), 0.01, 0.02)),
+    )
+)
+def test_a_frame(frame):
+    try:
+        message = decode(frame)
+    except FrameError:
+        return
+    assert decode(encode(message)) == message
+
+
+CALL = b'{"name": "add", "arguments": {"a": [1.5, "\\u00e9"]}}'
+
+
+@thorough
+@given(
+    spliced(CALL + b"; " + CALL, b"<think>a</think><tool_call>" + CALL + b"</tool_call>"),
+    st.sampled_from(["hermes", "llama3"]),
+)
+@example(CALL.replace(b"1.5", b"1e999"), "llama3")
+@example(CALL.replace(b"1.5", b"[" * 5000), "llama3")
+def test_a_tool_call(text, tool_format):
+    parser = AnswerParser(Dialect(tool_format), Tools({"add": {}}))
+    for call in parser.feed(text.decode(errors="replace"), final=True).calls:
+        assert call["function"]["name"] == "add"
+        assert isinstance(strict_json.decode(call["function"]["arguments"]), dict)
+
+
+HEADER = b"time,prompt_tokens,output_tokens\n"
+
+
+@thorough
+@given(
+    spliced(
+        HEADER + b'0.5,"4,808",10\n1e3,110,27\n',
+        HEADER + b"18:17:03.5,1,2\n18:19:00,3,4\n",
+        HEADER + b"01/02/2024 6:17 PM +01:00,1,2\n2024-02-13T18:17:03Z,3,4\n",
+        b'{"ts": 1, "isl": 2, "osl": 3}\n{"ts": 2, "usage": {"isl": 2, "osl": 3}}',
+    )
+)
+@example(HEADER + b"9" * 400 + b":00:00,1,1")
+@example(HEADER + b"-1e308,1,1\n-1,1,1\n1e308,1,1")
+@example(HEADER.replace(b"time", b"time_s") + b"-1e308,1,1\n1e308,1,1")
+def test_a_trace(saved, content):
+    with suppress(BenchError):
+        for entry in load_trace(saved(content)):
+            assert 0 <= entry.at_s < math.inf
+            assert min(entry.prompt_tokens, entry.answer_tokens) >= 0
+
+
+PARTS = documents("messages", "choices", "message", "text", "body", "role", "content", "assistant")
+KEYS = ["messages", "prompt", "instruction", "request", "body", "response", "custom_id", "tags"]
+
+
+@thorough
+@given(
+    spliced(
+        b'{"messages": [{"role": "user", "content": "a"}, {"from": "gpt", "value": "b"}]}\n' * 2,
+        b'[\n {"prompt": "a",\n  "response": {"choices": [{"text": "b"}]}}\n]',
+    )
+    | st.dictionaries(st.sampled_from(KEYS), PARTS, max_size=3).map(json.dumps).map(str.encode)
+)
+def test_a_log(saved, content):
+    with suppress(AdviceError):
+        for exchange in read_logs([saved(content)]).exchanges:
+            assert exchange.request.get("messages") or exchange.request["prompt"]
+
+
+@given(spliced(b"a: &a {b: !!bool yes, c: [!!int 1]}\nd: {<<: *a, b: !!timestamp 2024-01-01}\n"))
+@example(b"!!bool x")
+@example(b"!!timestamp x")
+def test_a_yaml_file(saved, content):
+    with suppress(ConfigError):
+        read_yaml(saved(content))
