@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spectre_ray.advise.errors import AdviceError
+from spectre_ray.bench.dataset import plain_newlines
 
 MAX_BYTES = 256 * 2**20
 
@@ -56,7 +57,7 @@ def _text(path: Path) -> str:
         raise AdviceError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise AdviceError(f"{path} is not valid {error.encoding}; save it as UTF-8") from error
-    return re.sub(r"\r+\n|\r", "\n", text) + "\n"
+    return plain_newlines(text) + "\n"
 
 
 def _complaint(error: Exception, is_spread: bool) -> str:

@@ -13,6 +13,7 @@ MAX_BYTES = 64 * 2**20
 
 # Joining files leaves byte-order marks between records, and DOS tools end a file with Ctrl-Z.
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff\x1a]*")
+_CRLF = re.compile(r"(?<!\r)\r++\n")  # tried once for a run of returns, not from each of them
 
 
 def load_dataset(path: Path) -> list[Prompt]:
@@ -35,12 +36,16 @@ def read_text(path: Path) -> str:
         raise ValueError(f"larger than the limit of {MAX_BYTES // 2**20} MiB; use a part of it")
     encoding = json.detect_encoding(raw)
     try:
-        return re.sub(r"\r+\n|\r", "\n", raw.decode(encoding))
+        return plain_newlines(raw.decode(encoding))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ValueError(
             f"line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
         ) from error
+
+
+def plain_newlines(text: str) -> str:
+    return _CRLF.sub("\n", text).replace("\r", "\n")
 
 
 def json_records(text: str) -> Iterator[tuple[str, object]]:

@@ -1,5 +1,6 @@
-"""Checks the command's output paths before a run, and writes files whole or not at all."""
+"""Reads files within a limit, and writes them whole or not at all, to paths checked first."""
 
+import errno
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from spectre_ray.bench.errors import BenchError
+
+MAX_RESULT_BYTES = 1 << 30
+_PART_BYTES = 1 << 20
+
+
+def read(path: Path, max_bytes: int) -> bytearray:
+    """In parts, since a pipe or a device does not tell its size."""
+    content = bytearray()
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while size <= max_bytes and (part := file.read(_PART_BYTES)):
+            content += part
+            size = len(content)
+    if size > max_bytes:
+        raise OSError(errno.EFBIG, f"it is larger than the limit of {max_bytes >> 20} MiB")
+    return content
 
 
 def check_outputs(

@@ -23,7 +23,7 @@ def save(path: Path, result: Result, figures: Sequence[Figures]) -> None:
 
 def load(path: Path) -> Result:
     try:
-        raw = path.read_bytes()
+        raw = bytes(files.read(path, files.MAX_RESULT_BYTES))
         version = msgspec.json.decode(raw, type=_Version).format_version
         if version == 1:
             return format_1.read(raw)

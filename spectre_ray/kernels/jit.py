@@ -1,17 +1,22 @@
 """Compiles kernels with Numba, and keeps the machine code on disk."""
 
+import errno
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from filelock import FileLock
 
+from spectre_ray.kernels.interface import KernelCacheError
 from spectre_ray.kernels.isa import HOST
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FOLDER_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 def _cache_folder() -> Path:
@@ -40,13 +45,17 @@ def kernel(function: Function) -> Function:
         numba.config.CACHE_DIR = outer
 
 
-def compile_lock() -> FileLock:
+@contextmanager
+def compile_lock() -> Iterator[None]:
     """Held during warm-up, so that one replica compiles and the others load its work."""
     try:
         _CACHE_FOLDER.mkdir(parents=True, exist_ok=True)
+        with FileLock(_CACHE_FOLDER / "lock", timeout=900):
+            yield
     except OSError as error:
-        raise OSError(
+        if error.errno not in _FOLDER_FAULTS:
+            raise
+        raise KernelCacheError(
             f"cannot keep compiled kernels in {_CACHE_FOLDER} ({error.strerror}); "
-            "set NUMBA_CACHE_DIR to a writable folder"
+            "set NUMBA_CACHE_DIR to a writable folder with room"
         ) from error
-    return FileLock(_CACHE_FOLDER / "lock", timeout=900)

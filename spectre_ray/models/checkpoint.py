@@ -1,14 +1,16 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import errno
 import hashlib
 import json
+import os
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
@@ -23,6 +25,7 @@ _DESCRIPTION_FILES = [
     "chat_template.jinja",
     "model.safetensors.index.json",
 ]
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,7 @@ class Checkpoint:
                 found = snapshot_download(source, revision=revision, allow_patterns=patterns)
             return cls(Path(found))
         except Exception as error:  # the hub client lets its transport's errors through
-            cause = first_line(error).removeprefix("Got: ").rstrip(".")
-            raise ModelError(
-                f"{source!r} is not a folder, and the Hugging Face hub did not give it: {cause}. "
-                "Check the name, set HF_TOKEN for a gated model, or give a folder"
-            ) from error
+            raise ModelError(_download_fault(source, revision, error)) from error
 
     def read_json(self, name: str, *, required: bool = True) -> Config:
         path = self.folder / name
@@ -146,3 +145,35 @@ class Checkpoint:
         """Equal for two models exactly when their tokens have the same ids."""
         entries = sorted(self.tokenizer().get_vocab().items())
         return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
+
+
+def _download_fault(source: str, revision: str | None, error: Exception) -> str:
+    for fault in map(os.strerror, _DISK_FAULTS):
+        if fault in str(error):  # the hub's native downloader passes on only the words
+            return (
+                f"cannot download {source!r} into {constants.HF_HUB_CACHE} ({fault}); "
+                "make room there, or set HF_HUB_CACHE to another folder"
+            )
+    match error:
+        case errors.GatedRepoError():
+            return (
+                f"{source!r} is gated; accept its terms at {constants.ENDPOINT}/{source}, "
+                "and set HF_TOKEN to a token of that account"
+            )
+        case errors.RepositoryNotFoundError():
+            return (
+                f"{source!r} is neither a folder nor a model on the Hugging Face hub; "
+                "check the name, or set HF_TOKEN if it is private"
+            )
+        case errors.RevisionNotFoundError():
+            return f"{source!r} has no revision {revision!r}; use a branch, a tag or a commit"
+        case errors.LocalEntryNotFoundError():
+            return (
+                f"{source!r} is neither a folder nor whole in the cache, and the hub at "
+                f"{constants.ENDPOINT} did not give it ({first_line(error.__cause__ or error)}); "
+                "check the network and HF_HUB_OFFLINE, or give a folder"
+            )
+    return (
+        f"{source!r} is not a folder, and the Hugging Face hub did not give it: "
+        f"{first_line(error).rstrip('.')}. Check the name and HF_TOKEN, or give a folder"
+    )

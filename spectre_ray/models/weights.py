@@ -11,6 +11,7 @@ from torch import Tensor
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 
+_ONLY_FILE = "model.safetensors"
 _PLAIN = (torch.bfloat16, torch.float16, torch.float32)
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply, whatever their names suggest
@@ -31,6 +32,18 @@ class StoredWeights:
         self._shards: dict[str, str] = index.get("weight_map", {})
         self._checkpoint, self._device = checkpoint, device
         self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None
+
+    def check_files(self) -> None:
+        """Reads only their headers, so that a cut in the last does not cost loading the rest."""
+        for name in sorted(set(self._shards.values())) or [_ONLY_FILE]:
+            path = self._checkpoint.folder / name
+            try:
+                with safe_open(path, framework="pt"):
+                    pass
+            except (OSError, SafetensorError) as error:
+                raise ModelError(
+                    f"cannot read {path} ({error}); if it is missing or cut short, fetch it again"
+                ) from error
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
         with self._open(name) as file:
@@ -69,7 +82,7 @@ class StoredWeights:
     @contextmanager
     def _open(self, name: str) -> Iterator[Any]:
         # The file is mapped anew for each tensor, so pages already packed leave our memory.
-        path = self._checkpoint.folder / self._shards.get(name, "model.safetensors")
+        path = self._checkpoint.folder / self._shards.get(name, _ONLY_FILE)
         try:
             with safe_open(path, framework="pt") as file:
                 yield file

@@ -5,9 +5,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from spectre_ray.bench import files
 from spectre_ray.sim.costs import CostError, Costs, Host
 
 FORMAT = 1
+_MAX_BYTES = 16 << 20
 
 
 class _Versioned(Struct):
@@ -33,13 +35,13 @@ class Profile(Struct, frozen=True, kw_only=True):
 
 def read_profile(path: Path) -> Profile:
     try:
-        text = path.read_text("utf-8-sig")
+        text = files.read(path, _MAX_BYTES).decode("utf-8-sig")
         if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
             raise CostError(f"{path} has format {found}, not {FORMAT}; run `spectre profile` again")
         return msgspec.json.decode(text, type=Profile)
     except OSError as error:
         raise CostError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, msgspec.DecodeError) as error:
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise CostError(
             f"{path} is not a profile ({error}); `spectre profile` writes one"
         ) from error

@@ -94,6 +94,13 @@ def test_a_missing_or_truncated_file_is_named(tmp_path, name, kept):
     assert_refused(tmp_path, f"cannot read .*{name}")
 
 
+def test_a_truncated_file_is_named_before_transformers_meets_it(tmp_path):
+    path = write_checkpoint(tmp_path, hidden_act="gelu") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+
+    assert_refused(tmp_path, r"cannot read .*model\.safetensors.*fetch it again")
+
+
 @pytest.mark.parametrize(
     ("replacement", "cause"),
     [

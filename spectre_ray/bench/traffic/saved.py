@@ -28,7 +28,7 @@ def save(path: Path, run: Run) -> None:
 
 def load(path: Path) -> Run:
     try:
-        raw = path.read_bytes()
+        raw = files.read(path, files.MAX_RESULT_BYTES)
         head = msgspec.json.decode(raw, type=_Head)
         if (head.kind, head.format_version) == (KIND, FORMAT_VERSION):
             return msgspec.json.decode(raw, type=Run)
@@ -47,6 +47,7 @@ def load(path: Path) -> Run:
 def is_traffic(path: Path) -> bool:
     """False for a pipe, which a look would empty."""
     try:
-        return path.is_file() and msgspec.json.decode(path.read_bytes(), type=_Head).kind == KIND
+        raw = files.read(path, files.MAX_RESULT_BYTES) if path.is_file() else b""
+        return msgspec.json.decode(raw, type=_Head).kind == KIND
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return False

@@ -1,10 +1,9 @@
 """Reads a trace of requests from CSV or JSON Lines, as people save them."""
 
 import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,6 +43,7 @@ _NAMES = {
     ),
     MODEL: re.compile("model(name|id)?"),
 }
+_LINE = re.compile(r".+\n?|\n")
 _FENCE = re.compile(r"^```\w*$", re.M)
 _COMMENT = re.compile(r"^(#|//).*", re.M)
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
@@ -120,10 +120,11 @@ def _json_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
 
 
 def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
-    lines = io.StringIO(text.replace("\ufeff", "").replace("\x1a", "")).readlines()
+    rest = (line[0] for line in _LINE.finditer(text.replace("\ufeff", "").replace("\x1a", "")))
+    lines = list(islice(rest, HEADER_WITHIN_LINES))
     start, separator = _find_header(lines)
     lines[start] = lines[start].lstrip("#")
-    reader = _reader(lines[start:], separator, strict=True)
+    reader = _reader(chain(lines[start:], rest), separator, strict=True)
     line = start + 1
     try:
         header = next(reader)
@@ -146,16 +147,16 @@ def _csv_rows(text: str, units_s: set[float | None]) -> Iterator[_Row]:
         raise ValueError(f"line {line}: {error}; check its quotes") from error
 
 
-def _reader(lines: Sequence[str], separator: str, strict: bool = False) -> "Reader":
+def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> "Reader":
     if separator == " ":
-        lines = [line.strip() for line in lines]
+        lines = map(str.strip, lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str]:
     """The first line, and the separator, that name the most of the columns we need."""
     best, found = 0, None
-    for index, line in enumerate(lines[:HEADER_WITHIN_LINES]):
+    for index, line in enumerate(lines):
         for separator in ",;\t| ":
             names = next(_reader([line[: csv.field_size_limit()]], separator), [])
             if (score := len({_role(name) for name in names} - {None, MODEL})) > best:
