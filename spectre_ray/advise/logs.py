@@ -136,7 +136,7 @@ def _message(turn: object) -> Json:
     if not isinstance(turn, dict):
         raise ValueError('each message must be an object with "role" and "content"')
     message = _fields(turn)
-    role = str(message.get("role", message.get("from", "assistant"))).lower()
+    role = str(message.get("role", message.get("from", "assistant"))).strip().lower()
     content = {"content": message["value"]} if "value" in message else {}
     return content | message | {"role": _ROLES.get(role, role)}
 

@@ -91,7 +91,7 @@ def judge(end_to_end: float, decode: float, acceptance: float) -> tuple[Verdict,
     if end_to_end >= WORTH_IT:
         return Verdict.USE, f"it gives {adds}"
     if acceptance < _POOR_ACCEPTANCE:
-        cause = f"it guesses only {acceptance:.0%} of the tokens"
+        cause = f"only {acceptance:.0%} of its guesses are right"
     elif decode >= WORTH_IT:
         cause = f"decoding is {decode:.2f}x as fast, but the time goes to reading prompts"
     else:

@@ -70,7 +70,7 @@ def test_each_drafter_and_tag_gets_its_verdict(logs, target, parrot, poor, tmp_p
         "(simulated)",
         "Sampled logs understate",
         "100 ms for 1, 100 ms for 4",
-        f"{poor}: DON'T: it guesses only",
+        f"{poor}: DON'T: only",
         f"{alien}: DON'T: its tokenizer",
     ):
         assert text in result.stdout
