@@ -45,7 +45,6 @@ ENV HOME=/home/spectre \
     RAY_USAGE_STATS_REPORT_URL=disabled
 # By number, which is how Kubernetes can tell that it is not root.
 USER 1000:1000
-EXPOSE 8000
 
-# One machine's fleet, on loopback. KubeRay runs `ray start` instead.
+# One machine's fleet, on loopback: use `docker run --network host`. KubeRay runs `ray start` instead.
 CMD ["spectre", "serve", "serve_configs/fleet.yaml"]

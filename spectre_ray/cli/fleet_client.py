@@ -11,7 +11,7 @@ from spectre_ray.bench.text import printable
 Url = Annotated[str, typer.Option(help="The fleet's address.")]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
-_KEY_VARIABLES = ("SPECTRE_ADMIN_KEY", "SPECTRE_API_KEY")
+_KEY_VARIABLES = ("SPECTRE_API_KEY", "SPECTRE_ADMIN_KEY")
 
 
 class FleetError(Exception):
@@ -21,8 +21,9 @@ class FleetError(Exception):
 def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
     """Posts `body`, or gets if there is none."""
     base = (url if "://" in url else f"http://{url}").rstrip("/")
-    base = base.removesuffix("/v1").removesuffix("/fleet")
-    key = next(filter(None, (os.environ.get(name, "").strip() for name in _KEY_VARIABLES)), None)
+    base = base.removesuffix("/v1")
+    variables = _KEY_VARIABLES if body is None else _KEY_VARIABLES[1:]
+    key = next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     method = "GET" if body is None else "POST"
     try:
@@ -30,7 +31,7 @@ def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
             method, f"{base}/fleet/{action}", json=body, headers=headers, timeout=20
         )
     except httpx.LocalProtocolError:  # whose message would show the key
-        raise FleetError(f"the key in {' or '.join(_KEY_VARIABLES)} is not one line") from None
+        raise FleetError(f"the key in {' or '.join(variables)} is not one line") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise FleetError(
             f"no fleet answers at {url} ({error}); is `spectre serve` running? "
@@ -46,8 +47,7 @@ def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
             f"{url} is not a spectre-ray fleet: it answered {response.status_code}"
             + ", as one does until it has started" * (response.status_code == 404)
         ) from None
-    variable = _KEY_VARIABLES[body is None]
-    raise FleetError(message + f"; put it in {variable}" * (response.status_code in (401, 403)))
+    raise FleetError(message + f"; put it in {variables[0]}" * (response.status_code in (401, 403)))
 
 
 def fail(error: FleetError) -> NoReturn:

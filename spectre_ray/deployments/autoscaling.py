@@ -16,5 +16,5 @@ class LendingAwarePolicy:
         demand = bulletin.demand_for(self._joins or context.app_name or "", self._model)
         assert context.config is not None
         target_requests = context.config.get_target_ongoing_requests()
-        requests, running = context.total_num_requests, context.current_num_replicas
-        return wanted_replicas(requests, running, target_requests, demand), {}
+        requests, count = context.total_num_requests, context.target_num_replicas
+        return wanted_replicas(requests, count, target_requests, demand), {}

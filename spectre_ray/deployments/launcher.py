@@ -1,5 +1,6 @@
 """`spectre serve`: `serve run` on a local cluster, with progress, failures and a drain."""
 
+import contextlib
 import logging
 import re
 import signal
@@ -11,7 +12,9 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 
 from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.directory import Census
@@ -135,16 +138,19 @@ def _await_running(file: ServeFile, stop: threading.Event, say: Callable[[str], 
 
 def _report_changes(stop: threading.Event, say: Callable[[str], None]) -> None:
     """Until it is stopped, says when a deployment loses or gains a replica."""
-    known: dict[str, int] = {}
+    known: dict[tuple[str, str], int] = {}
     while True:
-        for application in serve.status().applications.values():
+        applications = {}
+        with contextlib.suppress(RayError, RayServeException):  # the controller may be restarting
+            applications = serve.status().applications
+        for owner, application in applications.items():
             for name, deployment in application.deployments.items():
                 running = Census.of(deployment).running
-                if known.setdefault(name, running) != running:
+                if known.get((owner, name), running) != running:
                     is_fault = deployment.status == "UNHEALTHY"
                     cause = "; one has failed, and is being replaced" * is_fault
                     say(f"{time.strftime('%X')} {name} has {running} replica(s){cause}")
-                known[name] = running
+                known[owner, name] = running
         if stop.wait(_WATCH_PERIOD_S):
             return
 

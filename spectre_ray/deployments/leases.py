@@ -5,6 +5,7 @@ import logging
 import time
 
 from spectre_ray.deployments.machine import gpu_load
+from spectre_ray.deployments.metrics import Metrics
 from spectre_ray.deployments.router_link import RouterLink
 from spectre_ray.router.meter import Meter
 from spectre_ray.router.overrides import Overrides
@@ -29,7 +30,10 @@ _HANDOVER_S = 3 * REPORT_PERIOD_S
 class LeaseKeeper:
     """Nothing here is on a request's path: without a router, leases lapse and decoding is plain."""
 
-    def __init__(self, engine: EngineClient, profile: Profile, fleet: str) -> None:
+    def __init__(
+        self, engine: EngineClient, profile: Profile, fleet: str, metrics: Metrics
+    ) -> None:
+        self._metrics = metrics
         self._engine = engine
         self._profile = profile
         self._router = RouterLink(fleet)
@@ -57,6 +61,7 @@ class LeaseKeeper:
             report = Report(
                 self._profile, self._load(), self._engine.status, self._orders.overrides
             )
+            self._metrics.record(report.status)  # before the router can end a lease on seeing it
             if orders := await self._router.call("report", report):
                 self._renewed_at = time.monotonic()
                 self._follow(orders)

@@ -7,7 +7,7 @@ number of models. The engine process does none of this: it all comes from what i
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from statistics import fmean
 
@@ -18,7 +18,6 @@ from spectre_ray.deployments.names import model_of_replica
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.status import Borrowed, Status
 
-_PERIOD_S = 1.0
 _FIRST_TOKEN_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120]
 _INTER_TOKEN_S = [0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5]
 
@@ -74,11 +73,6 @@ class Metrics:
             self._count("requests", 0, outcome=outcome)
         for name in ("prompt_tokens", "cached_prompt_tokens", "generated_tokens"):
             self._count(name, 0)
-
-    async def follow(self, status: Callable[[], Status]) -> None:
-        while True:
-            self.record(status())
-            await asyncio.sleep(_PERIOD_S)
 
     def count_refusal(self) -> None:
         self._count("requests", 1, outcome="refused")

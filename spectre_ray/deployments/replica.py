@@ -90,9 +90,10 @@ class ModelReplica:
             gpu=here.gpu,
             followers=tuple((place.node, place.pid) for place in followers.places),
         )
-        self._leases = LeaseKeeper(self._engine, profile, fleet.join or context.app_name)
         self._metrics = Metrics(config.name, profile.id)
-        self._measuring = asyncio.create_task(self._metrics.follow(lambda: self._engine.status))
+        self._leases = LeaseKeeper(
+            self._engine, profile, fleet.join or context.app_name, self._metrics
+        )
 
     async def generate(self, job: Job) -> AsyncGenerator[Relayed, None]:
         interval_s = self._config.stream_interval_s if job.stream else PULSE_S

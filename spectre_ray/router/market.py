@@ -14,8 +14,10 @@ from spectre_ray.router.snapshot import Snapshot, assumed
 INCUMBENCY = 1.5
 """How much better a newcomer must be, so that noise moves nothing."""
 
+MAX_LENT_SHARE = 0.8
+"""Of its time, above which a drafter takes on no further target."""
+
 _SLOWER_TOLERATED = 1.5  # a round waits for its slowest drafter
-_MAX_LENT_SHARE = 0.8
 _FAILING_DISCOUNT = 0.01
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -34,7 +36,7 @@ class Market:
         self._weight = np.array([replica.weight_bytes for replica in replicas])
         self._room = np.array([replica.max_targets for replica in replicas])
         shares = np.array([snapshot.loads[replica.id].lent_share for replica in replicas])
-        self._has_time = shares < _MAX_LENT_SHARE
+        self._has_time = shares < MAX_LENT_SHARE
         self._is_unclaimed = ~self._mask(id_ for ids in held.values() for id_ in ids)
         self._may_lend = ~self._mask(withheld)
         self._sharers = np.zeros(len(replicas), np.int64)

@@ -90,7 +90,7 @@ class Registry:
         self._decide_if_due(now)
         if self.reports and not self._is_current(now):
             return None
-        pools = {name: pool for name, (pool, _) in self._pools.items()}
+        pools = self._patience.hopeful({n: pool for n, (pool, _) in self._pools.items()}, now)
         pairings = self.placement.pairings if self.reports else {}
         found = self._patience.limit(demands(self._snapshot(), pairings, pools), now)
         for name, demand in found.items():

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from spectre_ray.controller.controller import Policy
 from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
+from spectre_ray.router.market import INCUMBENCY, MAX_LENT_SHARE
 from spectre_ray.router.reports import Profile
 from spectre_ray.router.snapshot import Pair, Snapshot
 
@@ -21,6 +22,9 @@ LOOK_BACK_S = 10.0
 
 BORROW_WAIT_S = 120.0
 """How long a saturated target waits for a drafter to start, before it scales after all."""
+
+GIVE_UP_S = 600.0
+"""How long a drafter is wanted in vain before it is left alone, for as long again."""
 
 _WAKING_REQUESTS, _KEEPING_REQUESTS = 0.5, 0.1  # a target's sustained load
 _MOST_RELIEF = 2.0  # the overload that drafts can be hoped to absorb
@@ -49,11 +53,11 @@ def usual_target_requests(on_gpu: bool) -> float:
     return 32.0 if on_gpu else 4.0
 
 
-def wanted_replicas(requests: float, running: int, target_requests: float, demand: Demand) -> int:
-    """`requests` are the model's own, in flight or queued, averaged."""
+def wanted_replicas(requests: float, count: int, target_requests: float, demand: Demand) -> int:
+    """`requests` are the model's own, averaged. `count` includes replicas that are starting."""
     own = requests / target_requests
-    if demand.awaits_drafter and own <= _MOST_RELIEF * running:
-        own = min(own, running)
+    if demand.awaits_drafter and own <= _MOST_RELIEF * count:
+        own = min(own, count)
     load = own + demand.drafting
     return max(math.ceil(load - _TRACE), int(load > 0), demand.least)
 
@@ -62,36 +66,64 @@ def demands(
     snapshot: Snapshot, pairings: Collection[Pair], pools: Mapping[str, Pool]
 ) -> dict[str, Demand]:
     found = dict.fromkeys(pools, Demand()) | _of_lent(snapshot, pairings)
-    counts = Counter(profile.model for profile in snapshot.profiles.values())
-    growable = [pool.profile for name, pool in pools.items() if counts[name] < pool.most]
-    paired = {id_ for pair in pairings for id_ in pair}
-    lacking: defaultdict[str, list[Profile]] = defaultdict(list)
-    for id_, target in snapshot.profiles.items():
-        load = snapshot.loads[id_]
-        could_gain = not load.is_compute_bound and not cannot_borrow(target, snapshot.overrides)
-        if id_ not in paired and could_gain and load.sustained_requests > _WAKING_REQUESTS:
-            lacking[target.model].append(target)
+    own = defaultdict(list)
+    for id_, profile in snapshot.profiles.items():
+        own[profile.model].append(snapshot.loads[id_].sustained_requests)
+    # A new replica gets its share of the model's requests, which must leave it free to lend.
+    growable = [
+        pool.profile
+        for name, pool in pools.items()
+        if len(own[name]) < pool.most
+        and sum(own[name]) / (len(own[name]) + 1) <= pool.profile.max_own_requests
+    ]
 
     unserved: Counter[str] = Counter()
-    for model, (target, *others) in lacking.items():
-        able = [d for d in growable if not cannot_pair(target, d) and _pays(snapshot, target, d)]
-        if able:
-            gamma = target.borrowing.gamma
-            best = max(able, key=lambda drafter: snapshot.expect(target, drafter).gain(gamma))
-            unserved[best.model] += 1 + len(others)
-            least = counts[best.model] + math.ceil(unserved[best.model] / best.max_targets)
-            found[best.model] = replace(found[best.model], least=least, wanted_by=model)
+    for model, lacking in _lacking(snapshot, pairings).items():
+        target, gain_to_beat = min(lacking, key=lambda each: each[1])
+        gains = {
+            drafter.model: _gain(snapshot, target, drafter)
+            for drafter in growable
+            if not cannot_pair(target, drafter) and _pays(snapshot, target, drafter)
+        }
+        if max(gains.values(), default=0) > gain_to_beat:
+            best = max(gains, key=gains.__getitem__)
+            unserved[best] += sum(gains[best] > each for _, each in lacking)
+            least = len(own[best]) + math.ceil(unserved[best] / pools[best].profile.max_targets)
+            found[best] = replace(found[best], least=least, wanted_by=model)
             found[model] = replace(found.get(model, Demand()), awaits_drafter=True)
     return {name: found[name] for name in pools}
 
 
+def _lacking(
+    snapshot: Snapshot, pairings: Collection[Pair]
+) -> dict[str, list[tuple[Profile, float]]]:
+    """By model: busy targets with no drafter that pays, and the gain that would displace theirs."""
+    held, lent = defaultdict(list), {pair.drafter for pair in pairings}
+    for pair in pairings:
+        held[pair.target].append(snapshot.profiles[pair.drafter])
+    lacking = defaultdict(list)
+    for id_, target in snapshot.profiles.items():
+        load = snapshot.loads[id_]
+        if (
+            load.sustained_requests > _WAKING_REQUESTS
+            and not (load.is_compute_bound or id_ in lent)
+            and not cannot_borrow(target, snapshot.overrides)
+            and not any(_pays(snapshot, target, drafter) for drafter in held[id_])
+        ):
+            gain = max((_gain(snapshot, target, drafter) for drafter in held[id_]), default=0)
+            lacking[target.model].append((target, INCUMBENCY * gain))
+    return lacking
+
+
 def _of_lent(snapshot: Snapshot, pairings: Collection[Pair]) -> dict[str, Demand]:
-    """A spare drafter that is paired ahead of load does no work, and may go to sleep."""
+    """A drafter whose target is idle, or has no use for it, does no work and may go to sleep."""
     served: defaultdict[str, list[Pair]] = defaultdict(list)
     for pair in pairings:
         target, drafter = snapshot.profiles[pair.target], snapshot.profiles[pair.drafter]
-        is_busy = snapshot.loads[target.id].sustained_requests > _KEEPING_REQUESTS
-        if is_busy and _pays(snapshot, target, drafter):
+        load = snapshot.loads[target.id]
+        is_unused = load.is_compute_bound and snapshot.loads[drafter.id].lent_share < _TRACE
+        is_busy = load.sustained_requests > _KEEPING_REQUESTS
+        if is_busy and not is_unused and _pays(snapshot, target, drafter):
             served[drafter.model].append(pair)
     lent = {pair.drafter for pair in pairings}
     withheld = Counter(
@@ -103,8 +135,12 @@ def _of_lent(snapshot: Snapshot, pairings: Collection[Pair]) -> dict[str, Demand
     for model, pairs in served.items():
         work = sum(snapshot.loads[id_].lent_share for id_ in {pair.drafter for pair in pairs})
         seats = len({p.target for p in pairs}) / snapshot.profiles[pairs[0].drafter].max_targets
-        found[model] = Demand(work, least=withheld[model] + math.ceil(seats))
+        found[model] = Demand(work / MAX_LENT_SHARE, least=withheld[model] + math.ceil(seats))
     return found
+
+
+def _gain(snapshot: Snapshot, target: Profile, drafter: Profile) -> float:
+    return snapshot.expect(target, drafter).gain(target.borrowing.gamma)
 
 
 def _pays(snapshot: Snapshot, target: Profile, drafter: Profile) -> bool:
@@ -116,13 +152,29 @@ def _pays(snapshot: Snapshot, target: Profile, drafter: Profile) -> bool:
 
 
 class Patience:
-    """Ends a target's wait for a drafter that does not come, for lack of a node perhaps."""
+    """Ends the wait for a drafter that does not come: it has no node, or fails to start."""
 
     def __init__(self) -> None:
-        self._since: dict[str, float] = {}
+        self._awaiting_since: dict[str, float] = {}
+        self._wanted_since: dict[tuple[str, int], float] = {}
+        self._given_up_at: dict[str, float] = {}
+
+    def hopeful(self, pools: Mapping[str, Pool], now: float) -> dict[str, Pool]:
+        """A pool that was given up on cannot grow for a while, so the next best is woken.
+
+        That also lets it fall to zero, without which Serve would not try a failed one again.
+        """
+        self._given_up_at = {n: at for n, at in self._given_up_at.items() if now < at + GIVE_UP_S}
+        resting = self._given_up_at.keys() & pools.keys()
+        return dict(pools) | {name: replace(pools[name], most=0) for name in resting}
 
     def limit(self, found: Mapping[str, Demand], now: float) -> dict[str, Demand]:
+        wanted = [(name, demand.least) for name, demand in found.items() if demand.wanted_by]
+        self._wanted_since = {key: self._wanted_since.get(key, now) for key in wanted}
+        overdue = [key for key in wanted if now >= self._wanted_since[key] + GIVE_UP_S]
+        self._given_up_at |= {name: now for name, _ in overdue}
+
         waiting = [name for name, demand in found.items() if demand.awaits_drafter]
-        self._since = {name: self._since.get(name, now) for name in waiting}
-        tired = [name for name in waiting if now >= self._since[name] + BORROW_WAIT_S]
+        self._awaiting_since = {name: self._awaiting_since.get(name, now) for name in waiting}
+        tired = [name for name in waiting if now >= self._awaiting_since[name] + BORROW_WAIT_S]
         return dict(found) | {name: replace(found[name], awaits_drafter=False) for name in tired}

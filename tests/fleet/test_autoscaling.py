@@ -1,10 +1,8 @@
 """A real fleet that scales: tails wake and sleep, and a target grows and shrinks."""
 
-import time
-
 import pytest
 
-from tests.support.real_fleet import Served, eventually
+from tests.support.real_fleet import Served, eventually, model_of
 
 pytestmark = pytest.mark.fleet
 
@@ -19,7 +17,7 @@ def fleet(tmp_path_factory, steady):
         return {"name": name, "source": steady[source]} | options
 
     models = [
-        model("head", "target", {"min": 1, "max": 2, "target_requests": 5}, policy="hybrid"),
+        model("head", "target", {"max": 2, "target_requests": 3, "up_delay_s": 6}, policy="hybrid"),
         model("ours", "drafter", {"min": 0, "max": 1}),
         model("stock", "drafter", {"min": 0, "max": 1, "policy": "stock"}),
     ]
@@ -51,38 +49,29 @@ def test_a_model_at_zero_is_healthy_and_listing_it_does_not_wake_it(fleet):
     assert is_asleep(fleet, "stock")
 
 
-def test_a_busy_target_wakes_a_tail_and_keeps_it_where_the_stock_policy_removes_its_own(fleet):
-    with fleet.load("head", 4, max_tokens=600):
-        eventually(lambda: fleet.drafters("head") == {"ours"})
-        lent = fleet.replica("ours")["id"]
-        assert any("head is busy" in each["reason"] for each in fleet.status()["decisions"])
+def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet):
+    def drafters():
+        return sorted(model_of(pairing["drafter"]) for pairing in fleet.pairings("head"))
 
-        fleet.complete("stock", max_tokens=2)
-        eventually(lambda: fleet.drafters("head") == {"ours", "stock"})
-        eventually(lambda: is_asleep(fleet, "stock"))
-        until = time.monotonic() + DOWN_DELAY_S
-        while time.monotonic() < until:
-            assert [pairing["drafter"] for pairing in fleet.pairings()] == [lent]
-        assert len(fleet.replicas("head")) == 1
-
-
-def test_a_ramp_scales_up_and_down_and_no_request_fails(fleet):
-    sampled = {"max_tokens": 1500, "temperature": 0.8, "seed": 3}
+    sampled = {"max_tokens": 300, "temperature": 0.8, "seed": 3}
     expected = fleet.text("head", speculation=False, **sampled)
-    with fleet.load("head", 3, max_tokens=1500):
-        with fleet.load("head", 10, max_tokens=300):
-            eventually(
-                lambda: [bool(each["running"]) for each in fleet.replicas("head")] == [True] * 2
-            )
+    with fleet.load("head", 1, max_tokens=1000):
+        with fleet.load("head", 3, max_tokens=1000):
+            eventually(lambda: drafters() == ["ours"])
+            lent, head = fleet.replica("ours")["id"], census(fleet, "head")
+            assert (head["running"], head["starting"]) == (1, 0)
+
+            # Requests wake the other tail. It is lent too, which Serve's own policy does not see.
+            with fleet.load("stock", 1, max_tokens=2):
+                eventually(lambda: len(fleet.replicas("head")) == 2 and "stock" in drafters())
+            eventually(lambda: is_asleep(fleet, "stock") and drafters() == ["ours", "ours"])
+            assert fleet.replica("ours")["id"] == lent
 
         def has_shrunk():
             assert fleet.text("head", **sampled) == expected
             return len(fleet.replicas("head")) == 1
 
         eventually(has_shrunk)
-    assert "has failed" not in fleet.output
-
-
-def test_a_tail_sleeps_once_its_target_is_idle_and_a_request_wakes_it(fleet):
     eventually(lambda: is_asleep(fleet, "ours"))
-    assert fleet.complete("ours")["usage"]["completion_tokens"] == 64
+    assert "model:head has 2 replica(s)" in fleet.output
+    assert "has failed" not in fleet.output

@@ -86,7 +86,8 @@ def test_a_node_joins_for_a_drafter_pairs_over_tcp_and_leaves_when_it_is_idle(cl
     tail |= {"replicas": {"min": 0, "max": 1, "down_delay_s": 5}}
     fleet = Fleet(port := free_port())
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-    serve.run(build_fleet({"models": [head, tail]}), name="fleet")
+    serve.run(build_fleet({"models": [head]}), name="fleet")
+    serve.run(build_fleet({"join": "fleet", "models": [tail]}), name="tails", route_prefix=None)
     sampled = {"max_tokens": 300, "temperature": 0.8, "seed": 3}
     expected, (first,) = fleet.text("head", **sampled), nodes()
 
@@ -100,4 +101,5 @@ def test_a_node_joins_for_a_drafter_pairs_over_tcp_and_leaves_when_it_is_idle(cl
 
     eventually(lambda: nodes() == [first], 180)
     assert fleet.text("head", **sampled) == expected
+    assert fleet.complete("tail")["usage"]["completion_tokens"] == 64  # which needs a node again
     serve.shutdown()

@@ -86,7 +86,7 @@ def log_of(fleet, actor):
 
 def exporters(fleet):
     session = Path(re.search(r"Logs are in (\S+)/logs", fleet.output)[1])
-    return session.parent / "prom_metrics_service_discovery.json"
+    return session / "prom_metrics_service_discovery.json"
 
 
 def samples(fleet, model):
@@ -142,6 +142,7 @@ def test_a_pairing_is_a_named_actor_until_its_drafter_is_taken_back(fleet):
         assert "Ended: the drafter is busy with its own users" in log_of(fleet, actor)
         assert fleet.status()["decisions"][0]["reason"] == "the drafter is busy with its own users"
         eventually(lambda: "pairing_accepted_length small" not in samples(fleet, LARGE), 30)
+        assert samples(fleet, LARGE)["pairings small closed"] == 0
     (drafter,) = live_actors(fleet, "model:small")
     assert f"No longer drafting for {fleet.replica(LARGE)['id']}" in log_of(fleet, drafter)
     assert [each["name"] for each in eventually(lambda: live_actors(fleet, "Pairing"))] == [name]

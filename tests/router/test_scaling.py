@@ -6,6 +6,7 @@ from spectre_ray.router.placement import place
 from spectre_ray.router.reports import Load
 from spectre_ray.router.scaling import (
     BORROW_WAIT_S,
+    GIVE_UP_S,
     Demand,
     Patience,
     Pool,
@@ -99,6 +100,39 @@ def test_a_tail_that_is_taken_back_gains_a_replica_and_keeps_it():
 
 def test_a_target_does_not_wait_for_a_pool_that_is_full():
     assert wanted({"1.7b": busy(6), "135m": Load(3.5)}, most=1)["1.7b"] == 2
+
+
+def test_a_tail_too_busy_to_ever_lend_is_not_grown_for_drafts():
+    snapshot = Snapshot(
+        {i: profile(i) for i in ("1.7b", "135m")}, {"1.7b": busy(2), "135m": busy(30)}
+    )
+    assert demands(snapshot, (), {"135m": Pool(profile("135m"), 20)}) == {"135m": Demand()}
+
+
+def test_a_drafter_with_no_time_to_share_keeps_its_sibling():
+    tails = {"135m-a": Load(lent_share=0.85), "135m-b": Load(lent_share=0.1)}
+    assert wanted({"1.7b-a": busy(1), "1.7b-b": busy(1)} | tails)["135m"] == 2
+
+
+def test_a_useless_drafter_does_not_stand_in_the_way_of_a_good_one():
+    assert wanted({"1.7b": busy(2), "135m": IDLE}, pools=["360m"], experience=POOR) == {"360m": 1}
+
+
+def test_a_compute_bound_target_keeps_a_drafter_only_while_it_uses_it():
+    target = {"1.7b": busy(4, is_compute_bound=True)}
+    assert [wanted(target | {"135m": tail})["135m"] for tail in (IDLE, LENT)] == [0, 1]
+
+
+def test_a_pool_that_never_grows_is_passed_over_and_later_tried_again():
+    patience, snapshot = Patience(), Snapshot({"1.7b": profile("1.7b")}, {"1.7b": busy(2)})
+    pools = {name: Pool(profile(name), 1) for name in ("135m", "360m")}
+
+    def woken(now):
+        found = patience.limit(demands(snapshot, (), patience.hopeful(pools, now)), now)
+        return [name for name, demand in found.items() if demand.least]
+
+    times = 0, GIVE_UP_S, GIVE_UP_S + 1, 2 * GIVE_UP_S
+    assert list(map(woken, times)) == [["135m"], ["135m"], ["360m"], ["135m"]]
 
 
 def test_many_targets_wake_enough_drafters_to_share():

@@ -80,6 +80,8 @@ spec:
                     secretKeyRef: {name: spectre-hub, key: token, optional: true}
                 # Engines inherit it, and would yield to every Ray daemon.
                 - &niceness {name: RAY_worker_niceness, value: "0"}
+                # Or Prometheus would need the cluster's token, which can run code.
+                - &open-metrics {name: RAY_AUTH_SKIP_METRICS, value: "1"}
                 # A frozen replica has nothing to drain, and its replacement needs its slot.
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               # Probes ask about the pod's own Ray, never about a model: Serve replaces those.
@@ -149,6 +151,7 @@ spec:
                 env:
                   - *hub-token
                   - *niceness
+                  - *open-metrics
                   # On SIGTERM: up to 300 s for replacements to start, then 300 s for streams.
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "600"}
                 startupProbe: *startup

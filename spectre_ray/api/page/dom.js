@@ -38,6 +38,7 @@ export const times = unlessNull((value) => `${value.toFixed(1)}×`);
 export const percent = unlessNull((value) => `${Math.round(100 * value)}%`);
 export const millis = unlessNull((value) => `${(1000 * value).toFixed(value < 0.1 ? 1 : 0)} ms`);
 export const count = (value) => value.toLocaleString("en");
+export const some = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export function ago(seconds) {
   if (seconds < 60) return `${Math.round(seconds)} s ago`;

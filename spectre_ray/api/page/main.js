@@ -2,7 +2,7 @@
 
 import { call, hasKey, setKey } from "./api.js";
 import { drawDetail, remember } from "./detail.js";
-import { $, ago, count, html, keyed, percent, say, term, times } from "./dom.js";
+import { $, ago, count, html, keyed, percent, say, some, term, times } from "./dom.js";
 import { drawFleet, keyOf, sentence } from "./graph.js";
 import { offerModels } from "./race.js";
 
@@ -69,7 +69,7 @@ function drawSummary({ replicas, pairings, models }) {
     term("Speed-up", times(sum(gains, "speed_up") / gains.length), "mean of targets, estimated"),
     term("Drafts accepted", percent(sum(pairings, "accepted") / sum(pairings, "drafted")), `${count(sum(pairings, "accepted"))} tokens`),
     term("Requests", count(sum(replicas, "running")), `running, ${count(sum(replicas, "waiting"))} waiting`),
-    term("Pairings", count(pairings.length), `among ${count(replicas.length)} replicas` + (asleep ? `, ${asleep} models asleep` : "")),
+    term("Pairings", count(pairings.length), `among ${some(replicas.length, "replica")}` + (asleep ? `, ${some(asleep, "model")} asleep` : "")),
   );
 }
 
