@@ -1,5 +1,6 @@
-# Ten minutes of 1,000 replicas: 200 of six Qwen3-32B heads, and 800 small models that stay awake.
-# The heads get 72% of the requests, and may scale. The prices are examples.
+# Ten minutes of 1,000 replicas: 200 of six Qwen3-32B heads, and 800 of 80 small models.
+# The heads get three quarters of the requests and may scale; the tails stay awake.
+# The prices are examples.
 version: 1
 acceptance: 0.75
 models:  # most popular first
@@ -24,7 +25,7 @@ models:  # most popular first
   - {<<: *head, name: head-f, replicas: {min: 10, max: 20, target_requests: 48}}
   - &tail
     name: tail-1.7b
-    copies: 200
+    copies: 20
     gpu: H200
     config: &tail-shape
       model_type: qwen3
@@ -37,15 +38,15 @@ models:  # most popular first
       max_position_embeddings: 40960
       tie_word_embeddings: true
     start_s: 20
-    replicas: 1
+    replicas: 10
     speculation: {policy: off}
   - <<: *tail
     name: tail-0.6b
-    copies: 600
+    copies: 60
     config: {<<: *tail-shape, hidden_size: 1024, intermediate_size: 3072}
 fleet:
   traffic:
-    source: {rates: [200, 300, 200], duration_s: 600, prompt_tokens: 1000, answer_tokens: 1000}
+    source: {rates: [190, 280, 190], duration_s: 600, prompt_tokens: 1000, answer_tokens: 1000}
     zipf: 1.5
   target: {first_token_s: 2, per_token_s: 0.025}
   prices:

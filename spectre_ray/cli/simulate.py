@@ -26,8 +26,8 @@ def simulate(
 ) -> None:
     """Predict a pair's speed, or a fleet's latency and cost. Needs no weights, Ray or GPU."""
     # Here, so that the other commands start quickly.
+    from spectre_ray.deployments.config import ConfigError
     from spectre_ray.sim.costs import CostError
-    from spectre_ray.sim.scenario.file import ScenarioError
     from spectre_ray.sim.scenario.report import report
     from spectre_ray.sim.scenario.setup import Setup
 
@@ -35,7 +35,7 @@ def simulate(
     logging.disable(logging.WARNING)  # a rehearsed breaker that opens is no fault
     try:
         report(Setup.read(scenario, profile), trace, out, lambda step: say(stderr, step, "dim"))
-    except (ScenarioError, CostError, BenchError) as error:
+    except (ConfigError, CostError, BenchError) as error:
         where = "" if isinstance(error, BenchError) else f"{scenario}: "
         for line in str(error).split("\n"):
             say(stderr, f"error: {where}{line}", "red")

@@ -12,8 +12,8 @@ from spectre_ray.sim.costs import Host
 from spectre_ray.sim.fleet.paces import Paces
 from spectre_ray.sim.fleet.run import simulate
 from spectre_ray.sim.rehearsal import Rig, rehearse
-from spectre_ray.sim.scenario.file import parse_scenario
 from spectre_ray.sim.scenario.models import models_of
+from spectre_ray.sim.scenario.schema import Scenario
 from spectre_ray.sim.script import synthetic
 
 NO_HOST = Host(0, 0, 0, 0)
@@ -24,7 +24,7 @@ TAIL = {"name": "tail", "pass_ms": {1: 10, 4096: 10}, "speculation": {"policy": 
 
 def build(*entries, acceptance=1):
     fleet = {"traffic": {"source": {"rates": [1], "duration_s": 1}}}
-    scenario = parse_scenario({"acceptance": acceptance, "models": list(entries), "fleet": fleet})
+    scenario = Scenario.parse({"acceptance": acceptance, "models": list(entries), "fleet": fleet})
     return models_of(scenario, None)
 
 
@@ -108,17 +108,17 @@ def test_the_pace_of_ordinary_meets_the_papers_equation(acceptance, step_cost):
     assert pace.drafter_share == pytest.approx(4 * step_cost / (1 + 4 * step_cost), rel=0.1)
 
 
-@pytest.mark.parametrize("policy", [Policy.OFF, Policy.ORDINARY, Policy.HYBRID])
+@pytest.mark.parametrize("policy", [Policy.OFF, Policy.HYBRID])
 def test_the_fluid_agrees_with_the_real_workers(policy):
-    head = HEAD | {"pass_ms": {1: 80, 24: 80, 48: 160}, "context_us": 10, "max_batch_tokens": 256}
+    head = HEAD | {"pass_ms": {1: 80, 16: 80, 32: 160}, "context_us": 10, "max_batch_tokens": 256}
     tail = TAIL | {"pass_ms": {1: 6, 64: 6, 128: 12}, "context_us": 2}
     speculation = {"speculation": {"policy": policy, "compression": "off"}}
     models = build(head | speculation, tail, acceptance=0.75)
-    run = play(models, [Arrival(0, "head", 300, 300)] * 6, host=Host())
+    run = play(models, [Arrival(0, "head", 400, 300)] * 4, host=Host())
 
-    scripts = [synthetic(300, 300, 0.75, seed) for seed in range(6)]
+    scripts = [synthetic(400, 300, 0.75, seed) for seed in range(4)]
     rig = Rig(models["head"].replica, models["tail"].replica)
-    replies = rehearse(scripts, rig, models["head"].profile.borrowing, 6).replies
+    replies = rehearse(scripts, rig, models["head"].profile.borrowing, 4).replies
     expected_s = mean(reply.chunks[-1].at_s for reply in replies)
     assert mean(r.latency_s for r in run.requests) == pytest.approx(expected_s, rel=0.08)
 

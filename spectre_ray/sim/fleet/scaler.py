@@ -26,7 +26,7 @@ class Scaler:
         self._requests.append(requests)
         mean = sum(self._requests) / len(self._requests)
         if config.policy == "lending":
-            wanted = wanted_replicas(mean, running, self._target_requests, demand)
+            wanted = wanted_replicas(mean, self.count, self._target_requests, demand)
         else:
             wanted = math.ceil(mean / self._target_requests)
         floor = max(config.min, self.count > 1)  # the last replica goes after a delay of its own

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from spectre_ray.controller.cost import Shape
+from spectre_ray.deployments.config import ConfigError
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
@@ -12,7 +13,6 @@ from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.profile import Profile
 from spectre_ray.sim.rehearsal import Replica
 from spectre_ray.sim.roofline import gpu_named, kv_tokens, roofline
-from spectre_ray.sim.scenario.file import ScenarioError
 from spectre_ray.sim.scenario.schema import ModelEntry, Scenario
 
 _ANY_LENGTH = 400_000
@@ -24,7 +24,7 @@ def models_of(scenario: Scenario, profile: Profile | None) -> dict[str, Model]:
         try:
             priced.append(_priced(entry, profile))
         except (CostError, ModelError) as error:
-            raise ScenarioError(f"models[{index}]: {error}") from None
+            raise ConfigError(f"models[{index}]: {error}") from None
     # Placement ranks models by size. Where one's is unknown, a pass's time stands in for all.
     sizes = [size for _, size in priced]
     if not all(sizes):

@@ -4,12 +4,13 @@ from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from spectre_ray.bench.traffic.result import ANY_MODEL, Price, Target
 from spectre_ray.bench.traffic.schedule import Traffic
 from spectre_ray.controller.controller import Policy
 from spectre_ray.deployments.config import (
+    ConfigError,
     DraftingConfig,
     ModelConfig,
     Number,
@@ -18,6 +19,7 @@ from spectre_ray.deployments.config import (
     Whole,
     Word,
     _Section,
+    explain,
 )
 from spectre_ray.sim.costs import Host
 from spectre_ray.speculation.settings import Compression
@@ -193,6 +195,15 @@ class Scenario(_Section):
                 known = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
                 raise ValueError(f"{key} names {name!r}, which is no model; use {known}")
         return self
+
+    @classmethod
+    def parse(cls, document: object) -> "Scenario":
+        if not isinstance(document, dict):
+            raise ConfigError("the file must be a mapping, with `models` and a `pair` or a `fleet`")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise ConfigError(explain(error, "the file")) from None
 
     def _references(self) -> list[tuple[str, str, bool]]:
         """Each key that names a model, and whether it may mean all of an entry's copies."""

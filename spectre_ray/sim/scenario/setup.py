@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from spectre_ray.bench.traffic.result import Settings
 from spectre_ray.bench.traffic.schedule import Poisson, Replay, duration_of, schedule
 from spectre_ray.bench.traffic.trace import load_trace
+from spectre_ray.deployments.config import ConfigError
+from spectre_ray.deployments.yaml_file import read_yaml
 from spectre_ray.sim.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.scenario.arms import Arms
-from spectre_ray.sim.scenario.file import ScenarioError, read_scenario
 from spectre_ray.sim.scenario.models import models_of
 from spectre_ray.sim.scenario.schema import Scenario
 
@@ -28,7 +29,7 @@ class Setup:
 
     @classmethod
     def read(cls, path: Path, profile_path: Path | None = None) -> "Setup":
-        scenario = read_scenario(path)
+        scenario = Scenario.parse(read_yaml(path))
         if profile_path is None and scenario.profile:
             profile_path = path.parent / scenario.profile
         profile = read_profile(profile_path) if profile_path else None
@@ -41,14 +42,14 @@ class Setup:
         """A trace takes the place of Poisson traffic, for as long as that would have lasted."""
         scenario, study = self.scenario, self.scenario.fleet
         if study is None:
-            raise ScenarioError("there is no `fleet`, so there is no traffic to play")
+            raise ConfigError("there is no `fleet`, so there is no traffic to play")
         source, entries = study.traffic.source, load_trace(trace) if trace else []
         if trace and isinstance(source, Poisson):
             source = Replay(trace=str(trace), duration_s=source.duration_s)
         elif trace:
             source = replace(source, trace=str(trace))
         elif isinstance(source, Replay):
-            raise ScenarioError("fleet.traffic.source has no `rates`; add them, or give --trace")
+            raise ConfigError("fleet.traffic.source has no `rates`; add them, or give --trace")
 
         names = scenario.expand(study.traffic.models)
         if not names and not (entries and entries[0].model):
@@ -56,12 +57,12 @@ class Setup:
         traffic = replace(study.traffic, source=source, models=names)
         arrivals = schedule(traffic, entries)
         if unknown := {arrival.model for arrival in arrivals} - self.models.keys():
-            raise ScenarioError(
+            raise ConfigError(
                 f"the trace names {min(unknown)!r}, which is no model; "
                 "add it, or list fleet.traffic.models to deal the requests out anew"
             )
         if (duration_s := duration_of(traffic, arrivals)) > _LONGEST_S:
-            raise ScenarioError(
+            raise ConfigError(
                 f"the traffic lasts {duration_s:g} s; "
                 f"set fleet.traffic.source.duration_s to at most {_LONGEST_S}"
             )
