@@ -57,4 +57,4 @@ fleet:
     head-e: *price
     head-f: *price
     "*": {input: 0.05, output: 0.2}
-  decision_period_s: 2
+  decision_period_s: 5

@@ -38,5 +38,5 @@ pair:
   answer_tokens: 1000
   concurrency: [1, 32, 64, 128]
   requests: 4  # or one wave, if that is more
-  policies: [ordinary, parallel, hybrid, auto]
+  policies: [ordinary, parallel, hybrid]  # `auto` takes as long again to rehearse
   compression: [off, on]

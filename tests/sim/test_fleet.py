@@ -109,7 +109,8 @@ def test_the_pace_of_ordinary_meets_the_papers_equation(acceptance, step_cost):
 
 
 @pytest.mark.parametrize("policy", [Policy.OFF, Policy.HYBRID])
-def test_the_fluid_agrees_with_the_real_workers(policy):
+def test_the_fluid_agrees_with_the_real_workers(policy, monkeypatch):
+    monkeypatch.setattr("spectre_ray.sim.fleet.paces._TOKENS_IN_ALL", 384)
     head = HEAD | {"pass_ms": {1: 80, 16: 80, 32: 160}, "context_us": 10, "max_batch_tokens": 256}
     tail = TAIL | {"pass_ms": {1: 6, 64: 6, 128: 12}, "context_us": 2}
     speculation = {"speculation": {"policy": policy, "compression": "off"}}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import msgspec
+
 from spectre_ray.controller.controller import Policy
 from spectre_ray.deployments.config import ScalingConfig
 from spectre_ray.engine.engine import Limits
@@ -34,6 +36,12 @@ class Model:
     @property
     def speculates(self) -> bool:
         return self.profile.borrowing.policy is not Policy.OFF
+
+    @cached_property
+    def kind(self) -> bytes:
+        """All that its pace depends on, so that models that are alike share their rehearsals."""
+        borrowing, budget = self.profile.borrowing, self.limits.max_batch_tokens
+        return msgspec.msgpack.encode((self.costs.exact, self.costs.on_gpu, budget, borrowing))
 
     @cached_property
     def limits(self) -> Limits:

@@ -59,7 +59,7 @@ class Paces:
         bucket = max(_SHORTEST_CONTEXT, 2 ** round(math.log2(context))) if matters else 0
         octaves = min(max(_FASTEST, math.log2(step_cost)), _SLOWEST)
         octaves = round(octaves * _STEPS_PER_OCTAVE) / _STEPS_PER_OCTAVE
-        key = *_kind(target), acceptance, rows, bucket, octaves
+        key = target.kind, acceptance, rows, bucket, octaves
         if key not in self._blended:
             corners = [
                 (a * b, self._at(target, acceptance, round(batch), bucket, cost))
@@ -71,7 +71,7 @@ class Paces:
         return self._blended[key]
 
     def _at(self, target: Model, acceptance: float, rows: int, context: int, cost: float) -> Pace:
-        key = *_kind(target), acceptance, rows, context, cost
+        key = target.kind, acceptance, rows, context, cost
         if key not in self._rehearsed:
             plain_s = step_seconds(target.costs.exact, self.host, rows, rows * context)
             rehearsal = self._rehearse(target, acceptance, rows, context, cost * plain_s)
@@ -105,12 +105,6 @@ class _InContext(Costs, frozen=True):
     def seconds(self, plan: Plan) -> float:
         exact, tokens = self.exact, sum(len(row.tokens) + len(row.draft) for row in plan)
         return exact.seconds(Shape(tokens, self.context * len(plan), self.context * tokens))
-
-
-def _kind(target: Model) -> tuple[object, ...]:
-    """Copies of a model share their costs, and so their rehearsals."""
-    borrowing = target.profile.borrowing
-    return id(target.costs), target.limits.max_batch_tokens, borrowing.policy, borrowing.gamma
 
 
 def _between_powers_of_two(value: float) -> list[tuple[float, float]]:
