@@ -77,7 +77,7 @@ class Gateway:
         )
         gpus = {replica["model"]: replica["gpus"] for replica in status["replicas"]} | self._gpus
         models = [each | {"gpus": gpus.get(each["name"], 0)} for each in self._directory.census()]
-        return status | {"models": models}
+        return {**status, "models": models}
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None

@@ -25,6 +25,7 @@ from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
+from spectre_ray.speculation import socket_folder
 
 _START_TIMEOUT_S = 1800
 _REMINDER_S = 20
@@ -75,6 +76,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
             _drain(stop)
     finally:
         ray.shutdown()
+        socket_folder.sweep()
     say("Stopped")
 
 

@@ -98,10 +98,12 @@ class LeaseKeeper:
             (new - old) / elapsed_s for new, old in zip(totals, self._measured, strict=True)
         )
         self._measured, self._measured_at = totals, now
+        gpu_utilization, gpu_memory = gpu_load(self._gpus) or (None, None)
         return Load(
             self._requests.hold(requests, now),
             self._lent_share.hold(lent, now),
-            *gpu_load(self._gpus) or (None, None),
+            gpu_utilization,
+            gpu_memory,
             sustained_requests=self._sustained.hold(requests, now),
             busy_share=self._busy_share.hold(own + lent, now),
             is_compute_bound=status.is_compute_bound,

@@ -35,7 +35,7 @@ class Case(NamedTuple):
 
 def draw_cases(draw: random.Random) -> list[Case]:
     """Every feature on both models, and twice on the target."""
-    cases = []
+    cases: list[Case] = []
     for model in (TARGET, TARGET, DRAFTER):
         for feature in _FEATURES:
             prompt = draw.choice(BUILT_IN).messages[0]["content"][: draw.randint(20, _PROMPT_CHARS)]

@@ -50,7 +50,7 @@ class Users:
     async def learn_references(self, cases: list[Case]) -> None:
         """Plainly decoded, one at a time."""
         for case in cases:
-            self._references[case.name] = texts = defaultdict(str)
+            texts = self._references[case.name] = defaultdict[int, str](str)
             await self._ask(case.body | {"speculation": False}, texts, Temper.WAITS)
 
     async def visit(self, case: Case, temper: Temper, draw: random.Random) -> Outcome:

@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import AsyncGenerator
 
@@ -25,9 +23,9 @@ from spectre_ray.speculation.commands import (
     Outputs,
     Submit,
 )
+from spectre_ray.speculation.socket_folder import SocketFolder
 from spectre_ray.speculation.status import Status
 
-_MAX_FOLDER_CHARS = 70  # a Unix socket's whole path must fit in about 100
 _PING_PERIOD_S = 0.25
 _PING_TIMEOUT_S = 3.0
 _TURN_TIMEOUT_S = 300.0
@@ -55,11 +53,10 @@ class EngineClient:
         self._quiet_s = 0.0  # since the last status, which the loop sends between turns
         self._request_s_offset = 0.0  # the sum of end times, less the sum of start times
 
-        short = len(tempfile.gettempdir()) <= _MAX_FOLDER_CHARS
-        self._folder = tempfile.mkdtemp(prefix="spectre-", dir=None if short else "/tmp")
+        self._folder = SocketFolder()
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         self._socket.hwm = self._socket.linger = 0
-        self._socket.bind(f"ipc://{self._folder}/commands")
+        self._socket.bind(f"ipc://{self._folder.path}/commands")
         self._lifeline, far_end = socket.socketpair()
         self._lifeline.setblocking(False)
         rank_environment = spec.rank.environment if spec.rank else {}
@@ -69,7 +66,7 @@ class EngineClient:
                     sys.executable,
                     "-m",
                     "spectre_ray.speculation.process",
-                    self._folder,
+                    self._folder.path,
                     json.encode(spec).decode(),
                 ],
                 stdin=far_end.fileno(),
@@ -135,7 +132,7 @@ class EngineClient:
         self._started.set()
         self._socket.close()
         self._lifeline.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()
         asyncio.get_running_loop().run_in_executor(None, self._process.wait)
 
     def _fail_with(self, task: asyncio.Task[None]) -> None:

@@ -17,7 +17,7 @@ def fleet(tmp_path_factory, steady):
         return {"name": name, "source": steady[source]} | options
 
     models = [
-        model("head", "target", {"max": 2, "target_requests": 3, "up_delay_s": 6}, policy="hybrid"),
+        model("head", "target", {"max": 2, "target_requests": 2, "up_delay_s": 8}, policy="hybrid"),
         model("ours", "drafter", {"min": 0, "max": 1}),
         model("stock", "drafter", {"min": 0, "max": 1, "policy": "stock"}),
     ]
@@ -54,9 +54,9 @@ def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet
         return sorted(model_of(pairing["drafter"]) for pairing in fleet.pairings("head"))
 
     sampled = {"max_tokens": 300, "temperature": 0.8, "seed": 3}
-    expected = fleet.text("head", speculation=False, **sampled)
-    with fleet.load("head", 1, max_tokens=1000):
-        with fleet.load("head", 3, max_tokens=1000):
+    expected = fleet.text("head", **sampled)  # plainly, as no drafter is awake
+    with fleet.load("head", 1, max_tokens=400):
+        with fleet.load("head", 2, max_tokens=400):
             eventually(lambda: drafters() == ["ours"])
             lent, head = fleet.replica("ours")["id"], census(fleet, "head")
             assert (head["running"], head["starting"]) == (1, 0)

@@ -52,7 +52,7 @@ def cluster_config(address):
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
     port, config, log = free_port(), tmp_path / "cluster.yaml", tmp_path / "ray.log"
     config.write_text(yaml.safe_dump(cluster_config(f"127.0.0.1:{port}")))
     command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block"]

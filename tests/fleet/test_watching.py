@@ -230,7 +230,7 @@ def test_the_status_command_shows_the_pairing_with_names_as_text(fleet):
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
 def test_every_query_of_the_grafana_dashboard_returns_data(fleet, tmp_path):
     config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
-    config["global"]["scrape_interval"] = "1s"
+    config["global"]["scrape_interval"] = "5s"
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
     config["scrape_configs"][0]["file_sd_configs"][0]["files"] = [str(exporters(fleet))]
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
