@@ -121,9 +121,8 @@ async def main(prompts: list[Prompt], pairs: int) -> None:
         )
     work = [[decode_work([reply]) for reply in replies[arm]] for arm in (False, True)]
     ratio = decode_speed(replies[True]) / decode_speed(replies[False])
-    print(
-        f"watched over unwatched: {ratio:.3f}, 95% interval {speed_up_interval(work[0], work[1], 0)}"
-    )
+    interval = speed_up_interval(work[0], work[1], seed=0)
+    print(f"watched over unwatched: {ratio:.3f}, 95% interval {interval}")
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class Market:
         }
         self._kind = _codes(map(self._kind_of, replicas))
         self._examples = [replicas[i] for i in np.unique(self._kind, return_index=True)[1]]
-        self._assumed: dict[int, Gains] = {}
+        self._known: dict[tuple[int, str | None], Gains] = {}  # by kind, and model if any
         self._of_model: defaultdict[str, list[int]] = defaultdict(list)
         for index, replica in enumerate(replicas):
             self._of_model[replica.model].append(index)
@@ -93,23 +93,31 @@ class Market:
 
     def _gains(self, target: Profile) -> Gains:
         """Zero for a replica that it may not pair with."""
-        kind, gamma = int(self._kind[self._index[target.id]]), target.borrowing.gamma
-        if kind not in self._assumed:
-            by_kind = [
-                0.0 if cannot_pair(target, drafter) else assumed(target, drafter).gain(gamma)
-                for drafter in self._examples
-            ]
-            self._assumed[kind] = np.array(by_kind)[self._kind]
-        gains = self._assumed[kind].copy()
-        for model in self._measured.get(target.model, ()):
-            if (indices := self._of_model.get(model)) and gains[indices[0]]:
-                expected = self._snapshot.expect(target, self._replicas[indices[0]])
-                gains[indices] = expected.gain(gamma) * (gains[indices] > 0)
+        gains = self._expected(target).copy()
         for index in self._indices(self._held.get(target.id, ())):
             gains[index] *= INCUMBENCY
         for index in self._indices(self._failing.get(target.id, ())):
             gains[index] *= _FAILING_DISCOUNT
         return gains
+
+    def _expected(self, target: Profile) -> Gains:
+        """The same for every replica of a model."""
+        kind, gamma = int(self._kind[self._index[target.id]]), target.borrowing.gamma
+        if (kind, None) not in self._known:
+            by_kind = [
+                0.0 if cannot_pair(target, drafter) else assumed(target, drafter).gain(gamma)
+                for drafter in self._examples
+            ]
+            self._known[kind, None] = np.array(by_kind)[self._kind]
+        if (kind, target.model) not in self._known:
+            gains = self._known[kind, target.model] = self._known[kind, None].copy()
+            for model in self._measured.get(target.model, ()):
+                for index in self._of_model.get(model, ()):
+                    if gains[index]:
+                        gains[index] = self._snapshot.expect(target, self._replicas[index]).gain(
+                            gamma
+                        )
+        return self._known[kind, target.model]
 
     def _kind_of(self, each: Profile) -> Hashable:
         """All that `cannot_pair` and `assumed` look at."""
