@@ -1,4 +1,4 @@
-# Ten minutes of 1,000 replicas: 200 of six Qwen3-32B heads, and 800 of 80 small models.
+# Ten minutes of 1,000 replicas: 200 of six Qwen3-32B heads, and one each of 800 small models.
 # The heads get three quarters of the requests and may scale; the tails stay awake.
 # The prices are examples.
 version: 1
@@ -25,7 +25,7 @@ models:  # most popular first
   - {<<: *head, name: head-f, replicas: {min: 10, max: 20, target_requests: 48}}
   - &tail
     name: tail-1.7b
-    copies: 20
+    copies: 200
     gpu: H200
     config: &tail-shape
       model_type: qwen3
@@ -38,11 +38,10 @@ models:  # most popular first
       max_position_embeddings: 40960
       tie_word_embeddings: true
     start_s: 20
-    replicas: 10
     speculation: {policy: off}
   - <<: *tail
     name: tail-0.6b
-    copies: 60
+    copies: 600
     config: {<<: *tail-shape, hidden_size: 1024, intermediate_size: 3072}
 fleet:
   traffic:
@@ -57,4 +56,4 @@ fleet:
     head-e: *price
     head-f: *price
     "*": {input: 0.05, output: 0.2}
-  decision_period_s: 5
+  decision_period_s: 2

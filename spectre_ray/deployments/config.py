@@ -70,7 +70,7 @@ Word = BeforeValidator(_word)
 Port = Annotated[Whole, Field(ge=1024, le=65535)]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
@@ -83,7 +83,7 @@ class _Section(BaseModel):
         return {key: value for key, value in section.items() if value is not None}
 
 
-class SpeculationConfig(_Section):
+class SpeculationConfig(Section):
     policy: Annotated[Policy, Word] = Borrowing.policy
     gamma: Whole = Field(Borrowing.gamma, ge=2, le=MAX_GAMMA)
     verification: Annotated[Verification, Word] = Borrowing.verification
@@ -96,7 +96,7 @@ class SpeculationConfig(_Section):
         return Borrowing(**self.model_dump(exclude={"drafters"}))
 
 
-class DraftingConfig(_Section):
+class DraftingConfig(Section):
     fairness_steps: Whole = Field(Lending.fairness_steps, ge=1, le=1000)
     max_step_s: Number = Field(Lending.max_step_s, gt=0, le=60)
     session_idle_s: Number = Field(Lending.session_idle_s, ge=2, le=3600)
@@ -109,7 +109,7 @@ class DraftingConfig(_Section):
         return Lending(self.fairness_steps, self.max_step_s, self.session_idle_s)
 
 
-class ScalingConfig(_Section):
+class ScalingConfig(Section):
     min: Whole = Field(1, ge=0, le=_MOST_REPLICAS)
     max: Whole = Field(ge=1, le=_MOST_REPLICAS)
     initial: Whole | None = None
@@ -130,11 +130,11 @@ class ScalingConfig(_Section):
 Replicas = Annotated[
     Annotated[Whole, Field(ge=1, le=_MOST_REPLICAS), Tag("<count>")]
     | Annotated[ScalingConfig, Tag("<range>")],
-    Discriminator(lambda value: "<range>" if isinstance(value, dict | _Section) else "<count>"),
+    Discriminator(lambda value: "<range>" if isinstance(value, dict | Section) else "<count>"),
 ]
 
 
-class ModelConfig(_Section):
+class ModelConfig(Section):
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
     source: str = Field(min_length=1)
     revision: str | None = None
@@ -186,7 +186,7 @@ class ModelConfig(_Section):
         return self
 
 
-class FleetConfig(_Section):
+class FleetConfig(Section):
     version: Annotated[Literal[1], BeforeValidator(_digits)] = 1
     models: list[ModelConfig] = Field(min_length=1, max_length=1000)
     join: str | None = None

@@ -19,6 +19,7 @@ MAX_LENT_SHARE = 0.8
 
 _SLOWER_TOLERATED = 1.5  # a round waits for its slowest drafter
 _FAILING_DISCOUNT = 0.01
+_UNCLAIMED, _LOCAL, _SHARER = 1 << 60, 1 << 50, 1 << 30  # what breaks a tie, in order; then the id
 
 Mask: TypeAlias = NDArray[np.bool_]
 Gains: TypeAlias = NDArray[np.float64]
@@ -37,9 +38,12 @@ class Market:
         self._room = np.array([replica.max_targets for replica in replicas])
         shares = np.array([snapshot.loads[replica.id].lent_share for replica in replicas])
         self._has_time = shares < MAX_LENT_SHARE
-        self._is_unclaimed = ~self._mask(id_ for ids in held.values() for id_ in ids)
+        is_unclaimed = ~self._mask(id_ for ids in held.values() for id_ in ids)
+        self._standing = _UNCLAIMED * is_unclaimed + np.arange(len(replicas))
+        self._local: dict[str, NDArray[np.int64]] = {}  # by node
         self._may_lend = ~self._mask(withheld)
         self._sharers = np.zeros(len(replicas), np.int64)
+        self._is_free = np.ones(len(replicas), np.bool_)
         self._defence = np.zeros(len(replicas))
 
         # Most models differ only in name, so the rules run once for each pair of kinds.
@@ -63,17 +67,22 @@ class Market:
 
     def take(self, target: Profile, drafter: Profile) -> None:
         self._may_lend[self._index[target.id]] = False
-        self._sharers[self._index[drafter.id]] += 1
+        index = self._index[drafter.id]
+        self._sharers[index] += 1
+        self._standing[index] -= _SHARER
+        self._is_free[index] = False
 
     def best_free(self, target: Profile, bid: float, first: Profile | None) -> Profile | None:
         """`first` is a drafter that it has been given already."""
         able = self._defence <= bid
-        able[self._indices(self._held.get(target.id, ()))] = True
-        able &= self._sharers == 0
+        for index in self._indices(self._held.get(target.id, ())):
+            able[index] = True
+        able &= self._is_free
         if first:
             # By size, since what was measured depends on the batch that each drafter had.
             able &= self._weight <= _SLOWER_TOLERATED * first.weight_bytes
-            able[self._indices(self._failing.get(target.id, ()))] = False
+            for index in self._indices(self._failing.get(target.id, ())):
+                able[index] = False
         return self._best(target, able)
 
     def best_shared(self, target: Profile) -> Profile | None:
@@ -81,15 +90,16 @@ class Market:
         return self._best(target, able & (self._sharers < self._room))
 
     def _best(self, target: Profile, able: Mask) -> Profile | None:
-        own = self._index[target.id]
-        able[own] = False
-        gains = self._gains(target) * (able & self._may_lend)
-        if not (most := gains.max()):
+        able[self._index[target.id]] = False
+        able &= self._may_lend
+        gains = self._gains(target)
+        gains *= able
+        if not (most := gains[gains.argmax()]):
             return None
-        tied = np.flatnonzero(gains == most)
-        is_local = self._node[tied] == self._node[own]
-        preference = (2 * self._is_unclaimed[tied] + is_local << 32) - self._sharers[tied]
-        return self._replicas[int(tied[::-1][preference[::-1].argmax()])]
+        if target.node not in self._local:
+            self._local[target.node] = _LOCAL * (self._node == self._node[self._index[target.id]])
+        tied = (gains == most).nonzero()[0]
+        return self._replicas[int(tied[(self._standing + self._local[target.node])[tied].argmax()])]
 
     def _gains(self, target: Profile) -> Gains:
         """Zero for a replica that it may not pair with."""

@@ -43,7 +43,7 @@ def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
         if not deal.drafters_of[target.id]:
             deal.give(target, "shared, as no drafter is free", shared=True)
     for target in targets:
-        if not deal.drafters_of[target.id]:
+        if not deal.has_role(target):
             deal.give(target, "a spare drafter, paired ahead of load")
 
     alone = [p for p in snapshot.profiles.values() if not deal.has_role(p)]
@@ -56,6 +56,10 @@ class _Deal:
         self.drafters_of: defaultdict[str, list[Profile]] = defaultdict(list)
         self._targets_of: defaultdict[str, list[Profile]] = defaultdict(list)
         self._snapshot = snapshot
+        self._demand = {
+            id_: load.requests * (1 + (load.gpu_utilization or 0))
+            for id_, load in snapshot.loads.items()
+        }
         self._held: defaultdict[str, set[str]] = defaultdict(set)
         self._holders: defaultdict[str, list[Profile]] = defaultdict(list)
         for pair in current:
@@ -86,8 +90,8 @@ class _Deal:
         """Each drafter needs a request of its own to work on."""
         count = len(self.drafters_of[target.id])
         if self._is_keeping(target):
-            return self._demand(target) > count + _STILL_BUSY_REQUESTS
-        return self._demand(target) > count * INCUMBENCY + _BUSY_REQUESTS
+            return self._demand[target.id] > count + _STILL_BUSY_REQUESTS
+        return self._demand[target.id] > count * INCUMBENCY + _BUSY_REQUESTS
 
     def claim(self, target: Profile, *, shared: bool = False) -> float:
         is_incumbent = self._is_keeping(target) and (shared or not self._is_guest(target))
@@ -114,7 +118,7 @@ class _Deal:
         self.drafters_of[target.id].append(drafter)
         self._targets_of[drafter.id].append(target)
         self._market.take(target, drafter)
-        self._defend(self._held[target.id])
+        self._defend(self._held[target.id])  # whose claim to them has fallen
         return True
 
     def why_unpaired(self, target: Profile) -> str:
@@ -156,12 +160,8 @@ class _Deal:
                 )
                 self._market.defend(id_, max(claims, default=0.0))
 
-    def _demand(self, target: Profile) -> float:
-        load = self._snapshot.loads[target.id]
-        return load.requests * (1 + (load.gpu_utilization or 0))
-
     def _need(self, target: Profile) -> float:
-        return self._demand(target) / (len(self.drafters_of[target.id]) + 1)
+        return self._demand[target.id] / (len(self.drafters_of[target.id]) + 1)
 
     def _is_guest(self, target: Profile) -> bool:
         """Whether all it has is a share in a drafter that was dealt to a target with several."""

@@ -134,8 +134,10 @@ def _of_lent(snapshot: Snapshot, pairings: Collection[Pair]) -> dict[str, Demand
     found = {}
     for model, pairs in served.items():
         work = sum(snapshot.loads[id_].lent_share for id_ in {pair.drafter for pair in pairs})
-        seats = len({p.target for p in pairs}) / snapshot.profiles[pairs[0].drafter].max_targets
-        found[model] = Demand(work / MAX_LENT_SHARE, least=withheld[model] + math.ceil(seats))
+        targets = len({pair.target for pair in pairs})
+        seats = math.ceil(targets / snapshot.profiles[pairs[0].drafter].max_targets)
+        # A look-ahead keeps busy whatever drafters it is given, so only one each is paid for.
+        found[model] = Demand(min(work / MAX_LENT_SHARE, targets), least=withheld[model] + seats)
     return found
 
 

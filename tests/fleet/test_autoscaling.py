@@ -49,6 +49,7 @@ def test_a_model_at_zero_is_healthy_and_listing_it_does_not_wake_it(fleet):
     assert is_asleep(fleet, "stock")
 
 
+@pytest.mark.extended
 def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet):
     def drafters():
         return sorted(model_of(pairing["drafter"]) for pairing in fleet.pairings("head"))
@@ -75,3 +76,10 @@ def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet
     eventually(lambda: is_asleep(fleet, "ours"))
     assert "model:head has 2 replica(s)" in fleet.output
     assert "has failed" not in fleet.output
+
+
+def test_a_busy_target_wakes_one_tail_and_a_request_wakes_the_other(fleet):
+    with fleet.load("head", 1, max_tokens=400):
+        eventually(lambda: census(fleet, "ours")["starting"])
+        assert fleet.complete("stock")["usage"]["completion_tokens"] == 64
+        eventually(lambda: fleet.replicas("ours"))

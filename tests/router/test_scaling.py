@@ -114,6 +114,11 @@ def test_a_drafter_with_no_time_to_share_keeps_its_sibling():
     assert wanted({"1.7b-a": busy(1), "1.7b-b": busy(1)} | tails)["135m"] == 2
 
 
+def test_one_target_never_holds_up_more_than_one_drafter():
+    tails = {f"135m-{i}": Load(lent_share=0.9) for i in range(3)}
+    assert wanted({"1.7b": busy(8)} | tails)["135m"] == 1
+
+
 def test_a_useless_drafter_does_not_stand_in_the_way_of_a_good_one():
     assert wanted({"1.7b": busy(2), "135m": IDLE}, pools=["360m"], experience=POOR) == {"360m": 1}
 

@@ -99,7 +99,8 @@ class _Fleet:
             profiles = {id_: replica.profile for id_, replica in running.items()}
             snapshot = Snapshot(profiles, loads, experience=self._experience)
             self._pairings = place(snapshot, self._pairings).pairings
-            found = demands(snapshot, self._pairings, self._pools) if self._pools else {}
+            pools = self._patience.hopeful(self._pools, self.env.now)
+            found = demands(snapshot, self._pairings, pools) if pools else {}
             found = self._patience.limit(found, self.env.now)
             for target, drafter in self._pairings:
                 drafters_of[running[target]].append(running[drafter])

@@ -15,10 +15,10 @@ from spectre_ray.deployments.config import (
     ModelConfig,
     Number,
     Replicas,
+    Section,
     SpeculationConfig,
     Whole,
     Word,
-    _Section,
     explain,
 )
 from spectre_ray.sim.costs import Host
@@ -72,7 +72,7 @@ def _untagged_source(traffic: Any) -> Any:
     return traffic | {"source": kind | source}
 
 
-class ModelEntry(_Section):
+class ModelEntry(Section):
     name: str = Field(min_length=1, max_length=64)
     copies: Whole = Field(1, ge=1, le=MAX_MODELS)
     source: str | None = Field(None, min_length=1)
@@ -119,7 +119,7 @@ class ModelEntry(_Section):
         return self
 
 
-class PairStudy(_Section):
+class PairStudy(Section):
     target: str
     drafter: str
     shares_cores: bool = False
@@ -153,7 +153,7 @@ class PairStudy(_Section):
         return self
 
 
-class FleetStudy(_Section):
+class FleetStudy(Section):
     traffic: Annotated[Traffic, _struct(Traffic), BeforeValidator(_untagged_source)]
     target: Annotated[Target, _struct(Target)] = Target()
     prices: dict[str, Annotated[Price, _struct(Price)]] = Field({})
@@ -162,7 +162,7 @@ class FleetStudy(_Section):
     decision_period_s: Number = Field(1, ge=0.1, le=10)
 
 
-class Scenario(_Section):
+class Scenario(Section):
     version: Literal[1] = 1
     profile: str | None = None
     host: Annotated[Host, _struct(Host)] | None = None
