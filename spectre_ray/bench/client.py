@@ -91,6 +91,7 @@ class Server:
             ):
                 if not response.is_success:
                     status, reason = response.status_code, error_text(await response.aread())
+                    reason += "; see --api-key-env" * (status == 401)
                     raise StatusError(f"{url} answered {status}: {reason}", status)
                 yield response
         except TimeoutError as error:

@@ -45,9 +45,12 @@ def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
     except (ValueError, LookupError, TypeError):
         raise FleetError(
             f"{url} is not a spectre-ray fleet: it answered {response.status_code}"
-            + ", as one does until it has started" * (response.status_code == 404)
+            + ". Or it is still starting" * (response.status_code == 404)
         ) from None
-    raise FleetError(message + f"; put it in {variables[0]}" * (response.status_code in (401, 403)))
+    if response.status_code in (401, 403):
+        message = f"{'the key was refused' if key else 'no key was sent'}: {message}"
+        message += f"; put it in {variables[0]}"
+    raise FleetError(message)
 
 
 def fail(error: FleetError) -> NoReturn:

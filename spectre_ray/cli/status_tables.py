@@ -32,7 +32,7 @@ def _parts(status: Json) -> Iterator[RenderableType]:
     if pairings:
         figures = ["r", "r*", "L", "Speed-up", "Late"]
         yield Text()
-        yield _table(["Drafter → target", "Mode"], figures, map(_pairing, pairings))
+        yield _table(["Drafter → target", "Last round"], figures, map(_pairing, pairings))
     yield from _section("Why", list(_reasons(status)) or ["No replica is awake."])
     recent = status["decisions"][:_DECISIONS_SHOWN]
     lines = [f"{each['age_s']:.0f} s ago, {each['subject']}: {each['reason']}" for each in recent]
@@ -63,7 +63,11 @@ def _pairing(pairing: Json) -> list[str]:
 
 def _reasons(status: Json) -> Iterator[str]:
     for pairing in status["pairings"]:
-        off = f"; drafting is off: {pairing['off_reason']}" if pairing["off_reason"] else ""
+        off = (
+            f"; its last round had no draft: {pairing['off_reason']}"
+            if pairing["off_reason"]
+            else ""
+        )
         yield f"{pairing['drafter']} → {pairing['target']}: {pairing['reason']}{off}"
     for replica in status["replicas"]:
         if replica["unpaired_reason"]:

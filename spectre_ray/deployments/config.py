@@ -222,6 +222,8 @@ def explain(error: ValidationError, root: str) -> str:
         steps = [step for step in fault["loc"] if step not in ("<count>", "<range>")]
         key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:] or root
         cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+        if "<count>" in fault["loc"]:
+            cause += "; for a range, write {min: 0, max: 2}"
         if fault["type"] == "missing":
             lines.append(f"{key} is missing")
         elif isinstance(fault["input"], dict | list):

@@ -17,11 +17,13 @@ def read_keys(config: FleetConfig) -> Keys:
 
 
 def _read(variable: str | None, key: str) -> list[str]:
+    """No message quotes `variable`, in case someone has put the key itself there."""
     if variable is None:
         return []
     keys = os.environ.get(variable, "").replace(",", " ").split()
-    if not keys or not all(each.isascii() for each in keys):
-        # The value goes unquoted, in case someone has put the key itself there.
+    if not keys:
+        raise ConfigError(f"{key} must name a variable that holds keys, and that one is not set")
+    if not all(each.isascii() for each in keys):
         raise ConfigError(f"{key} must name a variable that holds ASCII keys, separated by commas")
     return keys
 

@@ -70,6 +70,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
             say(f"Listening on http://{host}:{http.port}/v1")
             say(f"  Fleet page:    http://{host}:{http.port}/fleet")
             say(f"  Ray dashboard: http://{cluster.dashboard_url} (token: ~/.ray/auth_token)")
+            say(f"  Metrics:       http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics")
             _report_changes(stop, say)
             stop.clear()
             say(f"Draining for up to {DRAIN_S} s; press Ctrl-C again to stop now")

@@ -13,7 +13,7 @@ from spectre_ray.controller.controller import Policy
 from spectre_ray.router.journal import Journal, why_ended
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import Placement, place
-from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Report
+from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Profile, Report
 from spectre_ray.router.scaling import Demand, Patience, Pool, demands
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot, expected_length
 from spectre_ray.speculation.commands import Assign
@@ -80,6 +80,11 @@ class Registry:
 
     def pairs_of(self, replica_id: str) -> list[Pair]:
         return self._pairs_of.get(replica_id, [])
+
+    def absent(self) -> list[Profile]:
+        """The models that could be woken, and have no replica yet."""
+        present = {report.profile.model for report in self.reports.values()}
+        return [pool.profile for name, (pool, _) in self._pools.items() if name not in present]
 
     def announce(self, pools: Iterable[Pool], now: float) -> None:
         """Each application repeats its pools, so that a new router learns of them."""

@@ -5,18 +5,19 @@ from typing import Any
 from msgspec import to_builtins
 
 from spectre_ray.controller.controller import MAX_GAMMA, Policy
-from spectre_ray.router.eligibility import cannot_lend
+from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import Registry
-from spectre_ray.router.reports import Report
+from spectre_ray.router.reports import Profile, Report
 from spectre_ray.router.snapshot import Pair
 from spectre_ray.speculation.status import Borrowed
 
 
 def fleet_status(registry: Registry, now: float) -> dict[str, Any]:
     reports = sorted(registry.reports.values(), key=lambda report: report.profile.id)
+    absent = registry.absent()
     return {
-        "replicas": [_replica(report, registry) for report in reports],
+        "replicas": [_replica(report, registry, absent) for report in reports],
         "pairings": pairings_view(registry),
         "overrides": overrides_view(registry.overrides),
         "decisions": [
@@ -52,7 +53,7 @@ def overrides_view(overrides: Overrides) -> dict[str, Any]:
     }
 
 
-def _replica(report: Report, registry: Registry) -> dict[str, Any]:
+def _replica(report: Report, registry: Registry, absent: list[Profile]) -> dict[str, Any]:
     profile, status = report.profile, report.status
     return {
         "id": profile.id,
@@ -77,7 +78,7 @@ def _replica(report: Report, registry: Registry) -> dict[str, Any]:
         "verification": profile.borrowing.verification.value,
         "load": to_builtins(report.load),
         "totals": to_builtins(status.totals),
-        "unpaired_reason": _unpaired_reason(report, registry),
+        "unpaired_reason": _unpaired_reason(report, registry, absent),
         "withheld_reason": cannot_lend(profile, report.load, bool(status.lent), registry.overrides),
     }
 
@@ -87,12 +88,17 @@ def _gamma(report: Report) -> int:
     return MAX_GAMMA if report.status.policy is Policy.AUTO else report.profile.borrowing.gamma
 
 
-def _unpaired_reason(report: Report, registry: Registry) -> str | None:
+def _unpaired_reason(report: Report, registry: Registry, absent: list[Profile]) -> str | None:
     id_ = report.profile.id
     awaited = [pair.drafter for pair in registry.pairs_of(id_) if pair.target == id_]
     if awaited and not report.status.borrowed:
         return f"waiting for {awaited[0]} to open its channel"
-    return registry.placement.unpaired.get(id_)
+    reason = registry.placement.unpaired.get(id_)
+    if reason and not cannot_borrow(report.profile, registry.overrides):
+        for drafter in absent:
+            if not cannot_pair(report.profile, drafter):
+                return f"{reason}; {drafter.model} could draft, but is asleep or starting"
+    return reason
 
 
 def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:

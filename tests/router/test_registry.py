@@ -241,4 +241,6 @@ def test_a_router_that_is_still_listening_demands_nothing_and_forgets_a_silent_p
     fleet.registry.announce([Pool(profile("135m"), 1)], fleet.now)
     assert fleet.registry.demands(fleet.now) is None
     assert fleet.run().registry.demands(fleet.now) == {"135m": Demand()}
+    (replica,) = fleet_status(fleet.registry, fleet.now)["replicas"]
+    assert "135m could draft, but is asleep" in replica["unpaired_reason"]
     assert fleet.run(20).registry.demands(fleet.now) == {}

@@ -24,7 +24,7 @@ export function drawDetail(pairing) {
   $("detail-title").replaceChildren(
     html("bdi", {}, pairing.drafter), html("span", {}, " drafts for "), html("bdi", {}, pairing.target),
   );
-  const off = pairing.off_reason ? ` Drafting is off: ${pairing.off_reason}.` : "";
+  const off = pairing.off_reason ? ` The last round had no draft: ${pairing.off_reason}.` : "";
   $("why").textContent = `${sentence(pairing.reason)} Over ${pairing.transport.toUpperCase()}.${off}`;
 
   const samples = histories.get(keyOf(pairing));
