@@ -20,7 +20,7 @@ serve: setup
 	@exec $(BIN)/spectre serve $(CONFIG)
 
 test: setup
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup -m "not extended"
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup -m "not extended" --durations=20
 
 test-extended: setup
 	$(BIN)/pytest -m extended

@@ -38,6 +38,7 @@ def test_stopping_lets_streams_finish_and_leaves_nothing_behind(tmp_path, steady
         assert not socket_folder.exists()
 
 
+@pytest.mark.extended
 def test_stock_serve_run_starts_the_same_file(tmp_path, tiny):
     args = {"models": [{"name": "m", "source": str(tiny)}]}
     with Served(tmp_path, args, command=("serve", "run", "--address", "local")) as fleet:

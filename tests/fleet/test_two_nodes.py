@@ -181,6 +181,7 @@ def test_losing_the_drafter_changes_no_text_and_drafting_resumes(fleet, plain_te
     assert not is_alive(victim["pid"])
 
 
+@pytest.mark.extended
 def test_a_restarted_drafter_is_replaced_in_mid_request(fleet, plain_text):
     target = target_of(fleet, "near")
     text, _ = fleet.interrupted(target, lambda: ray.kill(actor("model:near")), **LONG)
@@ -203,8 +204,15 @@ def test_losing_the_router_disturbs_no_request_and_no_setting(fleet, plain_text)
     fleet.change("policy", model="head-b", policy=None)
 
 
-@pytest.mark.parametrize("process", ["engine", "replica"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("process", "fault"),
+    [
+        ("engine", "kill"),
+        ("replica", "freeze"),
+        pytest.param("engine", "freeze", marks=pytest.mark.extended),
+        pytest.param("replica", "kill", marks=pytest.mark.extended),
+    ],
+)
 def test_a_stream_outlives_its_target(fleet, plain_text, process, fault):
     victim = fleet.replica("head-a")
     pid = victim["pid"] if process == "engine" else pid_of("model:head-a")
