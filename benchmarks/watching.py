@@ -1,19 +1,21 @@
 """What metrics, pairing actors, a scrape and an open fleet page cost a decoding request.
 
-Serve serve_configs/fleet.yaml, then: python -m benchmarks.watching PROMPTS.jsonl [PAIRS]
+Serve serve_configs/fleet.yaml, then: python -m benchmarks.watching PROMPTS.jsonl [WAVES]
 
-Both arms use the same processes. For the unwatched one, every replica's `Metrics` is made to do
-nothing and the pairing actors are suspended. The watched one has a real Chromium on the page, on
-these same cores, and a scrape of Ray's exporter as often as deploy/monitoring asks for one.
+All arms use the same processes. For `unwatched`, every replica's `Metrics` is made to do nothing
+and the pairing actors are suspended. The others have Ray's exporter scraped as often as
+deploy/monitoring asks. `remote` makes the page's requests, as a browser on another machine would,
+and `local` has a real Chromium on the page, on the fleet's own cores.
 """
 
 import asyncio
 import contextlib
+import itertools
 import json
 import shutil
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,8 @@ from spectre_ray.bench.stats import decode_work, speed_up_interval
 from spectre_ray.bench.stream import Reply
 from spectre_ray.bench.waves import rotated
 
-TOKENS, SCRAPE_PERIOD_S = 48, 15
+ARMS, TOKENS = ["unwatched", "remote", "local"], 48
+SCRAPE_PERIOD_S, POLL_PERIOD_S, MODELS_PERIOD_S = 30, 4, 32
 EXPORTERS = Path("/tmp/ray/prom_metrics_service_discovery.json")
 OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
@@ -61,23 +64,30 @@ async def unwatched() -> AsyncIterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def watched(driver: Driver, browser: Browser, scraped: list[float]) -> AsyncIterator[None]:
-    async def scrape() -> None:
-        """`scraped` holds the watched time so far, so that the period spans the arms."""
-        targets = json.loads(EXPORTERS.read_text())[0]["targets"]  # noqa: ASYNC240
-        while True:
-            await asyncio.sleep(1)
-            scraped[0] += 1
-            for target in targets * (scraped[0] % SCRAPE_PERIOD_S == 0):
-                await driver.server.http.get(f"http://{target}/metrics")
+async def watched(browser: Browser | None, delay_s: float) -> AsyncIterator[None]:
+    """`delay_s` varies where in the page's period a request begins."""
+    if browser is None:
+        yield
+        return
+    async with await browser.new_page() as page:
+        await page.goto(f"{URL}/fleet")
+        await page.wait_for_selector(".edge")
+        await asyncio.sleep(delay_s)
+        yield
 
-    page = await browser.new_page()
-    await page.goto(f"{URL}/fleet")
-    await page.wait_for_selector(".edge")
-    scraping = asyncio.create_task(scrape())
-    yield
-    scraping.cancel()
-    await page.close()
+
+async def poll(driver: Driver, arm: str, ticks: Iterator[int]) -> None:
+    """`ticks` counts the arm's seconds over all its requests, which are shorter than a period."""
+    targets = json.loads(EXPORTERS.read_text())[0]["targets"]  # noqa: ASYNC240
+    while arm != "unwatched":
+        await asyncio.sleep(0.25)
+        second = next(ticks) / 4
+        for target in targets * (second % SCRAPE_PERIOD_S == 0):
+            await driver.server.http.get(f"http://{target}/metrics")
+        if second % MODELS_PERIOD_S == 0:
+            await driver.server.get("/fleet/status")
+        elif second % POLL_PERIOD_S == 0 and arm == "remote":
+            await driver.server.get("/fleet/status?models=false")
 
 
 def others_cpu_s(engines: set[int]) -> dict[str, float]:
@@ -90,40 +100,44 @@ def others_cpu_s(engines: set[int]) -> dict[str, float]:
     return spent
 
 
-async def main(prompts: list[Prompt], pairs: int) -> None:
-    driver, scraped = Driver(), [0.0]
+async def main(prompts: list[Prompt], waves: int) -> None:
+    driver = Driver()
     ray.init("auto", log_to_driver=False)
     await driver.set_policy(TARGET, "ordinary")  # whose rounds are the same every time
     engines = {replica["pid"] for replica in (await driver.status())["replicas"]}
-    replies: dict[bool, list[Reply]] = {False: [], True: []}
-    spent = {arm: {"browser": 0.0, "fleet": 0.0, "wall": 0.0} for arm in replies}
+    replies: dict[str, list[Reply]] = {arm: [] for arm in ARMS}
+    spent = {arm: {"browser": 0.0, "fleet": 0.0, "wall": 0.0} for arm in ARMS}
+    ticks = {arm: itertools.count(1) for arm in ARMS}
     async with async_playwright() as playwright:
         path = shutil.which("chromium")
-        browser = await playwright.chromium.launch(executable_path=path, args=[OFFLINE])
-        for index in range(pairs):
+        chromium = await playwright.chromium.launch(executable_path=path, args=[OFFLINE])
+        for index in range(waves):
             prompt = prompts[index % len(prompts)]
-            await driver.ask(TARGET, prompt, 2, cache_salt="")  # so that both arms skip prefill
-            for arm in rotated([False, True], index):
-                async with watched(driver, browser, scraped) if arm else unwatched():
-                    await asyncio.sleep(1)  # for the page to have opened or closed
+            await driver.ask(TARGET, prompt, 2, cache_salt="")  # so that every arm skips prefill
+            for arm in rotated(ARMS, index):
+                browser = chromium if arm == "local" else None
+                async with (
+                    unwatched() if arm == "unwatched" else watched(browser, index % POLL_PERIOD_S)
+                ):
+                    await asyncio.sleep(0.7)  # for a page to have opened or closed
                     before, started = others_cpu_s(engines), time.monotonic()
+                    polling = asyncio.create_task(poll(driver, arm, ticks[arm]))
                     replies[arm].append(await driver.ask(TARGET, prompt, TOKENS, cache_salt=""))
+                    polling.cancel()
                     spent[arm]["wall"] += time.monotonic() - started
                     for key, after in others_cpu_s(engines).items():
                         spent[arm][key] += max(0, after - before[key])
     await driver.set_policy(TARGET, None)
 
-    for arm, name in ((False, "unwatched"), (True, "watched")):
-        fleet, chromium = (spent[arm][key] / spent[arm]["wall"] for key in ("fleet", "browser"))
+    work = {arm: [decode_work([reply]) for reply in replies[arm]] for arm in ARMS}
+    for arm in ARMS:
+        fleet, page = (spent[arm][key] / spent[arm]["wall"] for key in ("fleet", "browser"))
+        speed, interval = decode_speed(replies[arm]), speed_up_interval(work[ARMS[0]], work[arm], 0)
         print(
-            f"{name}: {decode_speed(replies[arm]):.2f} tokens/s; beside the engines, "
-            f"the fleet uses {fleet:.3f} of a core and the browser {chromium:.3f}"
+            f"{arm}: {speed:.2f} tokens/s, {speed / decode_speed(replies[ARMS[0]]):.3f} {interval}; "
+            f"of a core, beside the engines: the fleet {fleet:.3f}, the browser {page:.3f}"
         )
-    work = [[decode_work([reply]) for reply in replies[arm]] for arm in (False, True)]
-    ratio = decode_speed(replies[True]) / decode_speed(replies[False])
-    interval = speed_up_interval(work[0], work[1], seed=0)
-    print(f"watched over unwatched: {ratio:.3f}, 95% interval {interval}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(load_dataset(Path(sys.argv[1])), int(sys.argv[2]) if sys.argv[2:] else 30))
+    asyncio.run(main(load_dataset(Path(sys.argv[1])), int(sys.argv[2]) if sys.argv[2:] else 20))

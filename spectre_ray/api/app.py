@@ -163,8 +163,8 @@ def _fleet_routes(backend: Backend) -> APIRouter:
     routes = APIRouter(prefix="/fleet", route_class=JsonRoute)
 
     @routes.get("/status")
-    async def status() -> dict[str, Any]:
-        return await backend.status()
+    async def status(models: bool = True) -> Response:
+        return JSONResponse(await backend.status(models))
 
     async def change_model(
         action: Action, model: str | None, policy: Policy | None = None

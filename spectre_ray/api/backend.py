@@ -25,7 +25,7 @@ class Backend(Protocol):
     async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
         """Asks any one of a model's replicas something that needs no pass."""
 
-    async def status(self) -> dict[str, Any]: ...
+    async def status(self, with_models: bool) -> dict[str, Any]: ...
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None

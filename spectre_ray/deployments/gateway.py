@@ -71,10 +71,11 @@ class Gateway:
             replica.query.remote(question, *arguments), f"no replica of {model} answers"
         )
 
-    async def status(self) -> dict[str, Any]:
-        status, _ = await asyncio.gather(
-            _answer(self._router.status.remote(), _NO_ROUTER), self.models()
-        )
+    async def status(self, with_models: bool) -> dict[str, Any]:
+        status = await _answer(self._router.status.remote(), _NO_ROUTER)
+        if not with_models:  # asking Serve for them costs three times as much as all the rest
+            return status
+        await self.models()
         gpus = {replica["model"]: replica["gpus"] for replica in status["replicas"]} | self._gpus
         models = [each | {"gpus": gpus.get(each["name"], 0)} for each in self._directory.census()]
         return {**status, "models": models}

@@ -43,7 +43,7 @@ class Script:
     async def query(self, model, question, *arguments):
         return {}
 
-    async def status(self):
+    async def status(self, with_models):
         return {}
 
     async def change(self, action, subject, policy):

@@ -163,7 +163,7 @@ def test_the_page_follows_pairings_and_keeps_the_focus(fleet, page):
     drafter = fleet.replica(SMALL)["id"]
     edge = page.get_by_role("button", name=f"{drafter} drafts for {fleet.replica(LARGE)['id']}")
     edge.focus()
-    with page.expect_response("**/fleet/status"):
+    with page.expect_response("**/fleet/status*"):
         pass
     expect(edge).to_be_focused()
 
@@ -206,10 +206,10 @@ def test_markup_in_a_name_or_an_answer_stays_text_and_a_difference_is_noticed(pa
 
 
 def test_the_page_says_when_it_is_disconnected_and_recovers(page):
-    page.route("**/fleet/status", lambda route: route.abort())
+    page.route("**/fleet/status*", lambda route: route.abort())
     expect(page.locator("#link")).to_have_text("Disconnected")
     expect(page.get_by_role("alert")).to_contain_text("What is shown is from")
-    page.unroute("**/fleet/status")
+    page.unroute("**/fleet/status*")
     expect(page.locator("#link")).to_have_text("Live")
 
 

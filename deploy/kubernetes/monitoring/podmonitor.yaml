@@ -7,7 +7,7 @@ spec:
     matchLabels: {app.kubernetes.io/instance: spectre}
   podMetricsEndpoints:
     - port: metrics
-      interval: 15s
+      interval: 30s
       relabelings:
         # Two clusters run during an upgrade.
         - sourceLabels: [__meta_kubernetes_pod_label_ray_io_cluster]

@@ -6,12 +6,14 @@ import { $, ago, count, html, keyed, percent, say, some, term, times } from "./d
 import { drawFleet, keyOf, sentence } from "./graph.js";
 import { offerModels } from "./race.js";
 
-const PERIOD_MS = 2000;
+const PERIOD_MS = 4000;
+const MODELS_PERIOD_MS = 32000;
 const TIMEOUT_MS = 8000;
 const THEME = "spectre-ray theme";
 
 let status = null;
 let heardAt = 0;
+let countedAt = 0;
 let selected = null;
 let timer = null;
 
@@ -19,7 +21,7 @@ async function poll() {
   clearTimeout(timer);
   if (document.hidden) return;
   try {
-    status = await (await call("fleet/status", AbortSignal.timeout(TIMEOUT_MS))).json();
+    status = await read();
     heardAt = Date.now();
     remember(status.pairings, heardAt / 1000);
     setLink("live", "Live", status.overrides.paused ? "Speculation is paused for the whole fleet." : "");
@@ -32,6 +34,18 @@ async function poll() {
   clearTimeout(timer);
   timer = setTimeout(poll, PERIOD_MS);
   draw();
+}
+
+/** The models are dear to count, so they are asked for only now and then, or after a decision. */
+async function read() {
+  const get = async (path) => (await call(path, AbortSignal.timeout(TIMEOUT_MS))).json();
+  if (Date.now() < countedAt + MODELS_PERIOD_MS) {
+    const brief = await get("fleet/status?models=false");
+    if (brief.decisions[0]?.number === status.decisions[0]?.number) return { ...brief, models: status.models };
+  }
+  const whole = await get("fleet/status");
+  countedAt = Date.now();
+  return whole;
 }
 
 function setLink(state, label, trouble) {
