@@ -133,8 +133,9 @@ async def main(prompts: list[Prompt], waves: int) -> None:
     for arm in ARMS:
         fleet, page = (spent[arm][key] / spent[arm]["wall"] for key in ("fleet", "browser"))
         speed, interval = decode_speed(replies[arm]), speed_up_interval(work[ARMS[0]], work[arm], 0)
+        ratio = speed / decode_speed(replies[ARMS[0]])
         print(
-            f"{arm}: {speed:.2f} tokens/s, {speed / decode_speed(replies[ARMS[0]]):.3f} {interval}; "
+            f"{arm}: {speed:.2f} tokens/s, {ratio:.3f} {interval}; "
             f"of a core, beside the engines: the fleet {fleet:.3f}, the browser {page:.3f}"
         )
 
