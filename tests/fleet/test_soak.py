@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.fleet
+pytestmark = [pytest.mark.fleet, pytest.mark.extended]
 
 
 def test_a_bad_minute_changes_no_answer_and_leaves_nothing_behind(steady):

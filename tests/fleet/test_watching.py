@@ -135,7 +135,7 @@ def test_a_pairing_is_a_named_actor_until_its_drafter_is_taken_back(fleet):
     assert actor["name"] == name
     fleet.complete(LARGE, max_tokens=300)
     eventually(lambda: re.search(r"mode \w+, r \d\S+, r\* \d\S+, L \d", log_of(fleet, actor)))
-    assert "ahead of load" in log_of(fleet, actor)
+    assert re.search("over ipc: (a spare|the best free) drafter", log_of(fleet, actor))
 
     with fleet.load(SMALL, 6, max_tokens=1000):
         eventually(lambda: not live_actors(fleet, "Pairing"))
