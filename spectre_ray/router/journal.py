@@ -21,7 +21,7 @@ class Decision(NamedTuple):
     kind: Kind
     subject: str
     reason: str
-    pair: Pair | None
+    ended: Pair | None
 
 
 class Journal:
@@ -29,14 +29,14 @@ class Journal:
         self.decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
 
     def note(
-        self, now: float, kind: Kind, subject: str, reason: str, pair: Pair | None = None
+        self, now: float, kind: Kind, subject: str, reason: str, ended: Pair | None = None
     ) -> None:
         logger.info("%s: %s", subject, reason)
         number = self.decisions[-1].number + 1 if self.decisions else 1
-        self.decisions.append(Decision(number, now, kind, subject, reason, pair))
+        self.decisions.append(Decision(number, now, kind, subject, reason, ended))
 
     def endings(self) -> dict[Pair, str]:
-        return {d.pair: d.reason for d in self.decisions if d.pair and d.kind == "unpaired"}
+        return {each.ended: each.reason for each in self.decisions if each.ended}
 
 
 def why_ended(pair: Pair, snapshot: Snapshot, pairings: Collection[Pair]) -> str:

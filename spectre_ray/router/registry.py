@@ -151,7 +151,7 @@ class Registry:
 
     def _grant(self, pair: Pair, now: float) -> Lease:
         subject = f"{pair.drafter} drafts for {pair.target}"
-        self.journal.note(now, "paired", subject, self.placement.pairings[pair], pair)
+        self.journal.note(now, "paired", subject, self.placement.pairings[pair])
         target, drafter = self.reports[pair.target], self.reports[pair.drafter]
         is_local = target.profile.node == drafter.profile.node
         return Lease(

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import yaml
 
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.sizing import GIB, survey
+from spectre_ray.engine.listener import listen
 from spectre_ray.soak.cases import DRAFTER, TARGET, WINDOW_TOKENS
 
 RUNNING_REQUESTS = QUEUED_REQUESTS = 4
@@ -38,7 +38,7 @@ class Holding(NamedTuple):
 
 class Fleet:
     def __init__(self, target: str, drafter: str, folder: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        with listen("127.0.0.1", 0) as free:
             port = free.getsockname()[1]
         application = {"name": "soak", "import_path": "spectre_ray:build_fleet"}
         config = {
