@@ -11,6 +11,9 @@ import httpx
 from spectre_ray.bench.errors import BenchError, StatusError, TooSlowError
 from spectre_ray.bench.stream import Reply, error_text, read_reply
 
+NO_PROXY_FOR_LOOPBACK = {"all://127.0.0.1": None, "all://localhost": None, "all://[::1]": None}
+"""A proxy named in the environment cannot reach this machine's loopback, and would see the key."""
+
 
 def root_url(url: str, option: str) -> str:
     """The server's address with neither a trailing slash nor /v1."""
@@ -32,8 +35,7 @@ def open_http() -> httpx.AsyncClient:
         # A bounded pool would queue requests here and bill the wait to the server. Connections
         # idle while other arms run, so drop them well before the server does (often at 5 s).
         limits=httpx.Limits(max_connections=None, keepalive_expiry=2.0),
-        # A proxy named in the environment cannot reach this machine's loopback.
-        mounts={"all://127.0.0.1": None, "all://localhost": None, "all://[::1]": None},
+        mounts=NO_PROXY_FOR_LOOPBACK,
     )
 
 

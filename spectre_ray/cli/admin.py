@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call, fail
+from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call
 
 Model = Annotated[str | None, typer.Argument(help="A model; the whole fleet if left out.")]
 Replica = Annotated[str, typer.Argument(help="A replica's id, as in /fleet/status.")]
@@ -43,7 +44,5 @@ def uncordon(replica: Replica, url: Url = DEFAULT_URL) -> None:
 
 
 def _post(url: str, action: str, body: dict[str, Any]) -> None:
-    try:
+    with failing_plainly(FleetError):
         typer.echo(json.dumps(call(url, action, body), indent=2))
-    except FleetError as error:
-        fail(error)

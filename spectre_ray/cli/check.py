@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from spectre_ray.cli.failing import failing_plainly
+
 
 def check(
     config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")],
@@ -25,12 +27,9 @@ def check(
     from spectre_ray.deployments.sizing import survey
 
     gpus = machine.usable_gpus() if gpus is None else gpus
-    try:
+    with failing_plainly(ConfigError, about=config):
         file = ServeFile.read(config)
         fleets = {name: survey(fleet, gpus) for name, fleet in file.fleets.items()}
-    except ConfigError as error:
-        typer.echo(f"error: {config}: {error}", err=True)
-        raise typer.Exit(1) from None
 
     surveyed, node_bytes = list(fleets.values()), machine.total_memory_bytes()
     Console().print(memory_table(surveyed, node_bytes))

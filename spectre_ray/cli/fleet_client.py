@@ -1,12 +1,12 @@
 """Calls a running fleet for a command, with the key in SPECTRE_ADMIN_KEY or SPECTRE_API_KEY."""
 
 import os
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import httpx
 import typer
 
-from spectre_ray.bench.text import printable
+from spectre_ray.bench.client import NO_PROXY_FOR_LOOPBACK
 
 Url = Annotated[str, typer.Option(help="The fleet's address.")]
 
@@ -27,9 +27,8 @@ def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
     method = "GET" if body is None else "POST"
     try:
-        response = httpx.request(
-            method, f"{base}/fleet/{action}", json=body, headers=headers, timeout=20
-        )
+        with httpx.Client(mounts=NO_PROXY_FOR_LOOPBACK, timeout=20) as http:
+            response = http.request(method, f"{base}/fleet/{action}", json=body, headers=headers)
     except httpx.LocalProtocolError:  # whose message would show the key
         raise FleetError(f"the key in {' or '.join(variables)} is not one line") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -51,8 +50,3 @@ def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
         message = f"{'the key was refused' if key else 'no key was sent'}: {message}"
         message += f"; put it in {variables[0]}"
     raise FleetError(message)
-
-
-def fail(error: FleetError) -> NoReturn:
-    typer.echo(f"error: {printable(str(error))}", err=True)
-    raise typer.Exit(1)

@@ -5,18 +5,18 @@ from typing import Annotated
 
 import typer
 
+from spectre_ray.cli.failing import failing_plainly
 from spectre_ray.deployments.local_ray import local_ray_environment
+from spectre_ray.deployments.signals import stop_as_by_ctrl_c
 
 
 def serve(config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")]) -> None:
     """Check a fleet's config, then serve it on this machine until Ctrl-C."""
+    stop_as_by_ctrl_c()  # so that a stop while it starts cleans up too
     with local_ray_environment():
         # Ray reads its environment as it is imported.
         from spectre_ray.deployments.config import ConfigError
         from spectre_ray.deployments.launcher import serve_until_stopped
 
-        try:
+        with failing_plainly(ConfigError, about=config):
             serve_until_stopped(config, typer.echo)
-        except ConfigError as error:
-            typer.echo(f"error: {config}: {error}", err=True)
-            raise typer.Exit(1) from None

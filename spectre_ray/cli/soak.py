@@ -1,7 +1,6 @@
 """`spectre soak`."""
 
 import asyncio
-import signal
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -9,8 +8,12 @@ from typing import Annotated
 import typer
 
 from spectre_ray.bench.text import printable
+from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.deployments.signals import stop_as_by_ctrl_c
 
 Source = Annotated[str, typer.Option(help="A hub id or a folder.")]
+
+_LOG_CHARS = 8000
 
 
 def soak(
@@ -24,23 +27,20 @@ def soak(
     from spectre_ray.soak.fleet import Fleet, SoakError
     from spectre_ray.soak.run import Soak
 
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # stop the fleet
-    try:
-        with tempfile.TemporaryDirectory(prefix="spectre-soak-") as folder:
-            fleet = Fleet(target, drafter, Path(folder))
-            found = asyncio.run(Soak(fleet, 60 * minutes, seed, typer.echo).run())
-    except (ConfigError, SoakError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(1) from None
+    stop_as_by_ctrl_c()
+    with (
+        failing_plainly(ConfigError, SoakError),
+        tempfile.TemporaryDirectory(prefix="spectre-soak-") as folder,
+    ):
+        fleet = Fleet(target, drafter, Path(folder))
+        run = Soak(fleet, 60 * minutes, seed, typer.echo)
+        faults = asyncio.run(run.run())
 
-    for counts in (found.events, found.outcomes, found.remarks):
-        for what, count in counts.most_common():
-            typer.echo(f"{count:7}  {printable(what)}")
-    early, late = (size >> 20 for size in found.memory_bytes)
-    typer.echo(f"{found.accepted:7}  draft tokens accepted")
-    typer.echo(f"Memory at rest went from {early} to {late} MiB.")
-    for fault in found.faults:
-        typer.echo(f"FAILED: {printable(fault)}")
-    if found.faults:
-        raise typer.Exit(1)
+        for counts in (run.events, run.users.outcomes, run.users.remarks):
+            for what, count in counts.most_common():
+                typer.echo(f"{count:7}  {printable(what)}")
+        typer.echo(f"{run.users.accepted:7}  draft tokens accepted")
+        if faults:
+            typer.echo(f"The fleet said:\n{fleet.log.read_text(errors='replace')[-_LOG_CHARS:]}")
+            raise SoakError("\n".join(faults))
     typer.echo("Passed: no answer differed, and nothing was left behind.")

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from spectre_ray.bench.render import open_stdout
 from spectre_ray.bench.text import printable
-from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call, fail
+from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call
 from spectre_ray.cli.status_tables import status_tables
 
 _PERIOD_S = 2.0
@@ -30,13 +31,11 @@ def status(
         with contextlib.suppress(KeyboardInterrupt):
             _watch_json(url) if as_json else _watch(url, open_stdout())
         return
-    try:
+    with failing_plainly(FleetError):
         if as_json:
             typer.echo(json.dumps(_read(url), indent=2))
         else:
             open_stdout().print(status_tables(_read(url)))
-    except FleetError as error:
-        fail(error)
 
 
 def _read(url: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import re
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.keys import exposure_warning
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.deployments.signals import on_stop
 from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
@@ -59,8 +59,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     logging.getLogger("ray.serve").disabled = True
     say(f"Logs are in {cluster.address_info['session_dir']}/logs")
     stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):  # only now, because Ray sets its own
-        signal.signal(number, lambda *_: stop.set())
+    on_stop(lambda *_: stop.set())  # only now, because Ray sets its own
     try:
         _check_resources(models)
         _deploy(file)

@@ -17,6 +17,7 @@ import yaml
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.sizing import GIB, survey
 from spectre_ray.engine.listener import listen
+from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.soak.cases import DRAFTER, TARGET, WINDOW_TOKENS
 
 RUNNING_REQUESTS = QUEUED_REQUESTS = 4
@@ -52,8 +53,8 @@ class Fleet:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
         )
-        self._log = folder / "serve.log"
-        with self._log.open("w") as log:
+        self.log = folder / "serve.log"
+        with self.log.open("w") as log:
             command = [sys.executable, "-m", "spectre_ray.cli", "serve", str(path)]
             self._process = subprocess.Popen(
                 command, stdout=log, stderr=log, start_new_session=True
@@ -75,7 +76,7 @@ class Fleet:
                         if holds(status):
                             return status
                     await asyncio.sleep(1)
-                raise SoakError(f"the fleet has exited:\n{self._log.read_text()[-2000:]}")
+                raise SoakError(f"the fleet has exited: {self.log.read_text()[-300:].strip()}")
         raise SoakError(f"the fleet did not {what} within {timeout_s:g} s")
 
     def own(self, pid: int) -> psutil.Process:
@@ -131,6 +132,9 @@ def _args(target: str, drafter: str) -> dict[str, Any]:
         usual | {"name": TARGET, "source": target, "speculation": {"drafters": [DRAFTER]}},
         usual | {"name": DRAFTER, "source": drafter, "speculation": {"drafters": []}},
     ]
-    for model, footprint in zip(models, survey(FleetConfig.parse({"models": models})), strict=True):
+    footprints = survey(FleetConfig.parse({"models": models}))
+    if obstacle := cannot_pair(*(footprint.profile() for footprint in footprints)):
+        raise SoakError(f"{drafter} cannot draft for {target}: it {obstacle}")
+    for model, footprint in zip(models, footprints, strict=True):
         model["kv_cache_gib"] = (_KV_TOKENS + 1) * footprint.token_bytes / GIB
     return {"models": models}

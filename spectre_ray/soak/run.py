@@ -1,4 +1,4 @@
-"""The course of a soak: faults for the first part, none for the rest, and then the reckoning."""
+"""The course of a soak: faults for the first part, and none for the rest."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,7 @@ import random
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import product
 
 import httpx
@@ -15,7 +14,8 @@ import psutil
 
 from spectre_ray.controller.controller import Policy
 from spectre_ray.soak.cases import DRAFTER, TARGET, draw_cases
-from spectre_ray.soak.fleet import QUEUED_REQUESTS, RUNNING_REQUESTS, Fleet, Holding, Status
+from spectre_ray.soak.fleet import QUEUED_REQUESTS, RUNNING_REQUESTS, Fleet, SoakError, Status
+from spectre_ray.soak.reckoning import Rest, bad_answers, leaks, unrest
 from spectre_ray.soak.users import Outcome, Temper, Users
 
 _USERS = 4
@@ -23,69 +23,66 @@ _OVERLOAD = 10 * (RUNNING_REQUESTS + QUEUED_REQUESTS)
 _STORMY_SHARE = 0.6  # a replica that is replaced starts afresh, so a leak shows only in the calm
 _RECOVERY_TIMEOUT_S = 300
 _LONGEST_PAUSE_S = 30.0
-_LEAK_SHARE, _LEAK_BYTES, _LEAK_DESCRIPTORS = 0.05, 16 << 20, 8
+_POLICY_CHANGED = "changes of policy"
 _SIGNALS = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP}
 _HELD = ("running", "waiting", "kv_blocks_used", "draft_sessions")
-
-Holdings = dict[psutil.Process, Holding]
-
-
-@dataclass(frozen=True)
-class Findings:
-    outcomes: Counter[Outcome]
-    remarks: Counter[str]
-    accepted: int
-    events: Counter[str]
-    memory_bytes: tuple[int, int]  # of the whole fleet at rest, early in the calm and after it
-    faults: list[str]
 
 
 class Soak:
     def __init__(self, fleet: Fleet, seconds: float, seed: int, say: Callable[[str], None]) -> None:
+        self.users = Users(fleet.http)
+        self.events: Counter[str] = Counter()
         self._fleet, self._seconds, self._say = fleet, seconds, say
         self._draw = random.Random(seed)
         self._cases = draw_cases(self._draw)
-        self._users = Users(fleet.http)
-        self._events: Counter[str] = Counter()
         self._blows = list(product((TARGET, DRAFTER), ("engine", "replica"), _SIGNALS))
         self._draw.shuffle(self._blows)
 
-    async def run(self) -> Findings:
-        fleet, users, calm_s = self._fleet, self._users, (1 - _STORMY_SHARE) * self._seconds
+    async def run(self) -> list[str]:
+        """Returns what is wrong."""
         try:
-            self._say("Starting a fleet")
-            await fleet.start()
-            self._say(f"Decoding {len(self._cases)} references plainly")
-            await users.learn_references(self._cases)
-            await self._spell("Faults", _STORMY_SHARE * self._seconds, strikes=True)
-            before = await self._spell("No faults, to fill the caches", calm_s / 4, strikes=False)
-            after = await self._spell("No faults, to look for leaks", calm_s * 3 / 4, strikes=False)
+            faults = await self._storm_then_calm()
+        except SoakError as error:
+            faults = [str(error)]
         finally:
-            self._say("Stopping the fleet")
-            faults = await fleet.stop()
-        faults += _leaks(before, after)
-        faults += [
-            f"{users.outcomes[bad]} request(s): {bad}"
-            for bad in (Outcome.WRONG, Outcome.UNCLEAR)
-            if users.outcomes[bad]
-        ]
-        if not users.accepted:
-            faults.append("no draft was accepted, so speculation was not tested")
-        early, late = (sum(each.memory_bytes for each in held.values()) for held in (before, after))
-        return Findings(
-            users.outcomes, users.remarks, users.accepted, self._events, (early, late), faults
-        )
+            left_behind = await self._fleet.stop()
+        return [*faults, *left_behind, *bad_answers(self.users.outcomes)]
 
-    async def _spell(self, title: str, seconds: float, strikes: bool) -> Holdings:
-        """Returns what each process holds once the fleet is at rest again."""
+    async def _storm_then_calm(self) -> list[str]:
+        calm_s = (1 - _STORMY_SHARE) * self._seconds
+        self._say("Starting a fleet")
+        await self._fleet.start()
+        self._say(f"Decoding {len(self._cases)} references plainly")
+        await self.users.learn_references(self._cases)
+        storm = await self._spell("Faults", _STORMY_SHARE * self._seconds, strikes=True)
+        before = await self._spell("No faults, to fill the caches", calm_s / 4, strikes=False)
+        after = await self._spell("No faults, to look for leaks", calm_s * 3 / 4, strikes=False)
+        faults = [*unrest(storm, after), *leaks(before, after)]
+        if not self.users.accepted:
+            faults.append("no draft was accepted, so speculation was not tested")
+        if not self.events[_POLICY_CHANGED]:
+            faults.append("no change of policy was accepted")
+        return faults
+
+    async def _spell(self, title: str, seconds: float, strikes: bool) -> Rest:
         self._say(f"{title}: {seconds:.0f} s")
         end = time.monotonic() + seconds
         work = [self._user(random.Random(self._draw.random()), end) for _ in range(_USERS)]
         work.append(self._overloads(random.Random(self._draw.random()), end, seconds))
         work.append(self._meddle(random.Random(self._draw.random()), end, seconds, strikes))
-        await asyncio.gather(*work)
-        await self._fleet.until(_is_at_rest, _RECOVERY_TIMEOUT_S, "free every block and session")
-        return self._fleet.holdings()
+        tasks = [asyncio.create_task(each) for each in work]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        status = await self._fleet.until(
+            _is_at_rest, _RECOVERY_TIMEOUT_S, "free every block and session"
+        )
+        replicas = {replica["id"] for replica in status["replicas"]}
+        rest = Rest(self.users.outcomes.copy(), replicas, self._fleet.holdings())
+        self._say(f"  at rest, the fleet holds {rest.memory_bytes >> 20} MiB")
+        return rest
 
     async def _user(self, draw: random.Random, end: float) -> None:
         while time.monotonic() < end:
@@ -93,7 +90,7 @@ class Soak:
                 await asyncio.sleep(1)
 
     async def _visit(self, draw: random.Random) -> Outcome:
-        return await self._users.visit(draw.choice(self._cases), draw.choice(list(Temper)), draw)
+        return await self.users.visit(draw.choice(self._cases), draw.choice(list(Temper)), draw)
 
     async def _overloads(self, draw: random.Random, end: float, seconds: float) -> None:
         while await _pause(draw, min(4 * _LONGEST_PAUSE_S, seconds / 2), end):
@@ -104,9 +101,9 @@ class Soak:
         while await _pause(draw, min(_LONGEST_PAUSE_S, seconds / 8), end):
             policy = draw.choice([each for each in Policy if each is not Policy.OFF])
             with contextlib.suppress(httpx.HTTPError):
-                await self._fleet.http.post(
-                    "/fleet/policy", json={"model": TARGET, "policy": policy}
-                )
+                change = {"model": TARGET, "policy": policy}
+                response = await self._fleet.http.post("/fleet/policy", json=change, timeout=30)
+                self.events[_POLICY_CHANGED] += response.is_success
             if strikes:
                 await self._strike()
 
@@ -129,8 +126,8 @@ class Soak:
         await self._fleet.until(is_replaced, _RECOVERY_TIMEOUT_S, f"replace the {model}")
 
     def _note(self, event: str) -> None:
-        self._events[event] += 1
-        self._say(f"  {event}, after {self._users.outcomes.total()} requests")
+        self.events[event] += 1
+        self._say(f"  {event}, after {self.users.outcomes.total()} requests")
 
 
 async def _pause(draw: random.Random, longest_s: float, end: float) -> bool:
@@ -145,12 +142,3 @@ def _is_whole(status: Status) -> bool:
 def _is_at_rest(status: Status) -> bool:
     is_empty = not any(replica[count] for replica in status["replicas"] for count in _HELD)
     return _is_whole(status) and is_empty and bool(status["pairings"])
-
-
-def _leaks(before: Holdings, after: Holdings) -> Iterator[str]:
-    for process in before.keys() & after.keys():
-        (name, early, opened), (_, late, now_open) = before[process], after[process]
-        if late - early > max(_LEAK_BYTES, _LEAK_SHARE * early):
-            yield f"{name} grew from {early >> 20} to {late >> 20} MiB"
-        if now_open - opened > _LEAK_DESCRIPTORS:
-            yield f"{name} went from {opened} to {now_open} open sockets and files"

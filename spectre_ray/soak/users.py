@@ -10,9 +10,11 @@ from typing import Any
 import httpx
 
 from spectre_ray.soak.cases import Case
+from spectre_ray.soak.fleet import SoakError
 
 REQUEST_TIMEOUT_S = 600.0
 _SLOW_READ_S = 0.3
+_GARBLED = (httpx.HTTPError, ValueError, LookupError, TypeError)
 
 Texts = dict[int, str]  # by choice
 
@@ -51,7 +53,11 @@ class Users:
         """Plainly decoded, one at a time."""
         for case in cases:
             texts = self._references[case.name] = defaultdict[int, str](str)
-            await self._ask(case.body | {"speculation": False}, texts, Temper.WAITS)
+            try:
+                async with asyncio.timeout(REQUEST_TIMEOUT_S):
+                    await self._ask(case.body | {"speculation": False}, texts, Temper.WAITS)
+            except (TimeoutError, _FleetError, *_GARBLED) as error:
+                raise SoakError(f"{case.name} has no reference: {error!r}") from None
 
     async def visit(self, case: Case, temper: Temper, draw: random.Random) -> Outcome:
         texts: Texts = defaultdict(str)
@@ -65,11 +71,9 @@ class Users:
             outcome = Outcome.HUNG_UP if temper is Temper.HANGS_UP else Outcome.UNCLEAR
         except _FleetError as error:
             # Every case is valid, so no other 4xx is a fair answer.
-            outcome = Outcome.ERROR if error.status >= 500 else Outcome.UNCLEAR
-            outcome, remark = (
-                (Outcome.REFUSED, "") if error.status == 429 else (outcome, str(error))
-            )
-        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
+            if_4xx = Outcome.REFUSED if error.status == 429 else Outcome.UNCLEAR
+            outcome, remark = Outcome.ERROR if error.status >= 500 else if_4xx, str(error)
+        except _GARBLED as error:
             outcome, remark = Outcome.UNCLEAR, repr(error)
         if not all(reference.get(index, "").startswith(text) for index, text in texts.items()):
             outcome = Outcome.WRONG

@@ -22,11 +22,6 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-
-
 @pytest.fixture
 def fleet():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -60,6 +55,14 @@ def test_a_command_posts_its_change_and_prints_the_answer(fleet, command, body):
     result = spectre(command, fleet.url)
     assert fleet.received == [(f"/fleet/{command.split()[0]}", body)]
     assert (result.exit_code, json.loads(result.stdout)) == (0, {"paused": True})
+
+
+def test_a_proxy_in_the_environment_is_not_asked_for_loopback(fleet, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", fleet.url)
+    spectre("pause", fleet.url)
+    assert fleet.received == [("/fleet/pause", {"model": None})]  # a proxy is sent the whole URL
 
 
 @pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/"])

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import random
+from collections import Counter
 
 import httpx
 import pytest
 
 from spectre_ray.soak.cases import Case
-from spectre_ray.soak.fleet import Holding
-from spectre_ray.soak.run import _leaks
+from spectre_ray.soak.fleet import Holding, SoakError
+from spectre_ray.soak.reckoning import Rest, leaks, unrest
 from spectre_ray.soak.users import Outcome, Temper, Users
 
 DONE, ERROR = "data: [DONE]\n\n", json.dumps({"error": {"message": "why"}})
@@ -40,10 +41,30 @@ def test_a_stream_is_judged_against_its_reference(status, body, outcome):
     assert asyncio.run(users.visit(case, Temper.STREAMS, random.Random(0))) is outcome
 
 
+def test_a_reference_that_is_refused_ends_the_soak_with_the_cause():
+    transport = httpx.MockTransport(lambda _: httpx.Response(400, text=ERROR))
+    users = Users(httpx.AsyncClient(transport=transport, base_url="http://x"))
+    with pytest.raises(SoakError, match=r"c has no reference: .*400: why"):
+        asyncio.run(users.learn_references([Case("c", {})]))
+
+
+def rest(right=1, errors=0, replica="a", mib=200, files=30):
+    outcomes = Counter({Outcome.RIGHT: right, Outcome.ERROR: errors})
+    return Rest(outcomes, {replica}, {1: Holding("gateway", mib << 20, files)})
+
+
 def test_growth_in_memory_or_sockets_is_a_leak():
-    before = {1: Holding("gateway", 200 << 20, 30)}
-    assert list(_leaks(before, {1: Holding("gateway", 205 << 20, 33)})) == []
-    assert list(_leaks(before, {1: Holding("gateway", 240 << 20, 90)})) == [
+    assert list(leaks(rest(), rest(mib=205, files=33))) == []
+    assert list(leaks(rest(), rest(mib=240, files=90))) == [
         "gateway grew from 200 to 240 MiB",
         "gateway went from 30 to 90 open sockets and files",
+    ]
+
+
+def test_errors_and_lost_replicas_are_excused_only_while_there_are_faults():
+    assert list(unrest(rest(errors=3), rest(right=9, errors=3))) == []
+    assert list(unrest(rest(errors=3), rest(errors=5, replica="b"))) == [
+        "2 request(s) failed after the faults had ended",
+        "no request was answered after the faults had ended",
+        "a was lost after the faults had ended",
     ]
