@@ -43,7 +43,7 @@ fleet:
   traffic:
     source: {rates: [15], duration_s: 600, prompt_tokens: 1000, answer_tokens: 500}
     zipf: 2
-  target: {first_token_s: 2, per_token_s: 0.025, share: 0.9}
+  latency_target: {first_token_s: 2, per_token_s: 0.025, share: 0.9}
   prices:
     head-a: &price {input: 0.5, output: 3}
     head-b: *price

@@ -47,7 +47,7 @@ fleet:
   traffic:
     source: {rates: [190, 280, 190], duration_s: 600, prompt_tokens: 1000, answer_tokens: 1000}
     zipf: 1.5
-  target: {first_token_s: 2, per_token_s: 0.025}
+  latency_target: {first_token_s: 2, per_token_s: 0.025}
   prices:
     head-a: &price {input: 0.5, output: 3}
     head-b: *price

@@ -34,7 +34,7 @@ fleet:
   traffic:
     source: {rates: [12], duration_s: 300, prompt_tokens: 1000, answer_tokens: 1000}
     zipf: 1  # two thirds go to the first model
-  target: {first_token_s: 10, per_token_s: 0.05}
+  latency_target: {first_token_s: 10, per_token_s: 0.05}
   prices:
     qwen3-32b: {output: 3}
     qwen3-0.6b: {output: 0.1}

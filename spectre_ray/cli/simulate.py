@@ -4,12 +4,12 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.console import Console
 from typer import Argument, Option
 
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.render import say
+from spectre_ray.cli.failing import failing_plainly
 
 
 def simulate(
@@ -34,11 +34,7 @@ def simulate(
     stderr = Console(stderr=True)
     logging.disable(logging.WARNING)  # a rehearsed breaker that opens is no fault
     try:
-        report(Setup.read(scenario, profile), trace, out, lambda step: say(stderr, step, "dim"))
-    except (ConfigError, CostError, BenchError) as error:
-        where = "" if isinstance(error, BenchError) else f"{scenario}: "
-        for line in str(error).split("\n"):
-            say(stderr, f"error: {where}{line}", "red")
-        raise typer.Exit(1) from None
+        with failing_plainly(BenchError), failing_plainly(ConfigError, CostError, about=scenario):
+            report(Setup.read(scenario, profile), trace, out, lambda step: say(stderr, step, "dim"))
     finally:
         logging.disable(logging.NOTSET)

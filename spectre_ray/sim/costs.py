@@ -1,6 +1,5 @@
 """What a pass costs, by the shape of its plan, and what the host adds around it."""
 
-import math
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -12,8 +11,14 @@ from msgspec import Meta, Struct
 from spectre_ray.controller.cost import Shape
 from spectre_ray.engine.plan import Plan
 
-Seconds = Annotated[float, Meta(ge=0, le=3600)]
-Point = tuple[Annotated[int, Meta(ge=1)], Annotated[float, Meta(gt=0, le=3600)]]
+SHORTEST_PASS_S, LONGEST_PASS_S = 1e-6, 600
+MOST_PASS_TOKENS = 1_000_000
+MOST_CONTEXT_S = 0.01
+
+PassSeconds = Annotated[float, Meta(ge=SHORTEST_PASS_S, le=LONGEST_PASS_S)]
+ContextSeconds = Annotated[float, Meta(ge=0, le=MOST_CONTEXT_S)]
+HostSeconds = Annotated[float, Meta(ge=0, le=1)]
+Point = tuple[Annotated[int, Meta(ge=1, le=MOST_PASS_TOKENS)], PassSeconds]
 
 _TIMING = re.compile(r"\s*([0-9]{1,6})\s*[:=]\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:ms)?\s*")
 
@@ -28,8 +33,8 @@ class PassCosts(Struct, frozen=True, forbid_unknown_fields=True):
     points: list[Point]
     """Tokens in a pass with no context, and its seconds. Straight lines join and continue them."""
 
-    context_s: Seconds = 0.0  # for each token of KV that is read
-    attention_s: Seconds = 0.0  # for each pair of a token and a token of its context
+    context_s: ContextSeconds = 0.0  # for each token of KV that is read
+    attention_s: ContextSeconds = 0.0  # for each pair of a token and a token of its context
     head_share: Annotated[float, Meta(ge=0, lt=1)] = 0.0  # of a token's work; prefill skips it
 
     def __post_init__(self) -> None:
@@ -74,10 +79,10 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
 class Host(Struct, frozen=True, forbid_unknown_fields=True):
     """Python's time, and the channel's. The defaults follow `benchmarks.host_cost` on Zen 3."""
 
-    round_s: Seconds = 5e-4  # for a target's round, and for a drafter's step
-    row_s: Seconds = 3e-5
-    drafted_row_s: Seconds = 1.1e-4  # more for a row that verifies a draft
-    latency_s: Seconds = 1e-4  # of a message, one way
+    round_s: HostSeconds = 5e-4  # for a target's round, and for a drafter's step
+    row_s: HostSeconds = 3e-5
+    drafted_row_s: HostSeconds = 1.1e-4  # more for a row that verifies a draft
+    latency_s: HostSeconds = 1e-4  # of a message, one way
 
     @property
     def assumptions(self) -> str:
@@ -98,8 +103,15 @@ def typed(pass_ms: Mapping[int, float], *, on_gpu: bool, context_us: float = 0.0
     spelt = ", ".join(f"{ms:g} ms for {tokens}" for tokens, ms in timings)
     if len(timings) < 2 or timings[0][0] != 1:
         raise CostError(f"the timings are {spelt}; give one for 1 token, and at least one more")
-    if not all(0 < ms < math.inf for _, ms in timings) or not 0 <= context_us < math.inf:
-        raise CostError(f"the timings are {spelt}; each must be above zero")
+    if timings[-1][0] > MOST_PASS_TOKENS:
+        raise CostError(f"the timings are {spelt}; time at most {MOST_PASS_TOKENS:,} tokens")
+    if not all(SHORTEST_PASS_S <= ms / 1e3 <= LONGEST_PASS_S for _, ms in timings):
+        raise CostError(
+            f"the timings are {spelt}; "
+            f"use {SHORTEST_PASS_S * 1e3:g} to {LONGEST_PASS_S * 1000:,} ms"
+        )
+    if not 0 <= context_us / 1e6 <= MOST_CONTEXT_S:
+        raise CostError(f"context_us is {context_us:g}; use 0 to {MOST_CONTEXT_S * 1e6:,.0f}")
     if any(later < 0.8 * earlier for (_, earlier), (_, later) in pairwise(timings)):
         raise CostError(f"the timings are {spelt}; give each whole pass's time, not a token's")
     context = f"{context_us:g} microseconds a token" if context_us else "nothing"

@@ -6,20 +6,19 @@ import msgspec
 from msgspec import Struct
 
 from spectre_ray.bench import files
-from spectre_ray.sim.costs import CostError, Costs, Host
+from spectre_ray.sim.costs import CostError, Costs
 
-FORMAT = 1
+FORMAT_VERSION = 1
 _MAX_BYTES = 16 << 20
 
 
 class _Versioned(Struct):
-    format: int
+    format_version: int
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format_version: int = FORMAT_VERSION
     models: dict[str, Costs]  # by source, as it was given
-    host: Host = Host()
 
     def costs_of(self, source: str) -> Costs:
         if source not in self.models:
@@ -36,8 +35,10 @@ class Profile(Struct, frozen=True, kw_only=True):
 def read_profile(path: Path) -> Profile:
     try:
         text = files.read(path, _MAX_BYTES).decode("utf-8-sig")
-        if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise CostError(f"{path} has format {found}, not {FORMAT}; run `spectre profile` again")
+        if (found := msgspec.json.decode(text, type=_Versioned).format_version) != FORMAT_VERSION:
+            raise CostError(
+                f"{path} has format {found}; this reads {FORMAT_VERSION}, so upgrade spectre-ray"
+            )
         return msgspec.json.decode(text, type=Profile)
     except OSError as error:
         raise CostError(f"cannot read {path}: {error.strerror}") from error

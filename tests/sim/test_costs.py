@@ -32,7 +32,8 @@ def test_typed_timings_are_joined_and_continued_by_straight_lines():
     [
         ("1:18", "at least one more"),
         ("2:18,8:19", "one for 1 token"),
-        ("1:0,8:19", "above zero"),
+        ("1:0.0009,8:19", "use 0.001 to 600,000 ms"),
+        ("1:18,8:600001", "use 0.001 to 600,000 ms"),
         ("1:18,8:2.4", "not a token's"),
         ("1:18,5,8:19", "'5' is not"),
         ("1:18,1:19", "'1:19' is not a new"),
@@ -77,9 +78,10 @@ def test_a_profile_is_read_back_and_another_file_is_named(tmp_path):
     with pytest.raises(CostError, match="has no 'other', only 'm'"):
         profile.costs_of("other")
     for text, complaint in [
-        (b'{"format": 2}', "has format 2"),
+        (b'{"format_version": 2}', "has format 2"),
         (profile.encode().replace(b"[8,", b"[1,"), "rising sizes"),
         (profile.encode().replace(b"0.2", b"-1"), "is not a profile"),
+        (profile.encode().replace(b"0.2", b"601"), "<= 600"),
     ]:
         path.write_bytes(text)
         with pytest.raises(CostError, match=complaint):

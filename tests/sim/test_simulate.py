@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from typer.testing import CliRunner
 
 from spectre_ray.bench.traffic import saved
 from spectre_ray.cli import app
-from spectre_ray.sim.costs import Host, typed
+from spectre_ray.sim.costs import typed
 from spectre_ray.sim.profile import Profile
 from spectre_ray.sim.scenario.setup import Setup
 
@@ -80,21 +81,37 @@ def test_the_search_finds_the_fewest_replicas_that_hold_and_charges_a_tail_that_
     head = HEAD | {"replicas": 4, "max_running_requests": 1}
     fleet = {
         "traffic": {"source": {}, "models": ["head"]},
-        "target": {"first_token_s": 15},
+        "latency_target": {"first_token_s": 15},
         "hold": True,
     }
     path = write({"models": [head, TAIL | {"replicas": 2}], "fleet": fleet})
     arms = Setup.read(path).arms(trace)
     for arm, heads, awake in [("none", 5, 5), ("dedicated", 2, 4), ("lending", 2, 4)]:
-        result = arms.hold(arm)
+        result = arms.hold(arms.run(arm))
         assert result.figures.held
         assert result.figures.peak_replicas["head"] == heads
+        assert result.capacity == heads / 4
         hours = result.economics.device_hours - result.economics.idle_hours
         assert hours == pytest.approx(awake * result.run.elapsed_s / 3600, rel=0.02)
 
 
+def test_the_search_keeps_only_its_best_run(write, monkeypatch):
+    models = [HEAD | {"replicas": {"min": 4, "max": 4}}, TAIL]
+    arms = Setup.read(write({"models": models, "fleet": FLEET})).arms()
+    first, run, tried = arms.run("none"), arms.run, []
+
+    def watched(*arguments):
+        assert sum(each() is not None for each in tried) <= 1
+        tried.append(weakref.ref(result := run(*arguments)))
+        return result
+
+    monkeypatch.setattr(arms, "run", watched)
+    assert arms.hold(first).figures.peak_replicas["head"] == 1
+    assert len(tried) == 5
+
+
 def test_a_target_that_no_capacity_holds_is_reported_as_missed(write):
-    fleet = FLEET | {"target": {"per_token_s": 0.05}, "hold": True, "arms": "none"}
+    fleet = FLEET | {"latency_target": {"per_token_s": 0.05}, "hold": True, "arms": "none"}
     assert "No speculation never held the target" in simulate(write({"fleet": fleet})).stdout
 
 
@@ -121,13 +138,13 @@ def test_an_entrys_name_stands_for_its_copies(write):
 def test_a_profile_lies_beside_the_scenario_unless_the_command_names_one(write, tmp_path):
     for name, ms in (("near.json", 30), ("given.json", 40)):
         costs = typed({1: ms, 2: ms}, on_gpu=False)
-        (tmp_path / name).write_bytes(Profile(models={"a/b": costs}, host=Host(ms)).encode())
+        (tmp_path / name).write_bytes(Profile(models={"a/b": costs}).encode())
     models = [{"name": "head", "source": "a/b"}, TAIL]
-    path = write({"profile": "near.json", "host": None, "models": models, "pair": PAIR})
+    path = write({"profile": "near.json", "models": models, "pair": PAIR})
     for given, ms in ((None, 30), (tmp_path / "given.json", 40)):
         setup = Setup.read(path, given)
         assert setup.models["head"].costs.exact.points[0] == (1, ms / 1e3)
-        assert (setup.host.round_s, setup.models["head"].gpus) == (ms, 0)
+        assert setup.models["head"].gpus == 0
 
 
 def with_head(**keys):
@@ -152,9 +169,21 @@ def with_source(**keys):
         ({"pair": PAIR | {"drafter": "[b]x"}}, "pair.drafter names '[b]x', which is no model"),
         ({"pair": PAIR | {"drafter": "head"}}, "pair.drafter is the target"),
         ({"pair": PAIR | {"requests": 10**5}}, "the limit is 2,000,000"),
+        (with_head(vocabulary="other"), "pair.drafter has another vocabulary"),
+        (with_head(speculation={"verification": "rejection"}), "is not simulated"),
+        ({"fleet": {"traffic": {"source": {"rate": 5}}}}, "did you mean 'rates'?"),
+        ({"host": {"round": 1}, "pair": PAIR}, "did you mean 'round_s'?"),
         (with_head(name="tail"), "2 models have the name 'tail'"),
         (with_head(speculation={"gamma": 0}), "models[0].speculation.gamma is 0"),
         (with_head(pass_ms={8: 1}), "models[0]: the timings are 1 ms for 8"),
+        (with_head(pass_ms={1: 1e9, 2: 1e9}), "use 0.001 to 600,000 ms"),
+        (with_head(pass_ms={1: 1, 10**7: 1}), "at most 1,000,000 tokens"),
+        (with_head(context_us=1e5), "models[0]: context_us is 100000; use 0 to 10,000"),
+        ({"host": {"round_s": 2}, "pair": PAIR}, "host: round_s"),
+        (
+            {"models": [HEAD | {"pass_ms": {1: 6e5, 2: 6e5}}], "fleet": FLEET},
+            "head would still be answering 6 hours after the traffic ends",
+        ),
         (with_head(pass_ms=None), "models[0]: it has no costs"),
         (with_head(gpu="H200"), "gpu has no effect"),
         (with_head(pass_ms=None, source="a/b"), "give --profile"),

@@ -47,10 +47,6 @@ class Paces:
         self._rehearsed: dict[tuple[object, ...], Pace] = {}
         self._blended: dict[tuple[object, ...], Pace] = {}
 
-    @property
-    def rehearsals(self) -> int:
-        return len(self._rehearsed)
-
     def pace(
         self, target: Model, acceptance: float, rows: int, context: float, step_cost: float
     ) -> Pace:

@@ -12,6 +12,7 @@ from spectre_ray.bench.traffic.schedule import Arrival, duration_of
 from spectre_ray.router.placement import place
 from spectre_ray.router.scaling import Demand, Patience, Pool, demands
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot
+from spectre_ray.sim.costs import CostError
 from spectre_ray.sim.fleet.lending import settle
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
@@ -20,6 +21,7 @@ from spectre_ray.sim.fleet.service import Service
 
 DEDICATED = "drafter of {}"
 _NO_DEMAND = Demand()
+_LONGEST_DRAIN_HOURS = 6
 
 
 def simulate(
@@ -83,7 +85,19 @@ class _Fleet:
     def steer(self, requests: int, duration_s: float) -> Generator[simpy.Event, None, None]:
         while len(self.requests) < requests or self.env.now < duration_s:
             self._decide()
+            if self.env.now >= duration_s:
+                self._check_drains_in(duration_s + _LONGEST_DRAIN_HOURS * 3600 - self.env.now)
             yield self.env.timeout(self._period_s)
+
+    def _check_drains_in(self, left_s: float) -> None:
+        """Every period costs a decision, so slow enough passes would keep a run going for days."""
+        for name, service in self._services.items():
+            batches = (replica.batch for replica in (*service.running, *service.stopping))
+            if any(batch.requests and batch.next_event_s() > left_s for batch in batches):
+                raise CostError(
+                    f"{name} would still be answering {_LONGEST_DRAIN_HOURS} hours after the "
+                    "traffic ends; check its costs, or shorten its answers or its queue"
+                )
 
     def _decide(self) -> None:
         services = self._services.values()

@@ -51,40 +51,48 @@ class Arms:
         """By head: a model that speculates, and that some other could draft for."""
         self._models, self._arrivals, self.settings = models, arrivals, settings
         self._paces, self._period_s, self._announce = Paces(host), period_s, announce
-        self._results: dict[tuple[object, ...], Result] = {}
 
-    def run(self, arm: Arm, capacity: float = 1.0) -> Result:
-        models = [
-            _resized(model, capacity) if name in self.drafters else model
-            for name, model in self._models.items()
-        ]
-        key = arm, *(model.replicas for model in models if model.name in self.drafters)
-        if key not in self._results:
-            self._announce(TITLES[arm] + f", heads × {capacity:.2f}" * (capacity != 1))
-            run = simulate(
-                [_plain(model) for model in models] if arm == "none" else models,
-                self._arrivals,
-                structs.replace(self.settings, label=TITLES[arm]),
-                self._paces,
-                self._period_s,
-                self.drafters if arm == "dedicated" else None,
-            )
-            self._results[key] = Result(arm, capacity, run, figures_of(run), economics_of(run))
-        return self._results[key]
+    def run(self, arm: Arm, factor: float = 1.0) -> Result:
+        """With the heads' replicas multiplied by `factor`, as nearly as whole ones can be."""
+        heads = self._heads(factor)
+        capacity = _capacity([self._models[name] for name in heads], factor)
+        self._announce(TITLES[arm] + f", heads × {capacity:.2f}" * (factor != 1))
+        models = [heads.get(name, model) for name, model in self._models.items()]
+        run = simulate(
+            [_plain(model) for model in models] if arm == "none" else models,
+            self._arrivals,
+            structs.replace(self.settings, label=TITLES[arm]),
+            self._paces,
+            self._period_s,
+            self.drafters if arm == "dedicated" else None,
+        )
+        return Result(arm, capacity, run, figures_of(run), economics_of(run))
 
-    def hold(self, arm: Arm) -> Result:
-        """The cheapest run tried that holds the latency target, or else the nearest miss."""
-        tried = [self.run(arm)]
-        low, high = (1 / MOST_CAPACITY, 1.0) if tried[0].figures.held else (1.0, MOST_CAPACITY)
+    def hold(self, first: Result) -> Result:
+        """From an arm's run: the cheapest that holds the latency target, or the nearest miss."""
+        # A run has a record of every request, so of all but the best only the verdict is kept.
+        best, verdicts = first, {self._sizes(1.0): first.figures.held}
+
+        def holds(factor: float) -> bool:
+            nonlocal best
+            if (sizes := self._sizes(factor)) not in verdicts:
+                result = self.run(first.arm, factor)
+                best, verdicts[sizes] = max(best, result, key=_merit), result.figures.held
+            return verdicts[sizes]
+
+        low, high = (1 / MOST_CAPACITY, 1.0) if first.figures.held else (1.0, MOST_CAPACITY)
         for _ in range(_HALVINGS - 1):
             middle = math.sqrt(low * high)
-            tried.append(self.run(arm, middle))
-            low, high = (low, middle) if tried[-1].figures.held else (middle, high)
-        if not any(result.figures.held for result in tried):
-            tried.append(self.run(arm, MOST_CAPACITY))
-        if held := [result for result in tried if result.figures.held]:
-            return min(held, key=lambda result: result.economics.device_hours or 0)
-        return max(tried, key=lambda result: result.figures.fleet.good)
+            low, high = (low, middle) if holds(middle) else (middle, high)
+        if not best.figures.held:
+            holds(MOST_CAPACITY)
+        return best
+
+    def _heads(self, factor: float) -> dict[str, Model]:
+        return {name: _resized(self._models[name], factor) for name in self.drafters}
+
+    def _sizes(self, factor: float) -> tuple[object, ...]:
+        return tuple(head.replicas for head in self._heads(factor).values())
 
 
 def dedicated_drafters(models: Mapping[str, Model]) -> dict[str, Model]:
@@ -105,19 +113,33 @@ def _plain(model: Model) -> Model:
     return replace(model, profile=structs.replace(model.profile, borrowing=borrowing))
 
 
-def _resized(model: Model, capacity: float) -> Model:
+def _merit(result: Result) -> tuple[bool, float]:
+    held = result.figures.held
+    return held, -(result.economics.device_hours or 0) if held else result.figures.fleet.good
+
+
+def _capacity(heads: Sequence[Model], factor: float) -> float:
+    """What `factor` comes to: a fixed count is rounded, and `target_requests` is not."""
+    sizes = [
+        (_times(size, factor), size) if isinstance(size, int) else (size.max * factor, size.max)
+        for size in (head.replicas for head in heads)
+    ]
+    return sum(new for new, _ in sizes) / sum(old for _, old in sizes) if sizes else 1.0
+
+
+def _times(replicas: int, factor: float) -> int:
+    return max(min(replicas, 1), round(replicas * factor))
+
+
+def _resized(model: Model, factor: float) -> Model:
     """That many times the replicas, at any load."""
-
-    def times(replicas: int) -> int:
-        return max(min(replicas, 1), round(replicas * capacity))
-
     if isinstance(scaling := model.replicas, int):
-        return replace(model, replicas=times(scaling))
+        return replace(model, replicas=_times(scaling, factor))
     requests = scaling.target_requests or usual_target_requests(model.costs.on_gpu)
     changes = {
-        "min": times(scaling.min),
-        "max": times(scaling.max),
-        "initial": scaling.initial and times(scaling.initial),
-        "target_requests": requests / capacity,
+        "min": _times(scaling.min, factor),
+        "max": _times(scaling.max, factor),
+        "initial": scaling.initial and _times(scaling.initial, factor),
+        "target_requests": requests / factor,
     }
     return replace(model, replicas=scaling.model_copy(update=changes))

@@ -80,4 +80,4 @@ def _fleet(arms: Arms, study: FleetStudy, out: Path | None) -> Iterator[Table]:
             saved.save(out / f"{result.arm}.json", result.run)
         files.write(out / PLOT_NAME, draw(columns))
     if study.hold:
-        yield hold_table([arms.hold(result.arm) for result in results], arms.drafters)
+        yield hold_table([arms.hold(result) for result in results], arms.drafters)

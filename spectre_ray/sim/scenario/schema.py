@@ -7,7 +7,7 @@ import msgspec
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from spectre_ray.bench.traffic.result import ANY_MODEL, Price, Target
-from spectre_ray.bench.traffic.schedule import Traffic
+from spectre_ray.bench.traffic.schedule import Poisson, Replay, Traffic
 from spectre_ray.controller.controller import Policy
 from spectre_ray.deployments.config import (
     ConfigError,
@@ -20,6 +20,7 @@ from spectre_ray.deployments.config import (
     Whole,
     Word,
     explain,
+    unknown_key,
 )
 from spectre_ray.sim.costs import Host
 from spectre_ray.speculation.settings import Compression
@@ -39,6 +40,8 @@ def _struct(kind: Any) -> PlainValidator:
     """For a section that `spectre bench` or a profile defines, in msgspec."""
 
     def convert(value: Any) -> Any:
+        if isinstance(value, dict) and (fault := unknown_key(value, kind.__struct_fields__)):
+            raise ValueError(fault)
         if key := _not_finite(value):
             raise ValueError(f"{key.lstrip('.')} is not finite; use a number")
         try:
@@ -67,7 +70,10 @@ def _untagged_source(traffic: Any) -> Any:
         return traffic
     if "trace" in source:
         raise ValueError("source.trace is not a key; give the trace with --trace")
-    is_poisson = source.keys() & {"rates", "bursts", "prompt_tokens", "answer_tokens"}
+    poisson, replay = set(Poisson.__struct_fields__), set(Replay.__struct_fields__) - {"trace"}
+    if fault := unknown_key(source, sorted(poisson | replay)):
+        raise ValueError(f"source: {fault}")
+    is_poisson = source.keys() - replay
     kind = {"type": "poisson"} if is_poisson else {"type": "replay", "trace": ""}
     return traffic | {"source": kind | source}
 
@@ -79,7 +85,7 @@ class ModelEntry(Section):
     config: dict[str, Any] | None = None
     gpu: str | None = None
     pass_ms: dict[Whole, Number] | None = None
-    context_us: Number = Field(0, ge=0, le=1e6)
+    context_us: Number = 0
     tensor_parallel: Whole = Field(1, ge=1, le=64)
     num_gpus: Number = Field(1, ge=0, le=1)
     quantization: Annotated[Literal["none", "int8"], Word] = "none"
@@ -116,6 +122,8 @@ class ModelEntry(Section):
             raise ValueError("it has no costs; give `pass_ms`, `gpu`, or a `source` in the profile")
         if extra := sorted(unused & self.model_fields_set):
             raise ValueError(f"{extra[0]} has no effect beside its other costs; leave it out")
+        if "verification" in self.speculation.model_fields_set:
+            raise ValueError("speculation.verification is not simulated; give its `acceptance`")
         return self
 
 
@@ -155,7 +163,7 @@ class PairStudy(Section):
 
 class FleetStudy(Section):
     traffic: Annotated[Traffic, _struct(Traffic), BeforeValidator(_untagged_source)]
-    target: Annotated[Target, _struct(Target)] = Target()
+    latency_target: Annotated[Target, _struct(Target)] = Target()
     prices: dict[str, Annotated[Price, _struct(Price)]] = Field({})
     arms: Annotated[list[Annotated[Arm, Word]], _OneOrMore, Field(min_length=1)] = Field(list(ARMS))
     hold: bool = False
@@ -165,7 +173,7 @@ class FleetStudy(Section):
 class Scenario(Section):
     version: Literal[1] = 1
     profile: str | None = None
-    host: Annotated[Host, _struct(Host)] | None = None
+    host: Annotated[Host, _struct(Host)] = Host()
     acceptance: Chance
     models: list[ModelEntry] = Field(min_length=1, max_length=MAX_MODELS)
     pair: PairStudy | None = None
@@ -194,6 +202,10 @@ class Scenario(Section):
             if name not in names and not (may_be_group and name in groups):
                 known = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
                 raise ValueError(f"{key} names {name!r}, which is no model; use {known}")
+        if self.pair:
+            words = {name: entry.vocabulary for entry in self.models for name in entry.names}
+            if words[self.pair.drafter] != words[self.pair.target]:
+                raise ValueError("pair.drafter has another vocabulary than its target; use one")
         return self
 
     @classmethod

@@ -33,8 +33,7 @@ class Setup:
         if profile_path is None and scenario.profile:
             profile_path = path.parent / scenario.profile
         profile = read_profile(profile_path) if profile_path else None
-        host = scenario.host or (profile.host if profile else Host())
-        return cls(scenario, models_of(scenario, profile), host)
+        return cls(scenario, models_of(scenario, profile), scenario.host)
 
     def arms(
         self, trace: Path | None = None, announce: Callable[[str], None] = lambda step: None
@@ -69,5 +68,5 @@ class Setup:
         # A copy's own price comes last, and so overrides its entry's.
         listed = sorted(study.prices.items(), key=lambda item: item[0] in self.models)
         prices = {each: price for name, price in listed for each in scenario.expand([name])}
-        settings = Settings(label="", traffic=traffic, target=study.target, prices=prices)
+        settings = Settings(label="", traffic=traffic, target=study.latency_target, prices=prices)
         return Arms(self.models, arrivals, settings, self.host, study.decision_period_s, announce)
