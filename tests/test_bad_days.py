@@ -102,7 +102,7 @@ def test_every_oversize_input_is_refused_within_a_memory_cap(tmp_path):
         ("ConfigError", "over 1048576 bytes"),
         *[("BenchError", "limit of 64 MiB")] * 2,
         ("CostError", "limit of 16 MiB"),
-        ("AdviceError", "limit of 256 MiB"),
+        ("BenchError", "limit of 256 MiB"),
         *[("BenchError", "limit of 1024 MiB")] * 2,
         ("ApiError", "413"),
         ("FrameError", "malformed"),

@@ -9,7 +9,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec import json as strict_json
 
-from spectre_ray.advise.errors import AdviceError
 from spectre_ray.advise.logs import read_logs
 from spectre_ray.api.job import Dialect, Tools
 from spectre_ray.api.parsing import AnswerParser
@@ -126,7 +125,7 @@ KEYS = ["messages", "prompt", "instruction", "request", "body", "response", "cus
     | st.dictionaries(st.sampled_from(KEYS), PARTS, max_size=3).map(json.dumps).map(str.encode)
 )
 def test_a_log(saved, content):
-    with suppress(AdviceError):
+    with suppress(BenchError):
         for exchange in read_logs([saved(content)]).exchanges:
             assert exchange.request.get("messages") or exchange.request["prompt"]
 

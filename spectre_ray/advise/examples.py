@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from spectre_ray.advise.logs import Exchange, Log
-from spectre_ray.advise.records import Skipped
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Dialect
 from spectre_ray.api.messages import Message
 from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.api.schemas import Conversation
+from spectre_ray.bench.dataset import Skipped
 from spectre_ray.models.checkpoint import Checkpoint
 
 MAX_ANSWER_TOKENS = 2048
@@ -73,7 +73,7 @@ class _Tokeniser:
         if exchange.was_cut or len(answer) >= room or not self._end_tokens:
             answer, max_tokens = answer[:room], min(len(answer), room)
         else:
-            answer.append(min(self._end_tokens))
+            answer.append(min(self._end_tokens))  # a log does not say which it was
             asked = request["max_tokens"] if isinstance(request["max_tokens"], int) else room
             max_tokens = max(len(answer), min(asked, room))
         temperature = request["temperature"]

@@ -16,8 +16,9 @@ _GREEDY = Sampling()
 
 
 class Guesser:
-    def __init__(self, model: Model, window: int) -> None:
-        self._model, self._window = model, window
+    def __init__(self, model: Model, window: int, end_tokens: frozenset[int]) -> None:
+        """`end_tokens` are the target's."""
+        self._model, self._window, self._end_tokens = model, window, end_tokens
         self._blocks = list(range(blocks_for(window)))
         self._cache = model.new_cache(len(self._blocks))
         self._cached: list[int] = []  # logs tend to share a long system prompt
@@ -30,6 +31,8 @@ class Guesser:
             context = tokens[:known] if fits else compress(tokens[:known], self._window)
             picks += self._picks((context + tokens[known:-1])[: self._window], len(context) - 1)
         guesses, confidences = zip(*picks, strict=True)
+        if (last := example.answer[-1]) in self._end_tokens:  # it stands for any of them
+            guesses = tuple(last if guess in self._end_tokens else guess for guess in guesses)
         return Script(example.prompt, example.answer, guesses, confidences, example.max_tokens)
 
     def _picks(self, tokens: list[int], first: int) -> list[tuple[int, float]]:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from spectre_ray.advise.errors import AdviceError
 from spectre_ray.advise.timing import CONTEXT_TOKENS, Subject, measure, stand_in
+from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.machine import this_machine
-from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.setup import Dtype
 from spectre_ray.kernels.interface import Kernels
 from spectre_ray.models.architecture import Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.decoder import Model
-from spectre_ray.sim.costs import CostError, Costs, Host, parse_timings, typed
-from spectre_ray.sim.profile import Profile, read_profile
+from spectre_ray.models.fields import ModelError
+from spectre_ray.sim.costs import CostError, Costs, parse_timings, typed
+from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.roofline import Gpu, gpu_named, kv_tokens, roofline
 
 Advance = Callable[[float], None]  # by a share of the whole
@@ -35,15 +35,15 @@ class Hardware:
     def check(self, drafters: int) -> None:
         is_typed = bool(self.target_ms or self.drafter_ms)
         if self.profile and (self.gpu or is_typed):
-            raise AdviceError("--profile has all the costs; drop --gpu and the typed timings")
+            raise BenchError("--profile has all the costs; drop --gpu and the typed timings")
         if self.tensor_parallel > 1 and not self.gpu:
-            raise AdviceError(f"--tensor-parallel is {self.tensor_parallel}; it needs --gpu")
+            raise BenchError(f"--tensor-parallel is {self.tensor_parallel}; it needs --gpu")
         if self.typed_on_cpu and (self.gpu or not is_typed):
-            raise AdviceError("--cpu says where typed timings were taken; use it with them alone")
+            raise BenchError("--cpu says where typed timings were taken; use it with them alone")
         if is_typed and not self.gpu and not (self.target_ms and self.drafter_ms):
-            raise AdviceError("give both --target-ms and --drafter-ms, or --gpu for the other")
+            raise BenchError("give both --target-ms and --drafter-ms, or --gpu for the other")
         if self.drafter_ms and len(self.drafter_ms) != drafters:
-            raise AdviceError(
+            raise BenchError(
                 f"{len(self.drafter_ms)} --drafter-ms for {drafters} --drafter; give one for each"
             )
 
@@ -52,7 +52,6 @@ class Hardware:
 class Assumed:
     target: Costs
     drafters: Mapping[str, Costs]
-    host: Host
     kv_tokens: int | None = None  # of the target, where its memory is known
 
 
@@ -63,10 +62,14 @@ def stated(
     if hardware.profile:
         profile = read_profile(hardware.profile)
         costs = {name: profile.costs_of(name) for name in drafters}
-        return Assumed(profile.costs_of(target[0]), costs, profile.host)
+        return Assumed(profile.costs_of(target[0]), costs)
     if not (hardware.gpu or hardware.target_ms):
         return None
     gpu, ranks = gpu_named(hardware.gpu) if hardware.gpu else None, hardware.tensor_parallel
+    try:
+        target[1].check_split(ranks)
+    except ModelError as error:
+        raise BenchError(f"--tensor-parallel is {ranks}: {error}") from None
 
     def costs_of(model: Outline, option: str, timings: str | None, ranks: int) -> Costs:
         sheet = roofline(model, gpu, ranks) if gpu else None
@@ -79,20 +82,19 @@ def stated(
                 context_us=round(1e6 * sheet.exact.context_s, 4) if sheet else 0.0,
             )
         except CostError as error:
-            raise AdviceError(f"{option}: {error}") from None
+            raise BenchError(f"{option}: {error}") from None
 
     typed_ms = dict(zip(drafters, hardware.drafter_ms, strict=False))
     return Assumed(
         costs_of(target[1], "--target-ms", hardware.target_ms, ranks),
         {name: costs_of(m, "--drafter-ms", typed_ms.get(name), 1) for name, m in drafters.items()},
-        Host(),
         _room(target[1], gpu, ranks) if gpu else None,
     )
 
 
 def _room(target: Outline, gpu: Gpu, ranks: int) -> int:
     if (tokens := kv_tokens(target, gpu, ranks)) < min(CONTEXT_TOKENS, target.max_positions):
-        raise AdviceError(
+        raise BenchError(
             f"the target's {2 * target.parameters / 2**30:.0f} GiB of weights and its KV do not "
             f"fit {ranks} × {gpu.name}; raise --tensor-parallel"
         )
@@ -110,38 +112,14 @@ def measured(
     layers = stand_in(target.outline, kernels, Dtype(target.dtype))
     subjects = [Subject(model, outline, outline) for model, outline in drafters.values()]
     first, *others = measure([layers, *subjects], advance)
-    here = _here(threads)
+    here = on_this_machine(threads)
     scaled = f"{layers.timed.layers} of {layers.outline.layers} layers, with random weights"
     copies = (Costs(each, f"its int8 copy, timed {here}") for each in others)
     return Assumed(
         Costs(first, f"scaled from {scaled}, timed {here}"),
         dict(zip(drafters, copies, strict=True)),
-        Host(),
     )
 
 
-def profile_of(
-    models: Mapping[str, Checkpoint], kernels: Kernels, threads: int, advance: Advance
-) -> Profile:
-    """Loads every model whole, and the int8 copy of each but the largest, which never drafts."""
-    largest = max(each.outline.parameters for each in models.values())
-    subjects = {
-        (name, int8): Subject(
-            load_model(each, kernels, int8, max_positions=CONTEXT_TOKENS),
-            each.outline,
-            each.outline,
-        )
-        for name, each in models.items()
-        for int8 in (False, True)[: 1 + (each.outline.parameters < largest)]
-    }
-    costs = dict(zip(subjects, measure(list(subjects.values()), advance), strict=True))
-    phrase = f"a profile measured {_here(threads)}"
-    return Profile(
-        models={
-            name: Costs(costs[name, False], phrase, int8=costs.get((name, True))) for name in models
-        }
-    )
-
-
-def _here(threads: int) -> str:
+def on_this_machine(threads: int) -> str:
     return f"with {threads} thread(s) of {this_machine().processor}"

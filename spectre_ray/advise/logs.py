@@ -1,14 +1,18 @@
 """Finds a prompt and its answer in each record of a log, in the forms that people keep."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spectre_ray.advise.records import Skipped, read_records
 from spectre_ray.api.job import Json
+from spectre_ray.bench.dataset import Record, Skipped, read_text, scan_records
+from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.text import printable
+
+MAX_BYTES = 256 * 2**20
 
 _ROLES = {
     "human": "user",
@@ -40,7 +44,7 @@ class Log:
 def read_logs(paths: Sequence[Path]) -> Log:
     """The Batch API's input and output lines are joined by `custom_id`, across the files."""
     log, halves = Log(), dict[str, tuple[str, Json]]()
-    for item in (item for path in paths for item in read_records(path)):
+    for item in (item for path in paths for item in _records(path)):
         if isinstance(item, Skipped):
             log.skipped.append(item)
             continue
@@ -58,9 +62,28 @@ def read_logs(paths: Sequence[Path]) -> Log:
             log.exchanges.append(_exchange(place, record))
         except ValueError as error:
             log.skipped.append(Skipped(place, str(error)))
-    lone = "half of a Batch API exchange; give the input file and the output file together"
+    lone = "half of a Batch API pair; give the input file and the output file together"
     log.skipped += [Skipped(place, lone) for place, _ in halves.values()]
     return log
+
+
+def _records(path: Path) -> Iterator[Record | Skipped]:
+    try:
+        text = read_text(path, MAX_BYTES, strict=False)
+    except OSError as error:
+        raise BenchError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise BenchError(f"{path}: {error}") from error
+    name = printable(path.name)
+    for item in scan_records(text, _is_message):
+        if isinstance(item, Skipped):
+            yield Skipped(f"{name} {item.place}", item.reason)
+        else:
+            yield f"{name} {item[0]}", item[1]
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and bool({"role", "from"} & value.keys())
 
 
 def _is_whole(record: Json) -> bool:
@@ -74,11 +97,13 @@ def _exchange(place: str, record: Json) -> Exchange:
     request = _fields(request.get("body")) or request
     prompt = _prompt(request)
     answer, finish_reason = _answer(record)
-    if isinstance(prompt, list) and answer is None:
-        turns = [index for index, each in enumerate(prompt) if each.get("role") == "assistant"]
-        prompt, answer = (prompt[: turns[-1]], prompt[turns[-1]]) if turns else (prompt, None)
+    # An earlier assistant turn is history: another model may have written it, or another record.
+    if answer is None and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
+        prompt, answer = prompt[:-1], prompt[-1]
     if answer is None:
-        raise ValueError('no answer: expected an assistant message, "response" or "completion"')
+        raise ValueError(
+            'no answer: expected "response", "completion" or an assistant message at the end'
+        )
     if not prompt:
         raise ValueError("nothing comes before the answer")
 
@@ -145,7 +170,7 @@ def _tags(record: Json, request: Json) -> tuple[str, ...]:
     sources = record, _fields(record.get("metadata")), _fields(request.get("metadata"))
     found: object = next((each[key] for each in sources for key in _TAG_KEYS if key in each), [])
     tags = found if isinstance(found, list) else [found]
-    names = (str(tag).strip() for tag in tags if isinstance(tag, str | int))
+    names = (printable(str(tag).strip()) for tag in tags if isinstance(tag, str | int))
     return tuple(dict.fromkeys(name for name in names if name))
 
 

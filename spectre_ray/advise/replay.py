@@ -7,11 +7,13 @@ from itertools import accumulate, cycle, islice
 from spectre_ray.advise.result import Finding, Gain, Verdict
 from spectre_ray.bench.stats import Summary, ratio
 from spectre_ray.controller.controller import Policy
-from spectre_ray.sim.rehearsal import Rehearsal, Rig, rehearse
+from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
 from spectre_ray.sim.script import Script
 from spectre_ray.speculation.settings import Borrowing
 
 WORTH_IT, NOTICEABLE = 1.2, 1.05
+MIN_ANSWERS = 5  # for a verdict
 _POOR_ACCEPTANCE = 0.4
 _SWEEP_TOKENS = 4000  # of answers, at each concurrency but the one that was asked for
 _TURNOVER = 3  # requests for each place in the batch, so that it is mostly full
@@ -35,7 +37,8 @@ class Replay:
                 gains[concurrency] = _drafter_gain(*self._arms(scripts, rig, concurrency))
             return gains[concurrency] >= NOTICEABLE
 
-        most, level = rig.target.limits(1, 1).max_running_requests, likely_end or 1
+        most = _max_concurrency(rig.target, scripts)
+        level = 1 << (min(likely_end or 1, most).bit_length() - 1)
         if pays(level):
             while level <= most and pays(level):
                 level *= 2
@@ -46,10 +49,10 @@ class Replay:
         acceptance = sum(s.matches for s in scripts) / sum(len(s.answer) for s in scripts)
         gain, copying_gain = _gain(drafted.summary, plain), _gain(copying, plain)
         own_decode = gain.decode / max(1.0, copying_gain.decode)
-        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance)
+        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance, len(scripts))
         return Finding(
             tag=self._tag,
-            examples=len(scripts),
+            answers=len(scripts),
             acceptance=acceptance,
             accepted_length=drafted.summary.accepted_length,
             gain=gain,
@@ -57,6 +60,7 @@ class Replay:
             drafter_gain=gains[self._concurrency],
             drafter_busy_share=drafted.drafter_busy_share,
             drafter_gain_by_concurrency=dict(sorted(gains.items())),
+            max_concurrency=most,
             gain_ends_at=level if level <= most else None,
             verdict=verdict,
             reason=reason,
@@ -85,8 +89,10 @@ class Replay:
         return *self._baselines[concurrency], run(rig, Policy.AUTO)
 
 
-def judge(end_to_end: float, decode: float, acceptance: float) -> tuple[Verdict, str]:
+def judge(end_to_end: float, decode: float, acceptance: float, answers: int) -> tuple[Verdict, str]:
     """From what the drafter adds to the best that can be had without it."""
+    if answers < MIN_ANSWERS:
+        return Verdict.TOO_FEW, f"a verdict takes {MIN_ANSWERS} answers, and this has {answers}"
     adds = f"{end_to_end:.2f}x end to end over having no drafter"
     if end_to_end >= WORTH_IT:
         return Verdict.USE, f"it gives {adds}"
@@ -96,7 +102,18 @@ def judge(end_to_end: float, decode: float, acceptance: float) -> tuple[Verdict,
         cause = f"decoding is {decode:.2f}x as fast, but the time goes to reading prompts"
     else:
         cause = "drafting and verifying cost about as much as they save"
-    return Verdict.MARGINAL if end_to_end >= NOTICEABLE else Verdict.DONT, f"{cause}, for {adds}"
+    if end_to_end >= NOTICEABLE:
+        return Verdict.MARGINAL, f"{cause}, for {adds}"
+    return Verdict.DONT, f"{cause}, so it adds under {NOTICEABLE - 1:.0%} end to end"
+
+
+def _max_concurrency(target: Replica, scripts: Sequence[Script]) -> int:
+    """What the batch has places for, and the KV has room for at the requests' mean length."""
+    most = target.limits(1, 1).max_running_requests
+    if not target.kv_tokens:
+        return most
+    blocks = sum(blocks_for(len(s.prompt) + len(s.answer)) for s in scripts)
+    return max(1, min(most, blocks_for(target.kv_tokens) * len(scripts) // blocks))
 
 
 def _gain(arm: Summary, plain: Summary) -> Gain:
@@ -106,4 +123,5 @@ def _gain(arm: Summary, plain: Summary) -> Gain:
 
 
 def _drafter_gain(plain: Summary, copying: Summary, drafted: Rehearsal) -> float:
-    return min(plain.wall_s, copying.wall_s) / drafted.summary.wall_s
+    """Rounded as it is shown, so that the figure and its verdict never disagree."""
+    return round(min(plain.wall_s, copying.wall_s) / drafted.summary.wall_s, 2)

@@ -17,7 +17,17 @@ from spectre_ray.sim.profile import Profile
 _SKIPPED_SHOWN = 10
 _FEW_TOKENS = 2000
 _PROFILE_TOKENS = (1, 4, 6, 8, 12, 24, 96)
-_HEADER = ["Tag", "Answers", "Accepted", "Length", "Decode", "End to end", "Ends at", "Verdict"]
+_HEADER = [
+    "Tag",
+    "Answers",
+    "Accepted",
+    "Length",
+    "Decode",
+    "End to end",
+    "Adds",
+    "Ends at",
+    "Verdict",
+]
 
 
 @contextmanager
@@ -41,10 +51,10 @@ def progress(console: Console) -> Iterator[Callable[[str], Callable[[float], Non
 
 
 def show_advice(console: Console, advice: Advice) -> None:
-    used = advice.examples
+    used = advice.answers
     say(
         console,
-        f"{advice.target}: {used} of {advice.exchanges} logged answers, with on average "
+        f"{advice.target}: {used} of {advice.logged_answers} logged answers, with on average "
         f"{advice.prompt_tokens / used:.0f} tokens of prompt and {advice.answer_tokens / used:.0f} "
         "of answer.",
     )
@@ -74,11 +84,17 @@ def show_profile(console: Console, profile: Profile) -> None:
 def _warnings(advice: Advice) -> Iterator[str]:
     if skipped := advice.skipped:
         yield f"Skipped {len(skipped)} record(s):"
-        yield from (f"  {each.place}: {each.reason}" for each in skipped[:_SKIPPED_SHOWN])
+        yield from (f"  {each}" for each in skipped[:_SKIPPED_SHOWN])
         if len(skipped) > _SKIPPED_SHOWN:
             yield f"  and {len(skipped) - _SKIPPED_SHOWN} more, which --json lists"
     if advice.answer_tokens < _FEW_TOKENS:
         yield f"{advice.answer_tokens} tokens of answers are few; give {_FEW_TOKENS} or more."
+    overall = next((each.overall for each in advice.drafters if each.overall), None)
+    if overall and (most := overall.max_concurrency) < advice.concurrency:
+        yield (
+            f"--concurrency is {advice.concurrency}, but a replica runs about {most} of these "
+            f"requests at once, so the rest queue; use {most} or less."
+        )
     if advice.tags_left_out:
         yield f"The {advice.tags_left_out} rarest tag(s) have no row of their own."
 
@@ -100,24 +116,28 @@ def _table(drafter: DrafterAdvice, overall: Finding, concurrency: int) -> Table:
 
 def _row(finding: Finding) -> list[str]:
     length, end = finding.accepted_length, finding.gain_ends_at
+    reached = (n for n in finding.drafter_gain_by_concurrency if n <= finding.max_concurrency)
     return [
         "(all)" if finding.tag is None else finding.tag,
-        str(finding.examples),
+        str(finding.answers),
         f"{finding.acceptance:.0%}",
         f"{length:.2f}" if length else "-",
         f"{finding.gain.decode:.2f}x",
         f"{finding.gain.end_to_end:.2f}x",
-        str(end or f"over {max(finding.drafter_gain_by_concurrency)}"),
+        f"{finding.drafter_gain:.2f}x",
+        str(end or f"over {max(reached)}"),
         finding.verdict,
     ]
 
 
 def _notes(advice: Advice) -> Iterator[str]:
     yield "Accepted: logged tokens that the drafter guessed. Length: tokens for each drafted round."
-    yield "Gains are over plain decoding. Ends at: the concurrency at which it adds under 5%."
+    yield "Decode and End to end are over plain decoding, and include copying."
+    yield "Adds: the drafter's own part, end to end, which decides the verdict."
+    yield "Ends at: the concurrency at which it adds under 5%."
     yield (
         "Sampled logs understate acceptance, as a live drafter shares the target's noise; "
-        f"{advice.sampled_examples} of these name a temperature above 0."
+        f"{advice.sampled_answers} of these name a temperature above 0."
     )
     yield "Assumed:"
     yield from (f"  {line}" for line in advice.assumptions)

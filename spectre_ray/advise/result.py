@@ -4,13 +4,16 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-FORMAT = 1
+from spectre_ray.bench.dataset import Skipped
+
+FORMAT_VERSION = 1
 
 
 class Verdict(StrEnum):
     USE = "use it"
     MARGINAL = "marginal"
     DONT = "don't"
+    TOO_FEW = "too few"
 
 
 class Gain(Struct, frozen=True):
@@ -21,10 +24,10 @@ class Gain(Struct, frozen=True):
 
 
 class Finding(Struct, frozen=True, kw_only=True):
-    """For one drafter, on all the examples or those of one tag. Only `acceptance` is measured."""
+    """For one drafter, on all the answers or those of one tag. Only `acceptance` is measured."""
 
     tag: str | None
-    examples: int
+    answers: int
     acceptance: float
     accepted_length: float | None
     gain: Gain
@@ -32,7 +35,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     drafter_gain: float  # end to end, over the better of plain decoding and copying
     drafter_busy_share: float
     drafter_gain_by_concurrency: dict[int, float]
-    gain_ends_at: int | None  # none if it lasts to the most requests that a replica runs
+    max_concurrency: int  # of such requests, that a replica runs at once
+    gain_ends_at: int | None  # none if it lasts to `max_concurrency`
     verdict: Verdict
     reason: str
 
@@ -45,22 +49,17 @@ class DrafterAdvice(Struct, frozen=True):
     tags: list[Finding] = []
 
 
-class BadRecord(Struct, frozen=True):
-    place: str
-    reason: str
-
-
 class Advice(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format_version: int = FORMAT_VERSION
     simulated: bool = True
     target: str
     concurrency: int
-    exchanges: int  # in the logs
-    examples: int  # that were used
-    sampled_examples: int
+    logged_answers: int
+    answers: int  # that were used
+    sampled_answers: int
     prompt_tokens: int
     answer_tokens: int
     tags_left_out: int
-    skipped: list[BadRecord]
+    skipped: list[Skipped]
     assumptions: list[str]
     drafters: list[DrafterAdvice]

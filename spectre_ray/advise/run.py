@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from spectre_ray.advise.errors import AdviceError
 from spectre_ray.advise.examples import Example, choose_examples
 from spectre_ray.advise.guessing import Guesser
 from spectre_ray.advise.hardware import Advance, Assumed, Hardware, measured, stated
 from spectre_ray.advise.logs import read_logs
-from spectre_ray.advise.records import Skipped
 from spectre_ray.advise.replay import Replay
-from spectre_ray.advise.result import Advice, BadRecord, DrafterAdvice, Verdict
+from spectre_ray.advise.result import Advice, DrafterAdvice, Verdict
 from spectre_ray.advise.timing import CONTEXT_TOKENS
+from spectre_ray.bench.dataset import Skipped
+from spectre_ray.bench.errors import BenchError
 from spectre_ray.controller.cost import Shape
 from spectre_ray.engine.loading import load_model
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from spectre_ray.sim.costs import Costs, PassCosts
+from spectre_ray.sim.costs import Costs, Host, PassCosts
 from spectre_ray.sim.rehearsal import Replica, Rig
 from spectre_ray.sim.script import Script
 
@@ -44,7 +44,7 @@ def advise(question: Question, stage: Stage) -> Advice:
     hardware = question.hardware
     hardware.check(len(question.drafters))
     if repeated := [name for name, count in Counter(question.drafters).items() if count > 1]:
-        raise AdviceError(f"--drafter {repeated[0]} is given twice; drop one")
+        raise BenchError(f"--drafter {repeated[0]} is given twice; drop one")
     log = read_logs(question.logs)
     _require(log.exchanges, log.skipped)
     target = open_model("--target", question.target)
@@ -71,20 +71,20 @@ def advise(question: Question, stage: Stage) -> Advice:
                 Replica(assumed.target, kv_tokens=assumed.kv_tokens),
                 Replica(assumed.drafters[name], outlines[name].max_positions),
                 shared,
-                assumed.host,
+                Host(),
             )
             found[name] = _replay(name, examples, scripts[name], rig, replays, stage)
         assumptions = list(_assumptions(question.target, able, assumed, shared))
     return Advice(
         target=question.target,
         concurrency=question.concurrency,
-        exchanges=len(log.exchanges),
-        examples=len(examples),
-        sampled_examples=sum(example.was_sampled for example in examples),
+        logged_answers=len(log.exchanges),
+        answers=len(examples),
+        sampled_answers=sum(example.was_sampled for example in examples),
         prompt_tokens=sum(len(example.prompt) for example in examples),
         answer_tokens=sum(len(example.answer) for example in examples),
         tags_left_out=max(0, len(tags) - MAX_TAGS),
-        skipped=[BadRecord(*each) for each in log.skipped + unusable],
+        skipped=log.skipped + unusable,
         assumptions=assumptions,
         drafters=[
             found.get(name) or DrafterAdvice(name, Verdict.DONT, _OTHER_VOCABULARY)
@@ -94,19 +94,21 @@ def advise(question: Question, stage: Stage) -> Advice:
 
 
 def open_model(option: str, source: str, weights: bool = False) -> Checkpoint:
+    if source.encode(errors="replace").decode() != source:
+        raise BenchError(f"{option} {source}: its name is not valid UTF-8; rename it")
     try:
         checkpoint = Checkpoint.fetch(source, weights=weights)
         _ = checkpoint.outline
     except ModelError as error:
-        raise AdviceError(f"{option} {source}: {error}") from None
+        raise BenchError(f"{option} {source}: {error}") from None
     return checkpoint
 
 
 def _require(usable: Sequence[object], skipped: Sequence[Skipped]) -> None:
     if not usable:
-        first = f"; of {len(skipped)} skipped, {': '.join(skipped[0])}" if skipped else ""
-        raise AdviceError(
-            f"the logs have no usable answer{first}. Write one exchange a line, as "
+        first = f"; of {len(skipped)} skipped, {skipped[0]}" if skipped else ""
+        raise BenchError(
+            f"the logs have no usable answer{first}. Write one a line, as "
             '{"messages": [..., {"role": "assistant", "content": "..."}]}'
         )
 
@@ -134,10 +136,8 @@ def _run_drafters(
 
     scripts: dict[str, list[Script]] = {name: [] for name in names}
     for name, (model, outline) in models.items():
-        guesser, advance = (
-            Guesser(model, min(longest, outline.max_positions)),
-            stage(f"Running {name}"),
-        )
+        guesser = Guesser(model, min(longest, outline.max_positions), target.end_tokens)
+        advance = stage(f"Running {name}")
         for example in examples:
             scripts[name].append(guesser.script(example))
             advance(1 / len(examples))
@@ -170,7 +170,7 @@ def _assumptions(target: str, able: Sequence[str], assumed: Assumed, shared: boo
     device = "GPU" if assumed.target.on_gpu else "cores"
     place = f"shares the target's {device}" if shared else f"has its own {device}, at no charge"
     yield f"The drafter is otherwise idle and {place}. No prompt is found in a prefix cache."
-    yield f"The host adds {assumed.host.assumptions}."
+    yield f"The host adds {Host().assumptions}."
 
 
 def _describe(name: str, passes: PassCosts, costs: Costs) -> str:

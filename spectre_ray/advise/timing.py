@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from spectre_ray.advise.errors import AdviceError
+from spectre_ray.bench.errors import BenchError
 from spectre_ray.deployments.machine import available_memory_bytes
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.passes import Passes
@@ -51,7 +51,7 @@ def stand_in(outline: Outline, kernels: Kernels, dtype: Dtype) -> Subject:
     per_layer = (shape.parameters - tables) // shape.layers
     layers = min(shape.layers, math.ceil(_STAND_IN_BYTES / dtype.itemsize / per_layer))
     if 3 * layers * per_layer * dtype.itemsize > available_memory_bytes():
-        raise AdviceError(
+        raise BenchError(
             "one layer of the target is too large to time here; use --gpu, --target-ms or --profile"
         )
     short = replace(

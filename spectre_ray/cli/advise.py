@@ -1,19 +1,16 @@
 """`spectre advise` and `spectre profile`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import typer
 from rich.console import Console
 from typer import Argument, Option
 
-from spectre_ray.advise.errors import AdviceError
 from spectre_ray.bench import files
 from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.render import open_stdout, say
+from spectre_ray.bench.render import open_stdout
+from spectre_ray.cli.failing import failing_plainly
 
 _COSTS = "Costs (by default, timed on this machine)"
 
@@ -58,7 +55,7 @@ def advise(
     ] = None,
 ) -> None:
     """Say from your own logs whether a drafter would pay. Needs no fleet and no GPU."""
-    with _failing_plainly() as stderr:
+    with failing_plainly(*_plain_errors()):
         if json_path:
             inputs = dict.fromkeys(logs, "the log") | ({profile: "the profile"} if profile else {})
             files.check_writable("--json", json_path, inputs)
@@ -71,7 +68,7 @@ def advise(
         question = run.Question(
             logs, target, drafter, hardware, concurrency, limit, threads or usable_cores()
         )
-        with report.progress(stderr) as stage:
+        with report.progress(Console(stderr=True)) as stage:
             advice = run.advise(question, stage)
         report.show_advice(open_stdout(), advice)
         if json_path:
@@ -84,29 +81,20 @@ def profile(
     threads: Threads = None,
 ) -> None:
     """Load models and time their passes on this machine's CPU, for `advise` and `simulate`."""
-    with _failing_plainly() as stderr:
+    with failing_plainly(*_plain_errors()):
         files.check_writable("--json", json_path, {})
-        from spectre_ray.advise import report, run
-        from spectre_ray.advise.hardware import profile_of
+        from spectre_ray.advise import profiling, report
         from spectre_ray.deployments.machine import usable_cores
-        from spectre_ray.kernels.cpu import CpuKernels
 
-        threads = threads or usable_cores()
-        opened = {name: run.open_model("model", name, weights=True) for name in models}
-        with report.progress(stderr) as stage:
-            result = profile_of(opened, CpuKernels(threads), threads, stage("Loading and timing"))
+        with report.progress(Console(stderr=True)) as stage:
+            result = profiling.profile(models, threads or usable_cores(), stage)
         files.write(json_path, result.encode())
         report.show_profile(open_stdout(), result)
 
 
-@contextmanager
-def _failing_plainly() -> Iterator[Console]:
+def _plain_errors() -> tuple[type[Exception], ...]:
+    from spectre_ray.kernels.interface import KernelCacheError
     from spectre_ray.models.fields import ModelError
     from spectre_ray.sim.costs import CostError
 
-    stderr = Console(stderr=True)
-    try:
-        yield stderr
-    except (AdviceError, BenchError, CostError, ModelError) as error:
-        say(stderr, f"error: {error}", "red")
-        raise typer.Exit(1) from None
+    return BenchError, CostError, KernelCacheError, ModelError

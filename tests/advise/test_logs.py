@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from spectre_ray.advise import records
-from spectre_ray.advise.errors import AdviceError
+from spectre_ray.advise import logs
 from spectre_ray.advise.examples import choose_examples
 from spectre_ray.advise.logs import read_logs
+from spectre_ray.bench.errors import BenchError
 from spectre_ray.models.checkpoint import Checkpoint
 from tests.support.checkpoints import HERMES_TEMPLATE, write_checkpoint
 
@@ -41,7 +41,6 @@ def texts(log, folder, window=400):
     "record",
     [
         {"messages": [USER, ANSWER], "response": None},
-        {"messages": [USER, ANSWER, USER]},
         {"messages": [USER | {"content": [{"type": "text", "text": "Où?"}]}, ANSWER]},
         [USER, ANSWER],
         {"request": REQUEST, "response": RESPONSE},
@@ -94,13 +93,13 @@ def test_bad_lines_are_named_and_the_rest_are_kept(read):
     raw = "\n".join(lines).encode() + b"\n" + GOOD.encode("latin-1") + b"\n" + b"[" * 100_000
     log = read(raw)
     assert [each.place[8:] for each in log.exchanges] == ["line 1", "line 3", "line 8"]
-    assert [(place[8:], reason[:12]) for place, reason in log.skipped] == [
+    assert [(each.place[8:], each.reason[:12]) for each in log.skipped] == [
         ("line 2", "not valid JS"),
         ("line 4", "not valid JS"),
         ("line 6", "no prompt: e"),
         ("line 7", "no answer: e"),
         ("line 9", "its text is "),
-        ("line 10", "not readable"),
+        ("line 10", "nested too d"),
     ]
 
 
@@ -124,6 +123,43 @@ def test_what_the_target_could_not_have_served_is_named(read, tiny, messages, re
     assert reason in found
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [USER, ANSWER, USER]},
+        {"messages": [USER, ANSWER, {"role": "tool", "content": "1"}], "choices": []},
+        {"request": {"messages": [USER, ANSWER, USER]}, "response": None},
+        {"conversations": [*SHAREGPT, SHAREGPT[0]]},
+    ],
+)
+def test_an_earlier_turn_is_not_taken_for_a_missing_answer(read, record):
+    log = read(record)
+    assert (log.exchanges, [each.reason[:9] for each in log.skipped]) == ([], ["no answer"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("indent", [None, 0, 2])
+def test_an_array_cut_anywhere_keeps_its_whole_entries(read, indent, encoding):
+    text = json.dumps([{"prompt": "é", "output": "b"}] * 3, indent=indent, ensure_ascii=False)
+    raw = text.encode(encoding)
+    for size in range(len(raw) // 2, len(raw)):
+        log = read(raw[:size])
+        assert len(log.exchanges) == raw[:size].decode(encoding, "ignore").count("}")
+        assert log.skipped[0].place == f"0.jsonl line 1, entry {len(log.exchanges) + 1}"
+
+
+def test_a_broken_entry_spoils_no_other_line(read):
+    log = read(f"[\n  {GOOD},\n  {GOOD[:20]}\n  {GOOD}\n]\n[{GOOD}, oops, {GOOD}]\n{GOOD}".encode())
+    places = [each.place[8:] for each in log.exchanges]
+    assert places == ["line 1, entry 1", "line 1, entry 3", "line 6, entry 1", "line 7"]
+    assert ["no further" in each.reason for each in log.skipped] == [False, True]
+
+
+def test_a_cut_list_of_messages_is_one_broken_record(read):
+    log = read(f"{json.dumps([USER, ANSWER])[:-9]}\n{GOOD}".encode())
+    assert [each.place[8:] for each in log.skipped + log.exchanges] == ["line 1", "line 2"]
+
+
 def test_tags_come_from_the_record_or_its_metadata(read):
     extras = [{"tag": "a"}, {"tags": ["a", " b", "a"]}, {"metadata": {"category": 7}}, {}]
     log = read([json.loads(GOOD) | extra for extra in extras])
@@ -131,6 +167,6 @@ def test_tags_come_from_the_record_or_its_metadata(read):
 
 
 def test_a_file_over_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(records, "MAX_BYTES", 10)
-    with pytest.raises(AdviceError, match="over the limit"):
+    monkeypatch.setattr(logs, "MAX_BYTES", 10)
+    with pytest.raises(BenchError, match="larger than the limit"):
         read(GOOD.encode())

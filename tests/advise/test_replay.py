@@ -5,7 +5,7 @@ import pytest
 from spectre_ray.advise import timing
 from spectre_ray.advise.examples import Example
 from spectre_ray.advise.guessing import Guesser
-from spectre_ray.advise.replay import Replay
+from spectre_ray.advise.replay import MIN_ANSWERS, Replay, judge
 from spectre_ray.advise.result import Verdict
 from spectre_ray.controller.controller import Policy
 from spectre_ray.controller.cost import Shape
@@ -29,8 +29,9 @@ FLAT = rig({1: 100, 96: 100}, {1: 5, 96: 5})
 KNEE = rig({1: 100, 4: 100, 96: 2400}, {1: 5, 4: 5, 96: 120})
 
 
-def guesser(folder, window=512):
-    return Guesser(load_model(Checkpoint(folder), CpuKernels(), max_positions=512), window)
+def guesser(folder, window=512, ends=()):
+    model = load_model(Checkpoint(folder), CpuKernels(), max_positions=512)
+    return Guesser(model, window, frozenset(ends))
 
 
 def logged(folder, request):
@@ -39,7 +40,7 @@ def logged(folder, request):
 
 
 def finding(rig, acceptance, prompt=8, answer=40, likely_end=None):
-    scripts = [synthetic(prompt, answer, acceptance, seed) for seed in range(3)]
+    scripts = [synthetic(prompt, answer, acceptance, seed) for seed in range(MIN_ANSWERS)]
     return Replay(None, 1).finding(scripts, rig, likely_end)
 
 
@@ -73,6 +74,28 @@ def test_a_short_window_is_reopened_until_every_position_has_a_guess(tiny):
     assert 45 <= script.matches < len(script.guesses) == 100
 
 
+def test_a_guess_of_any_end_token_ends_the_answer(tiny):
+    example = logged(tiny, make_request(prompt_tokens=20, max_tokens=1))
+    [guess] = example.answer
+    ended = replace(example, answer=[guess - 1], max_tokens=9)
+    assert guesser(tiny, ends=[guess - 1, guess]).script(ended).matches == 1
+    assert guesser(tiny, ends=[guess - 1]).script(ended).matches == 0
+    assert guesser(tiny, ends=[guess]).script(ended).matches == 0
+
+
+def test_the_search_stops_at_the_requests_that_the_kv_holds():
+    cramped = replace(FLAT, target=replace(FLAT.target, kv_tokens=3 * 64))
+    found = finding(cramped, 0.8, prompt=44, answer=20, likely_end=8)
+    assert (found.max_concurrency, list(found.drafter_gain_by_concurrency)) == (3, [1, 2])
+
+
+def test_a_verdict_takes_several_answers_and_a_refusal_quotes_no_gain():
+    assert judge(2, 2, 0.9, MIN_ANSWERS - 1)[0] is Verdict.TOO_FEW
+    verdict, reason = judge(1.04, 1.1, 0.9, MIN_ANSWERS)
+    assert verdict is Verdict.DONT
+    assert reason.endswith("adds under 5% end to end")
+
+
 def test_the_gain_ends_where_the_multipliers_bind_wherever_the_search_starts():
     for likely_end in (None, 8):
         found = finding(KNEE, 0.8, likely_end=likely_end)
@@ -89,7 +112,8 @@ def test_long_prompts_with_short_answers_gain_little():
 
 def test_what_copying_gains_is_no_credit_to_a_useless_drafter():
     answer = [5, 6, 7, 8] * 10
-    found = Replay(None, 1).finding([Script([5, 6, 7], answer, [0] * 40, [0.1] * 40)], FLAT, None)
+    scripts = [Script([5, 6, 7], answer, [0] * 40, [0.1] * 40)] * MIN_ANSWERS
+    found = Replay(None, 1).finding(scripts, FLAT, None)
     assert found.gain.end_to_end > 2
     assert (found.verdict, found.acceptance, found.gain_ends_at) == (Verdict.DONT, 0, 1)
 

@@ -52,12 +52,18 @@ def test_prompts_are_named_by_their_line(load):
         (b'{"messages": [{"role": "user"}]}', '"messages" must list objects'),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
         (b'{"prompt": "\\ud83d"}', ".* surrogate pair"),
+        pytest.param(b"9" * 5000, "a number has too many digits", id="long"),
         pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_line_names_the_file_the_line_and_the_cause(load, line, cause):
     with pytest.raises(BenchError, match=f"prompts.jsonl: line 2: {cause}"):
         load(b'{"prompt": "a"}\n' + line + b'\n{"prompt": "c"}\n')
+
+
+def test_a_cut_array_is_refused_at_its_cut(load):
+    with pytest.raises(BenchError, match="line 1, entry 2: the array is cut off"):
+        load(b'[{"prompt": "a"},')
 
 
 def test_a_file_without_prompts_is_refused(load):

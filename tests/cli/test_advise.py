@@ -39,7 +39,7 @@ def logs(tmp_path):
         json.dumps({"prompt": "`", "completion": text, "finish_reason": "length", "tag": tag})
         for tag, text in answers.items()
     ]
-    (path := tmp_path / "logs.jsonl").write_text("\n".join([*lines, "oops"]))
+    (path := tmp_path / "logs.jsonl").write_text("\n".join([*lines * 5, "oops"]))
     return path
 
 
@@ -55,7 +55,7 @@ def test_each_drafter_and_tag_gets_its_verdict(logs, target, parrot, poor, tmp_p
     assert result.exit_code == 0, result.output
 
     advice = json.loads(out.read_text())
-    assert (advice["format"], advice["examples"], advice["answer_tokens"]) == (1, 2, 52)
+    assert (advice["answers"], advice["answer_tokens"]) == (10, 260)
     good, useless, unfit = advice["drafters"]
     assert good["overall"]["acceptance"] == 0.5
     assert [(tag["tag"], tag["acceptance"], tag["verdict"]) for tag in good["tags"]] == [
@@ -66,7 +66,7 @@ def test_each_drafter_and_tag_gets_its_verdict(logs, target, parrot, poor, tmp_p
     for text in (
         "[bold]up",
         "Skipped 1 record(s)",
-        "logs.jsonl line 3: not valid JSON",
+        "logs.jsonl line 11: not valid JSON",
         "(simulated)",
         "Sampled logs understate",
         "100 ms for 1, 100 ms for 4",
