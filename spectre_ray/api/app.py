@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse
 
 from spectre_ray.api.access import Guard, Keys
 from spectre_ray.api.backend import Action, Backend, Question
-from spectre_ray.api.choices import MAX_JOBS_AT_ONCE, run_choices
+from spectre_ray.api.choices import run_choices, until_admitted
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import page_routes
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
@@ -70,11 +70,7 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
         writer = Writer(body, jobs)
         if not body.stream:
             return Response(await writer.whole(arrivals), media_type="application/json")
-        # No header goes out until the first jobs are taken, so that a refusal keeps its status.
-        early, untaken = [], set(range(min(len(jobs), MAX_JOBS_AT_ONCE)))
-        while untaken:
-            early.append(await anext(arrivals))
-            untaken.discard(early[-1][0])
+        early = await until_admitted(jobs, arrivals)  # so that a refusal keeps its status
         return EventStream(writer.events(early, arrivals), arrivals)
 
     async def respond(body: ChatRequest | CompletionRequest, request: Request) -> Response:

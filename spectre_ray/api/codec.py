@@ -1,5 +1,6 @@
 """A replica's translator: jobs into engine requests, and outputs into what the gateway needs."""
 
+import asyncio
 import secrets
 
 from msgspec import ValidationError, convert
@@ -19,15 +20,24 @@ _CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pe
 
 
 class Codec:
-    """Thread-safe. `request` can take a while, and releases the GIL for most of it."""
-
     def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
         self.prompts = PromptEncoder(checkpoint, max_model_len)
         self._max_model_len = max_model_len
         self._defaults = _sampling_defaults(checkpoint)
         self._speller = Speller(self.prompts.tokenizer)
 
-    def request(self, job: Job) -> tuple[Request, Dialect]:
+    async def request(self, job: Job) -> tuple[Request, Dialect]:
+        request, dialect = await asyncio.to_thread(self._translate, job)
+        try:
+            fault = request.grammar and await grammar_fault(request.grammar)
+        except TimeoutError as error:
+            raise ApiError(503, str(error), code="replica_unavailable") from None
+        if fault:
+            raise _unenforceable(fault, "response_format" if job.schema is not None else "tools")
+        return request, dialect
+
+    def _translate(self, job: Job) -> tuple[Request, Dialect]:
+        """It can take a while, and releases the GIL for most of it."""
         prompts = self.prompts
         chat = job.prompt if isinstance(job.prompt, Chat) else None
         field, tools = ("messages", chat.callable) if chat else ("prompt", None)
@@ -43,9 +53,6 @@ class Codec:
             raise prompts.too_long(f"{len(prompt)} and the answer needs {needed} more", field)
 
         dialect = prompts.dialect(prompt) if chat else Dialect()
-        grammar = write_grammar(job.schema, tools, dialect, prompts.added_token)
-        if grammar and (fault := grammar_fault(grammar)):
-            raise _unenforceable(fault, "response_format" if job.schema is not None else "tools")
         request = Request(
             id=secrets.token_hex(8),
             prompt=prompt,
@@ -58,7 +65,7 @@ class Codec:
             resume=job.resume,
             logprobs=job.logprobs,
             score_prompt=job.echo and job.logprobs is not None and not job.resume,
-            grammar=grammar,
+            grammar=write_grammar(job.schema, tools, dialect, prompts.added_token),
             show_special_tokens=bool(chat) and prompts.has_special_markers,
             token_sources=job.token_sources,
         )

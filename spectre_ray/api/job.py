@@ -42,6 +42,7 @@ class Job(Struct, frozen=True):
     schema: Json | None = None
     token_sources: bool = False
     resume: list[int] = []
+    is_admitted: bool = False  # its request is under way, so it waits for room in a full queue
 
     @property
     def prefix(self) -> bytes:

@@ -21,8 +21,9 @@ class Writer:
     def __init__(self, request: GenerationRequest, jobs: Sequence[Job]) -> None:
         self._request = request
         self._is_chat = isinstance(jobs[0].prompt, Chat)
-        kind = _ChatChoice if self._is_chat else _TextChoice
-        self._choices = [kind(job) for job in jobs]
+        self._choices: list[_ChatChoice | _TextChoice] = [
+            _ChatChoice(job) if self._is_chat else _TextChoice() for job in jobs
+        ]
         self._usages = [Usage() for _ in jobs]
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
@@ -46,7 +47,7 @@ class Writer:
     async def events(
         self, early: list[tuple[int, Output]], rest: Arrivals
     ) -> AsyncGenerator[bytes, None]:
-        """One event for each round of each choice, however many tokens it committed."""
+        """One event for each output of each choice, however many tokens it has."""
         try:
             yield b"".join(self._chunk(index, output) for index, output in early)
             async for index, output in rest:
@@ -91,7 +92,7 @@ class Writer:
 
 
 class _TextChoice:
-    def __init__(self, job: Job) -> None:
+    def __init__(self) -> None:
         self._offset = 0
 
     def read(self, output: Output) -> Json:

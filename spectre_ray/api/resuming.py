@@ -23,7 +23,7 @@ _MAX_BARREN_LOSSES = 3  # so that a request that kills its replica cannot go thr
 
 
 async def run_job(
-    backend: Backend, model: str, timeout_s: float, job: Job, is_admitted: bool = False
+    backend: Backend, model: str, timeout_s: float, job: Job
 ) -> AsyncGenerator[Output, None]:
     """Gives up once `timeout_s` have passed since a loss without a new token."""
     tokens: list[int] = []
@@ -31,9 +31,10 @@ async def run_job(
     lost_at, refused_at, barren_losses = math.inf, math.inf, 0
     while True:
         earlier, was_taken = usage, False
+        is_admitted = job.is_admitted or usage.prompt_tokens > 0
+        job = replace(job, resume=list(tokens), is_admitted=is_admitted)
         try:
-            attempt = backend.attempt(model, replace(job, resume=list(tokens)))
-            async with aclosing(attempt) as outputs:
+            async with aclosing(backend.attempt(model, job)) as outputs:
                 async for output in outputs:
                     tokens += output.tokens
                     usage, was_taken = _continued(earlier, output.usage), True
@@ -50,8 +51,7 @@ async def run_job(
                 message = f"no replica of {model} took the request within {timeout_s:g} s: {error}"
                 raise ApiError(503, message, code="replica_unavailable") from error
         except ApiError as error:
-            # Once a request is admitted, its jobs wait for room in a full queue.
-            waits = error.status == 429 and (is_admitted or usage.prompt_tokens)
+            waits = error.status == 429 and is_admitted
             refused_at, lost_at = min(refused_at, time.monotonic()), math.inf
             if not waits or time.monotonic() - refused_at >= _ROOM_TIMEOUT_S:
                 raise

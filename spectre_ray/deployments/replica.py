@@ -104,12 +104,13 @@ class ModelReplica:
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
         if self._admitted >= self._capacity:
-            self._metrics.count_refusal()
+            if not job.is_admitted:  # or else the gateway tries again, and no client is refused
+                self._metrics.count_refusal()
             raise ApiError(429, f"the queue of {config.name} is full", code="queue_full")
         self._admitted += 1
         try:
             self._engine.check()
-            request, dialect = await asyncio.to_thread(self._codec.request, job)
+            request, dialect = await self._codec.request(job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
             yield Taken(request.id, [], "", usage, dialect=dialect)
             outputs = self._metrics.timed(
@@ -147,7 +148,8 @@ class ModelReplica:
         self._engine.check()
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"lent": self._leases.is_lent, "failed": self._engine.failure is not None}
+        failed = self._engine.failure is not None
+        return {"lent": self._leases.is_lent, "failed": failed, "capacity": self._capacity}
 
     async def __del__(self) -> None:
         if hasattr(self, "_leases"):  # Serve calls this after a failed start too

@@ -14,6 +14,7 @@ class Candidate(NamedTuple):
     requests: int
     lent: bool = False
     failed: bool = False
+    capacity: float = math.inf  # the requests that it runs or queues before it refuses one
 
 
 def rank(candidates: Sequence[Candidate], prefix: bytes) -> list[Candidate]:
@@ -24,10 +25,9 @@ def rank(candidates: Sequence[Candidate], prefix: bytes) -> list[Candidate]:
 
     ordered = sorted(candidates, key=lambda candidate: (candidate.lent, draw(candidate)))
 
-    def cost(candidate: Candidate) -> float:
-        if candidate.failed:
-            return math.inf
+    def cost(candidate: Candidate) -> tuple[bool, bool, float]:
         is_home = candidate is ordered[0]
-        return candidate.requests + _LENT_PENALTY * candidate.lent - _AFFINITY * is_home
+        load = candidate.requests + _LENT_PENALTY * candidate.lent - _AFFINITY * is_home
+        return candidate.failed, candidate.requests >= candidate.capacity, load
 
     return sorted(ordered, key=cost)

@@ -1,7 +1,10 @@
+import asyncio
 import json
+import threading
 
 import pytest
 
+from spectre_ray.api import grammar_check
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Job
@@ -47,7 +50,7 @@ def test_a_tool_description_cannot_close_the_turn_either(tmp_path):
 def test_the_checkpoints_defaults_apply_unless_the_request_sets_its_own(tmp_path):
     folder = write_checkpoint(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_k": 20}))
-    sampling = codec_of(folder).request(Job("Hi", 5, {"top_k": 3}))[0].sampling
+    sampling = asyncio.run(codec_of(folder).request(Job("Hi", 5, {"top_k": 3})))[0].sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 3, 1)
 
 
@@ -61,7 +64,7 @@ def test_the_checkpoints_defaults_apply_unless_the_request_sets_its_own(tmp_path
 )
 def test_the_template_sets_the_dialect(tmp_path, template, variables, expected):
     codec = codec_of(write_checkpoint(tmp_path, template=template))
-    _, dialect = codec.request(Job(Chat(HELLO, variables), 5, {}))
+    _, dialect = asyncio.run(codec.request(Job(Chat(HELLO, variables), 5, {})))
     assert (dialect.tool_format, dialect.is_thinking) == expected
 
 
@@ -81,7 +84,7 @@ def test_a_template_has_what_transformers_gives_it(template):
 def test_a_template_cannot_leave_its_sandbox(tmp_path, template):
     codec = codec_of(write_checkpoint(tmp_path, template=template))
     with pytest.raises(ApiError, match="unsafe"):
-        codec.request(Job(Chat(HELLO), 5, {}))
+        asyncio.run(codec.request(Job(Chat(HELLO), 5, {})))
 
 
 @pytest.mark.parametrize(
@@ -100,8 +103,34 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path, template):
 )
 def test_a_job_that_cannot_be_served_is_a_400_with_the_cause(tiny, job, cause):
     with pytest.raises(ApiError, match=cause) as refusal:
-        codec_of(tiny).request(job)
+        asyncio.run(codec_of(tiny).request(job))
     assert refusal.value.status == 400
+
+
+def test_schemas_that_are_being_checked_hold_up_no_other_request(tiny, monkeypatch):
+    codec, release = codec_of(tiny), threading.Event()
+    monkeypatch.setattr(grammar_check, "_faults", {})
+    monkeypatch.setattr(grammar_check, "_try", lambda grammar: "" if release.wait(60) else "late")
+
+    async def run():
+        jobs = [Job("Hi", 5, {}, schema={"const": number}) for number in range(40)]
+        checking = asyncio.gather(*map(codec.request, jobs))
+        await asyncio.sleep(0)
+        await codec.request(Job("Hi", 5, {}))
+        release.set()
+        return await checking
+
+    assert all(request.grammar for request, _ in asyncio.run(run()))
+
+
+def test_a_schema_that_cannot_be_checked_in_time_is_a_503_and_is_tried_again(tiny, monkeypatch):
+    job = Job("Hi", 5, {}, schema={"const": "starved"})
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_check, "_TIMEOUT_S", 0)
+        with pytest.raises(ApiError, match="could not be checked") as refusal:
+            asyncio.run(codec_of(tiny).request(job))
+    assert refusal.value.status == 503
+    assert asyncio.run(codec_of(tiny).request(job))[0].grammar
 
 
 def test_token_spellings_join_to_the_texts_bytes():

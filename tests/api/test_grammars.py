@@ -1,5 +1,7 @@
 """What each grammar lets a model write, with its markers as one token each or as plain text."""
 
+import asyncio
+
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
@@ -38,7 +40,7 @@ def test_a_grammar_allows_just_what_was_asked_for(
     tokenizer.add_tokens(markers)
     vocabulary = LLTokenizer(tokenizer.to_str(), eos_token=END_TOKEN)
     grammar = write_grammar(schema, tools, dialect, tokenizer.token_to_id)
-    assert grammar_fault(grammar) == ""
+    assert asyncio.run(grammar_fault(grammar)) == ""
 
     def allows(text):
         matcher = LLMatcher(vocabulary, grammar, log_level=0)

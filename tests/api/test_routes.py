@@ -1,5 +1,6 @@
 """The HTTP layer, over a scripted fleet."""
 
+import asyncio
 import json
 
 import pytest
@@ -8,8 +9,9 @@ from fastapi.testclient import TestClient
 from spectre_ray.api.access import Keys
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.choices import run_choices, until_admitted
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.job import Taken
+from spectre_ray.api.job import Job, Taken
 from spectre_ray.engine.request import Output, Usage
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
@@ -109,6 +111,27 @@ def test_only_a_requests_first_choice_can_be_refused_for_a_full_queue():
     assert {chunk["object"] for chunk in [*chunks, last]} == {"text_completion"}
     assert last["choices"] == []
     assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (4, 120)
+
+
+def test_a_job_is_marked_as_admitted_once_its_request_is_under_way():
+    script = Script((1, LOST))
+    serve(script).post("/v1/completions", json=COMPLETION | {"n": 2})
+    assert [job.is_admitted for job in script.jobs] == [False, True, True]
+
+
+def test_a_stream_starts_while_its_other_choices_wait_for_room():
+    jobs = [Job("Hi", 3, {})] * 2
+
+    async def run(job):
+        if job.is_admitted:
+            await asyncio.Event().wait()
+        async for output in Script().attempt("m", job):
+            yield output
+
+    async def first_arrivals():
+        return await asyncio.wait_for(until_admitted(jobs, run_choices(jobs, run)), 30)
+
+    assert [index for index, _ in asyncio.run(first_arrivals())] == [0]
 
 
 def test_nulls_and_unknown_fields_are_as_if_absent():

@@ -43,6 +43,11 @@ def test_a_lent_replica_is_spared_until_its_sibling_is_swamped(queued, chosen):
     assert {best(candidates, prefix) for prefix in PREFIXES} == {chosen}
 
 
+def test_a_replica_with_room_beats_a_full_one_whatever_else_speaks_for_that():
+    candidates = [Candidate("full", 1, capacity=1), Candidate("lent", 0, lent=True, capacity=1)]
+    assert {best(candidates, prefix) for prefix in PREFIXES} == {"lent"}
+
+
 def test_a_failed_replica_is_the_last_resort():
     ranked = rank([Candidate("a", 0, failed=True), Candidate("b", 99, lent=True)], b"")
     assert [candidate.id for candidate in ranked] == ["b", "a"]

@@ -26,6 +26,10 @@ class Model:
     lending: Lending = field(default_factory=Lending)
 
     @property
+    def capacity(self) -> int:
+        return self.limits.max_running_requests + self.max_queued_requests
+
+    @property
     def name(self) -> str:
         return self.profile.model
 

@@ -55,8 +55,7 @@ class Service:
             self._queue.append(arrival)
         else:
             replica = self._best()
-            capacity = model.limits.max_running_requests + model.max_queued_requests
-            if replica.batch.requests < capacity:
+            if replica.batch.requests < model.capacity:
                 replica.submit(arrival)
             else:
                 self._fail(arrival, Outcome.REFUSED, None)
@@ -81,7 +80,10 @@ class Service:
         if len(self.running) == 1:
             return self.running[0]
         by_id = {replica.profile.id: replica for replica in self.running}
-        candidates = [Candidate(id_, r.batch.requests, r.is_lent) for id_, r in by_id.items()]
+        candidates = [
+            Candidate(id_, r.batch.requests, r.is_lent, capacity=self.model.capacity)
+            for id_, r in by_id.items()
+        ]
         prefix = next(self._prefixes).to_bytes(8)  # no two prompts begin alike
         return by_id[rank(candidates, prefix)[0].id]
 
