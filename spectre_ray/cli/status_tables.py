@@ -30,7 +30,7 @@ def _parts(status: Json) -> Iterator[RenderableType]:
     yield _table(["Replica", "Role", "Policy"], ["Running", "Waiting", "Busy", "Lent", "KV"], rows)
 
     if pairings:
-        figures = ["r", "r*", "L", "Speed-up", "Late"]
+        figures = ["r", "r*", "L", "Speed-up", "Missed"]
         yield Text()
         yield _table(["Drafter → target", "Last round"], figures, map(_pairing, pairings))
     yield from _section("Why", list(_reasons(status)) or ["No replica is awake."])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spectre_ray.controller.acceptance import Odds
 from spectre_ray.controller.controller import MAX_GAMMA
-from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
+from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, CostCurve, Shape
 from spectre_ray.controller.deadline import GRACE_S
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.lengths import NO_OUTLOOK, Outlook, outlook
@@ -44,7 +44,7 @@ class Auto:
     def __init__(self, free_tokens: int) -> None:
         """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
         self._free_tokens = free_tokens
-        self.passes = CostCurve(PASS_NOISE, free_tokens)
+        self.pass_cost = CostCurve(PASS_NOISE, free_tokens)
         self.steps = CostCurve(_STEP_NOISE, free_tokens)  # as the target waits for one, by rows
         self._known_steps_s: dict[int, float] = {}  # every row of a round asks the same
         self._shares_cores = False  # with a drafter
@@ -60,9 +60,9 @@ class Auto:
 
     def prices(self, requests: int, context: int, tokens: int) -> Prices:
         """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
-        plain_s = self.passes.seconds(Shape(requests, context, context))
+        plain_s = self.pass_cost.seconds(Shape(requests, context, context))
         rate = max(1.0, self._speed_ups[requests.bit_length()].value or 1.0) * requests / plain_s
-        costs = self.passes.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
+        costs = self.pass_cost.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
         return Prices(rate, plain_s, plain_s / requests, [_MARKUP * rate * cost for cost in costs])
 
     def wait(self, prices: Prices, odds: Odds, rows: int) -> Outlook:
@@ -128,11 +128,10 @@ class Auto:
     def observe_pass(
         self, shape: Shape, pass_s: float, rows_ahead: int, is_disturbed: bool
     ) -> None:
-        """A pass is disturbed if a drafter was in prefill beside it, for who knows how long."""
         if rows_ahead:
             overlap_s = (self._steps_ahead.value or _FIRST_STEPS) * self._step_s(rows_ahead)
             shape = shape._replace(overlap_s=overlap_s)
-        self.passes.observe(shape, pass_s, trust=0.3 if is_disturbed else 1)
+        self.pass_cost.observe(shape, pass_s, trust=DISTURBED_TRUST if is_disturbed else 1)
 
     def observe_round(self, prices: Prices, requests: int, tokens: int, round_s: float) -> None:
         """Of a round without prefill, which committed `tokens`."""
@@ -146,7 +145,7 @@ class Auto:
         self._savings_s = min(0.0, self._savings_s)
 
     def _drag(self, optimism: float) -> float:
-        return 1.0 if self._shares_cores else self.passes.drag(optimism)
+        return 1.0 if self._shares_cores else self.pass_cost.drag(optimism)
 
     def _step_s(self, rows: int) -> float:
         if rows not in self._known_steps_s and self.steps.is_measured:

@@ -34,15 +34,18 @@ def rollback_threshold(gamma: float, pass_s: float, draft_step_s: float, length:
 
 class Controller:
     def __init__(self, policy: Policy, gamma: int) -> None:
-        self.policy = policy
+        self.adopt(policy)
         self.gamma = gamma
-        self.mode = Mode.PARALLEL if policy is Policy.PARALLEL else Mode.ORDINARY
         self.off_reason: str | None = None  # for the last time that the mode was off
         self.pass_s = Estimate(memory=16)  # T_T
         self.draft_step_s = Estimate(memory=16)  # T_D
         self.accepted_length = Estimate(memory=64)  # L
         self.draft_length = Estimate(memory=64)  # γ−1, as it turns out
         self.rollback_ratio = Estimate(memory=32)  # r
+
+    def adopt(self, policy: Policy) -> None:
+        self.policy = policy
+        self.mode = Mode.PARALLEL if policy is Policy.PARALLEL else Mode.ORDINARY
 
     @property
     def r_star(self) -> float | None:

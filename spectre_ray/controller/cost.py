@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PASS_NOISE = 0.08
+DISTURBED_TRUST = 0.3  # in a pass that had a drafter in prefill beside it, for who knows how long
 
 # Each term's first mean and standard deviation. All but the drag are logarithms.
 _READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _DRAG = range(6)

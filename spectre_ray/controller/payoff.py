@@ -37,10 +37,10 @@ class Payoff:
         return self._helpable_s < self._busy_s / 2
 
     def observe_decoding(
-        self, passes: CostCurve, requests: int, context: int, committed: int, round_s: float
+        self, pass_cost: CostCurve, requests: int, context: int, committed: int, round_s: float
     ) -> None:
-        plain_s = passes.seconds(Shape(requests, context, context))
-        (draft_token_s,) = passes.token_seconds(requests, 1, context / requests)
+        plain_s = pass_cost.seconds(Shape(requests, context, context))
+        (draft_token_s,) = pass_cost.token_seconds(requests, 1, context / requests)
         self.speed_up.add(committed / requests, round_s / plain_s)
         self._spend(round_s, is_helpable=draft_token_s < _HOPELESS_COST * plain_s / requests)
 

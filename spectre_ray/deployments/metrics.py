@@ -43,7 +43,7 @@ _COUNTERS = {
     "pairing_drafted_tokens": "Draft tokens verified",
     "pairing_accepted_tokens": "Draft tokens accepted",
     "pairing_rounds": "Rounds, by mode",
-    "pairing_late_replies": "Deadlines that the drafter missed",
+    "pairing_missed_deadlines": "Deadlines that the drafter missed",
     "pairing_breaker_trips": "Times that the breaker opened",
 }
 _OUTCOMES = ("stop", "length", "error", "cancelled", "refused")
@@ -139,7 +139,7 @@ class Metrics:
             totals = {
                 "drafted_tokens": tally.drafted,
                 "accepted_tokens": tally.accepted,
-                "late_replies": tally.missed_deadlines,
+                "missed_deadlines": tally.missed_deadlines,
                 "breaker_trips": tally.breaker_trips,
             }
             for name, total in totals.items():

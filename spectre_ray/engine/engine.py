@@ -60,9 +60,9 @@ class Engine:
         elif generation:
             self.scheduler.remove(generation)
 
-    def collect_grammars(self) -> list[Output]:
+    def collect_grammars(self, may_wait: bool) -> list[Output]:
         """Queues the requests whose grammar has compiled, and ends those whose grammar failed."""
-        if 0 < len(self._compiling) == len(self.generations):  # nothing else to do meanwhile
+        if may_wait and 0 < len(self._compiling) == len(self.generations):  # nothing else to do
             wait(self._compiling.values(), _COMPILE_WAIT_S, FIRST_COMPLETED)
         failures = []
         for request_id in [key for key, future in self._compiling.items() if future.done()]:

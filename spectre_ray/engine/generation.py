@@ -24,6 +24,7 @@ class Generation(Sequence):
         self.usage = Usage(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = None
         self.grammar: Grammar | None = None
+        self.was_preempted = False
         self._scores = [Score(request.prompt[0], None)] * request.score_prompt  # not yet sent
         self._detokenizer = Detokenizer(
             tokenizer, request.prompt, request.stop, request.show_special_tokens
@@ -70,7 +71,7 @@ class Generation(Sequence):
             if self.finish_reason:
                 break
         kept = self.tokens[start:]
-        self.computed = len(self.tokens) - 1  # rolls back the KV of rejected drafts
+        self.computed = len(self.tokens) - 1  # discards the KV of rejected drafts
         accepted = draft and draft[: min(len(kept), len(tokens) - 1)]
         if draft:
             self.usage.rounds += 1

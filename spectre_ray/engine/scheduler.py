@@ -42,7 +42,7 @@ class Scheduler:
         while self.waiting and len(self.running) < self._max_running:
             if self._pool.admit(self.waiting[0]):
                 generation = self.waiting.popleft()
-                if not generation.usage.completion_tokens:
+                if not (generation.usage.completion_tokens or generation.was_preempted):
                     generation.usage.cached_tokens = generation.computed
                 self.running.append(generation)
             elif not self._could_fit(self.waiting[0]) or not self.reclaim():
@@ -94,4 +94,5 @@ class Scheduler:
     def _preempt(self, generation: Generation) -> None:
         """It will recompute its KV, less whatever the prefix cache still has by then."""
         self.remove(generation)
+        generation.was_preempted = True
         self.waiting.appendleft(generation)

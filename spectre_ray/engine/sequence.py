@@ -10,7 +10,7 @@ class Sequence:
     id: str
     tokens: list[int]
     cache_salt: bytes
-    computed: int = 0  # KV past this count is stale, so lowering it is all that a rollback takes
+    computed: int = 0  # KV past this count is stale, so lowering it discards a rejected draft
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)  # of those offered to the prefix cache
 

@@ -28,7 +28,7 @@ _COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
 class AutoTactics:
     def __init__(self, engine: Engine, remote: RemoteDrafts, controller: Controller) -> None:
         self._auto = Auto(engine.limits.free_tokens)
-        self.passes = self._auto.passes
+        self.pass_cost = self._auto.pass_cost
         self._forecaster = Forecaster()
         self._engine = engine
         self._remote = remote

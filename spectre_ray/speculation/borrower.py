@@ -14,7 +14,7 @@ from spectre_ray.controller.deadline import patience_s
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import NO_DRAFT, Draft, Proposal
-from spectre_ray.speculation.compression import compress
+from spectre_ray.speculation.compression import compress, compressed_length
 from spectre_ray.speculation.settings import Borrowing, Compression, Verification
 from spectre_ray.speculation.status import Tally
 
@@ -98,8 +98,15 @@ class Borrower:
     def has_room(self, now: float) -> bool:
         return self.breaker.state is not BreakerState.OPEN and now >= self._full_until
 
+    def fits(self, generation: Generation) -> bool:
+        """Whether its context, compressed if need be, leaves the drafter room for drafts."""
+        length, window = len(generation.tokens), self.lease.window
+        if self._settings.compression is not Compression.OFF:
+            length = compressed_length(length, window)
+        return length + self._reach(generation) <= window
+
     def open(self, generation: Generation, terms: Terms, now: float) -> None:
-        """Starts a session, unless the context cannot be made to fit the drafter."""
+        """Starts a session for a request that `fits`."""
         tokens, window, mode = generation.tokens, self.lease.window, self._settings.compression
         reach = self._reach(generation)
         if mode is Compression.ON or (
@@ -108,8 +115,6 @@ class Borrower:
             context = compress(tokens, window)
         else:
             context = list(tokens)
-        if len(context) + reach > window:
-            return
 
         request = generation.request
         propose = (
@@ -160,7 +165,7 @@ class Borrower:
             self._count_miss()
 
     def ask(
-        self, request_id: str, assumed: list[int], order: Order, pass_s: float | None, now: float
+        self, request_id: str, assumed: list[int], order: Order, pass_s: float, now: float
     ) -> None:
         session = self.sessions[request_id]
         generation = session.generation

@@ -19,7 +19,7 @@ class RemoteDrafts:
     ) -> None:
         self.borrowers: dict[str, Borrower] = {}  # by lease id
         self.totals = Totals()
-        self.last_pass_s = 0.0  # stands in for T_T until that is measured
+        self._last_pass_s = 0.0  # stands in for T_T until that is measured
         self._port = port
         self._controller = controller
         self._settings = settings
@@ -64,9 +64,14 @@ class RemoteDrafts:
                 if self.borrower_of(generation):
                     continue
                 for borrower in sorted(available, key=lambda borrower: len(borrower.sessions)):
-                    if terms := terms_for(generation, borrower):
+                    if borrower.fits(generation) and (terms := terms_for(generation, borrower)):
                         borrower.open(generation, terms, now)
                         break
+
+    def end_round(self, pass_s: float) -> None:
+        self._last_pass_s = pass_s
+        for borrower in self.borrowers.values():
+            borrower.breaker.count_round()
 
     def close_sessions(self) -> None:
         for borrower in self.borrowers.values():
@@ -82,7 +87,7 @@ class RemoteDrafts:
     def ask(self, generation: Generation, assumed: list[int], order: Order) -> None:
         """Asks for drafts after `assumed`, superseding the request's last ask."""
         if borrower := self.borrower_of(generation):
-            pass_s = self._controller.pass_s.value or self.last_pass_s
+            pass_s = self._controller.pass_s.value or self._last_pass_s
             borrower.ask(generation.id, assumed, order, pass_s, self._clock())
 
     def catch_up(self, generation: Generation) -> None:

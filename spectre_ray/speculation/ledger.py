@@ -23,13 +23,12 @@ class Ledger:
         plan: Plan,
         outcomes: list[Outcome],
         timing: Timing,
-        passes: CostCurve,
+        pass_cost: CostCurve,
         ready: list[Generation],
         rollbacks: int,
     ) -> None:
         """Before the round is committed. `ready` are the rows that had a drafter to ask."""
         scheduler, remote, totals = self._engine.scheduler, self._remote, self._remote.totals
-        remote.last_pass_s = timing.pass_s
         self.busy_s += sum(timing)
         for row, outcome in zip(plan, outcomes, strict=True):
             if row.draft:
@@ -37,7 +36,6 @@ class Ledger:
 
         could_draft = any(row.request.speculation for row in scheduler.decoding)
         for borrower in remote.borrowers.values():
-            borrower.breaker.count_round()
             mode = self._controller.mode if ready and borrower.sessions else Mode.OFF
             borrower.tally.rounds[mode] += could_draft
 
@@ -51,11 +49,12 @@ class Ledger:
         if could_draft and is_pure_decoding:
             context = sum(row.start + 1 for row in plan)
             committed = sum(len(outcome.tokens) for outcome in outcomes)
-            self.payoff.observe_decoding(passes, len(plan), context, committed, sum(timing))
+            self.payoff.observe_decoding(pass_cost, len(plan), context, committed, sum(timing))
         else:
             self.payoff.observe_unhelpable(sum(timing))
 
     def _record_draft(self, row: Row, outcome: Outcome) -> None:
+        """It judges the drafter, so unlike a response's counts it goes on past an answer's end."""
         totals, draft = self._remote.totals, row.draft
         accepted = draft[: len(outcome.tokens) - 1]
         totals.copied += draft.copied

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Protocol, TypeAlias
 
 from spectre_ray.controller.controller import Controller, Mode, Policy
-from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
+from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, CostCurve, Shape
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Draft, Outcome, Plan
 from spectre_ray.speculation.borrower import Borrower, Order, Terms
@@ -17,7 +17,7 @@ RowOrders: TypeAlias = dict[Generation, Order]
 class Tactics(Protocol):
     """Called in this order, each round."""
 
-    passes: CostCurve  # what it has learnt that a pass costs
+    pass_cost: CostCurve  # its own: the paper's cruder timings must not set `auto`'s prices
 
     def begin(self) -> None: ...
 
@@ -40,7 +40,7 @@ class PaperTactics:
     """One mode for the whole batch, and γ tokens for every row."""
 
     def __init__(self, remote: RemoteDrafts, controller: Controller, free_tokens: int) -> None:
-        self.passes = CostCurve(PASS_NOISE, free_tokens)
+        self.pass_cost = CostCurve(PASS_NOISE, free_tokens)
         self._remote = remote
         self._controller = controller
         self._looks_ahead = False
@@ -70,7 +70,9 @@ class PaperTactics:
         if self._looks_ahead and any(b.lease.shares_cores for b in remote.borrowers.values()):
             drafting_s = controller.gamma * (controller.draft_step_s.value or 0.0)
             pass_s = max(pass_s - drafting_s, pass_s / 2)
-        self.passes.observe(shape_of(plan), pass_s, trust=0.3 if remote.is_prefilling else 1)
+        self.pass_cost.observe(
+            shape_of(plan), pass_s, trust=DISTURBED_TRUST if remote.is_prefilling else 1
+        )
 
 
 def shape_of(plan: Plan) -> Shape:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from spectre_ray.channel.port import Port
-from spectre_ray.controller.controller import Controller, Mode, Policy
+from spectre_ray.controller.controller import Controller, Policy
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.auto import AutoTactics
@@ -29,7 +29,7 @@ class Target:
     def set_policy(self, policy: Policy) -> None:
         """Sessions are opened anew, on the new policy's terms."""
         if policy is not self.controller.policy:
-            self.controller.policy, self.controller.mode = policy, Mode.ORDINARY
+            self.controller.adopt(policy)
             self.remote.close_sessions()
 
     def round(self) -> list[Output]:
@@ -58,6 +58,8 @@ class Target:
             remote.ask(row, verifying[row.id].tokens, order)
         outcomes = watch.time(engine.step, plan)
 
-        tactics.learn(plan, outcomes, watch.timing)
-        self.ledger.record(plan, outcomes, watch.timing, tactics.passes, rows, len(rolled_back))
+        timing = watch.timing
+        tactics.learn(plan, outcomes, timing)
+        remote.end_round(timing.pass_s)
+        self.ledger.record(plan, outcomes, timing, tactics.pass_cost, rows, len(rolled_back))
         return engine.commit(plan, outcomes)

@@ -45,7 +45,7 @@ class Worker:
 
     def turn(self) -> list[Output]:
         self.drafter.listen()
-        failures = self.engine.collect_grammars()
+        failures = self.engine.collect_grammars(may_wait=not self.drafter.has_work)
         return failures + (self.drafter.step() if self.drafter.leases else self.target.round())
 
     def status(self, address: Address) -> Status:

@@ -122,6 +122,18 @@ def test_preemption_in_a_tiny_pool_leaves_answers_unchanged(tiny, draft):
         assert answer.usage.cached_tokens == 0
 
 
+def test_a_prompt_preempted_in_prefill_does_not_count_its_own_blocks_as_cached(tiny):
+    engine = make_engine(
+        tiny, max_model_len=128, kv_blocks=4, max_running_requests=2, max_batch_tokens=20
+    )
+    short, long = requests(29, 90, max_tokens=8)
+    decoding(engine, short).add(long)
+    generation = engine.generations[long.id]
+    while engine.generations:
+        advance(engine)
+    assert (generation.was_preempted, generation.usage.cached_tokens) == (True, 0)
+
+
 @pytest.mark.parametrize(("state", "passes"), [("waiting", 0), ("prefilling", 1), ("decoding", 4)])
 def test_cancelling_frees_the_kv_and_spares_the_others(tiny, state, passes):
     kept, cancelled = requests(5, 40)

@@ -49,7 +49,7 @@ def test_only_a_sound_reply_to_the_outstanding_ask_counts(tiny, fault):
     target.submit(make_request(sampling=Sampling(1.0)))
     fleet.run_to("r0", 2)
     [borrower] = target.worker.target.remote.borrowers.values()
-    borrower.ask("r0", [], Order(2), None, now=0)
+    borrower.ask("r0", [], Order(2), 0, now=0)
     ask = fleet.messages(Ask)[-1]
     sound = Reply(ask.session, ask.round, ask.position, Draft([5, 6], [Q, Q]), 0.01, 0.01)
 
@@ -76,7 +76,7 @@ def test_with_a_cutoff_a_draft_may_be_short_but_must_state_its_confidences(tiny,
     target.submit(make_request())
     fleet.run_to("r0", 2)
     [borrower] = target.worker.target.remote.borrowers.values()
-    borrower.ask("r0", [], Order(2, Cutoff([0.5] * 8, [0.0, 0.0])), None, now=0)
+    borrower.ask("r0", [], Order(2, Cutoff([0.5] * 8, [0.0, 0.0])), 0, now=0)
     ask = fleet.messages(Ask)[-1]
     borrower.receive(Reply(ask.session, ask.round, ask.position, draft, 0.01, 0.01), now=0)
 

@@ -8,7 +8,7 @@ from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.request import Sampling
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.settings import Compression, Lending
-from tests.support.memory_fleet import make_engine, make_request, paired
+from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired
 
 
 def lent(tiny, lending=None, **limits):
@@ -124,6 +124,16 @@ def test_a_draft_prompt_is_reused_only_by_borrowers_with_the_same_salt(
 def test_compression_keeps_both_ends_between_a_floor_and_the_window(length, window, kept):
     tokens = list(range(length))
     assert compress(tokens, window) == tokens[: kept // 2] + tokens[-kept // 2 :]
+
+
+def test_a_request_too_long_for_one_drafter_goes_to_another(tiny):
+    fleet = MemoryFleet()
+    target = fleet.add("target", make_engine(tiny), compression=Compression.OFF)
+    drafters = [fleet.add(f"d{n}", make_engine(tiny, max_model_len=n), 0.01) for n in (128, 256)]
+    fleet.pair(*((target, drafter) for drafter in drafters))
+    target.submit(make_request(prompt_tokens=200, max_tokens=20))
+    fleet.run()
+    assert fleet.answer("r0").usage.accepted > 0
 
 
 @pytest.mark.parametrize(

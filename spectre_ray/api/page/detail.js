@@ -41,7 +41,7 @@ export function drawDetail(pairing) {
     term("Target pass", millis(pairing.pass_s)),
     term("Draft step", millis(pairing.draft_step_s)),
     term("Ordinary / parallel / off", [ordinary, parallel, unused].map(count).join(" / ")),
-    term("Late replies", count(pairing.missed_deadlines)),
+    term("Missed deadlines", count(pairing.missed_deadlines)),
     term("Breaker", pairing.breaker),
   );
 }
