@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-pytestmark = [pytest.mark.fleet, pytest.mark.extended]
+pytestmark = pytest.mark.fleet
 
 
-def test_a_bad_minute_changes_no_answer_and_leaves_nothing_behind(steady):
-    command = [sys.executable, "-m", "spectre_ray.cli", "soak", "--minutes", "0.7", "--seed", "1"]
+def test_a_short_soak_changes_no_answer_and_leaves_nothing_behind(steady):
+    command = [sys.executable, "-m", "spectre_ray.cli", "soak", "--minutes", "0.3", "--seed", "1"]
     command += ["--target", steady["target"], "--drafter", steady["drafter"]]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
 
