@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from msgspec import DecodeError, json
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from spectre_ray.api.errors import ApiError
@@ -36,6 +37,8 @@ class _JsonRequest(Request):
                         raise ApiError(413, f"the request body is over {MAX_BODY_BYTES} bytes")
         except TimeoutError:
             raise ApiError(408, f"the request body took over {_BODY_TIMEOUT_S} s") from None
+        except ClientDisconnect:
+            raise ApiError(499, "the client hung up before its body was read") from None
         # Browsers send other types across origins without asking, so this also stops forgery.
         if "json" not in self.headers.get("content-type", "").partition(";")[0].lower():
             raise ApiError(400, "send a JSON body, with Content-Type: application/json")

@@ -36,6 +36,14 @@ class Holding(NamedTuple):
     memory_bytes: int
     descriptors: int  # sockets and files
 
+    @classmethod
+    def of(cls, process: psutil.Process) -> "Holding":
+        """Ray's log monitor follows the logs of every worker that there has been, up to 200."""
+        memory, files = process.memory_info(), process.open_files()
+        logs = sum(Path(file.path).name.startswith("worker-") for file in files)
+        name = " ".join(Path(word).name for word in process.cmdline()[:3]).strip()
+        return cls(name, memory.rss - memory.shared, process.num_fds() - logs)
+
 
 class Fleet:
     def __init__(self, target: str, drafter: str, folder: Path) -> None:
@@ -89,10 +97,7 @@ class Fleet:
         found = {}
         for process in self._family:
             with contextlib.suppress(psutil.Error):
-                memory = process.memory_info()
-                found[process] = Holding(
-                    process.name(), memory.rss - memory.shared, process.num_fds()
-                )
+                found[process] = Holding.of(process)
         return found
 
     async def stop(self) -> list[str]:

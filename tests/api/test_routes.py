@@ -134,6 +134,20 @@ def test_a_stream_starts_while_its_other_choices_wait_for_room():
     assert [index for index, _ in asyncio.run(first_arrivals())] == [0]
 
 
+def test_a_client_that_hangs_up_in_mid_body_is_no_failure_of_the_gateway():
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    sent = []
+
+    async def receive():
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(serve().app(scope | {"headers": []}, receive, send))
+    assert sent[0]["status"] == 499
+
+
 def test_nulls_and_unknown_fields_are_as_if_absent():
     script, fields = Script(), ["n", "stop", "temperature", "tools", "tool_choice", "logprobs"]
     fields += ["stream", "stream_options", "response_format", "logit_bias", "max_tokens", "audio"]

@@ -6,6 +6,7 @@ import random
 from collections import Counter
 
 import httpx
+import psutil
 import pytest
 
 from spectre_ray.soak.cases import Case
@@ -51,6 +52,12 @@ def test_a_reference_that_is_refused_ends_the_soak_with_the_cause():
 def rest(right=1, errors=0, replica="a", mib=200, files=30):
     outcomes = Counter({Outcome.RIGHT: right, Outcome.ERROR: errors})
     return Rest(outcomes, {replica}, {1: Holding("gateway", mib << 20, files)})
+
+
+def test_a_process_holds_every_file_but_the_worker_logs_that_ray_follows(tmp_path):
+    before = Holding.of(psutil.Process()).descriptors
+    with (tmp_path / "worker-1.err").open("w"), (tmp_path / "other").open("w"):
+        assert Holding.of(psutil.Process()).descriptors == before + 1
 
 
 def test_growth_in_memory_or_sockets_is_a_leak():
