@@ -46,7 +46,7 @@ class PlacementRouter:
 
     async def status(self) -> dict[str, Any]:
         await self._until(self._is_informed)
-        self._registry.decide(now := time.monotonic())
+        self._registry.decide_if_due(now := time.monotonic())
         return fleet_status(self._registry, now)
 
     async def change(

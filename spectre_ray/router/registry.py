@@ -68,7 +68,7 @@ class Registry:
         if not self.is_settled(now):
             self.leases |= {Pair(held.target, held.drafter): held for held in report.status.lent}
             return None
-        self._decide_if_due(now)
+        self.decide_if_due(now)
 
         leases = [self.leases[pair] for pair in self.pairs_of(profile.id)]
         lend = tuple(lease for lease in leases if lease.drafter == profile.id)
@@ -92,7 +92,7 @@ class Registry:
 
     def demands(self, now: float) -> dict[str, Demand] | None:
         """None while the picture is partial. With no replica awake, there is nothing to miss."""
-        self._decide_if_due(now)
+        self.decide_if_due(now)
         if self.reports and not self._is_current(now):
             return None
         pools = self._patience.hopeful({n: pool for n, (pool, _) in self._pools.items()}, now)
@@ -108,6 +108,10 @@ class Registry:
     def leave(self, replica_id: str, now: float) -> None:
         self._heard_at[replica_id] = -math.inf
         self.decide(now)
+
+    def decide_if_due(self, now: float) -> None:
+        if now >= self._decided_at + _DECISION_PERIOD_S:
+            self.decide(now)
 
     def decide(self, now: float) -> None:
         self._forget(now)
@@ -132,10 +136,6 @@ class Registry:
         for pair in pairings:
             for end in pair:
                 self._pairs_of[end].append(pair)
-
-    def _decide_if_due(self, now: float) -> None:
-        if now >= self._decided_at + _DECISION_PERIOD_S:
-            self.decide(now)
 
     def _is_current(self, now: float) -> bool:
         return self.is_settled(now) and now < self._last_report_at + _STALL_S

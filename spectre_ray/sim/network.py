@@ -8,14 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from spectre_ray.channel.lease import Address, Lease
+from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Message
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Outcome, Plan
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.speculation.commands import Assign, Submit
 from spectre_ray.speculation.settings import Borrowing, Lending
-from spectre_ray.speculation.status import Status
 from spectre_ray.speculation.worker import Worker
 
 _TICK_S = 1e-4
@@ -52,10 +51,6 @@ class Node:
         self._network, self._pass_s, self._host_s = network, pass_s, host_s
         self._owed_s = 0.0
         network.nodes[name] = self
-
-    @property
-    def status(self) -> Status:
-        return self.worker.status(Address("", None, ""))
 
     def submit(self, *requests: Request) -> None:
         for request in requests:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
+from spectre_ray.channel.lease import Address
 from spectre_ray.channel.messages import FrameError, decode, encode
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Limits
@@ -51,6 +52,10 @@ class Node(network.Node):
         super().__init__(fleet, name, engine, self._seconds, borrowing, lending)
         self.step_s, self.token_s, self.free_tokens = step_s, token_s, 0
         self.plans = []  # every pass that it ran
+
+    @property
+    def status(self):
+        return self.worker.status(Address("", None, ""))
 
     def _seconds(self, plan):
         self.plans.append(plan)
