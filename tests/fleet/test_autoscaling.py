@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.real_fleet import Served, eventually, model_of
 
-pytestmark = pytest.mark.fleet
+pytestmark = [pytest.mark.fleet, pytest.mark.extended]
 
 DOWN_DELAY_S = 4
 QUICK = {"up_delay_s": 1, "down_delay_s": DOWN_DELAY_S}
@@ -49,7 +49,6 @@ def test_a_model_at_zero_is_healthy_and_listing_it_does_not_wake_it(fleet):
     assert is_asleep(fleet, "stock")
 
 
-@pytest.mark.extended
 def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet):
     def drafters():
         return sorted(model_of(pairing["drafter"]) for pairing in fleet.pairings("head"))

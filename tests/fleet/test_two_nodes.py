@@ -208,7 +208,7 @@ def test_losing_the_router_disturbs_no_request_and_no_setting(fleet, plain_text)
     ("process", "fault"),
     [
         ("engine", "kill"),
-        ("replica", "freeze"),
+        pytest.param("replica", "freeze", marks=pytest.mark.extended),
         pytest.param("engine", "freeze", marks=pytest.mark.extended),
         pytest.param("replica", "kill", marks=pytest.mark.extended),
     ],
@@ -225,6 +225,7 @@ def test_a_stream_outlives_its_target(fleet, plain_text, process, fault):
     assert fleet.replica("head-a")["id"] != victim["id"]
 
 
+@pytest.mark.extended
 def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, plain_text):
     def processes():
         return {name: fleet.replica(name)["pid"] for name in TARGETS + TAILS}
@@ -261,6 +262,7 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
     assert processes() == before
 
 
+@pytest.mark.extended
 def test_two_ranks_give_one_ranks_text_and_outlive_the_loss_of_one(fleet, steady, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 2048, "dtype": torch.float32}
     experts = write_checkpoint(

@@ -28,7 +28,14 @@ def in_another_process(odd, tmp_path, pytestconfig):
     return run
 
 
-@pytest.mark.parametrize("isa", [isa for isa in ("avx512", "avx2", "neon") if isa != HOST.name])
+@pytest.mark.parametrize(
+    "isa",
+    [
+        pytest.param(isa, marks=[pytest.mark.extended] if isa == "neon" else [])
+        for isa in ("avx512", "avx2", "neon")
+        if isa != HOST.name
+    ],
+)
 def test_another_tile_shape_gives_the_same_bits(odd, in_another_process, isa):
     result = in_another_process(SPECTRE_CPU_ISA=isa)
 

@@ -102,7 +102,7 @@ def test_logits_that_are_not_numbers_still_give_a_token():
     assert all(0 <= token < ODD.vocab_size for token in tokens[draws.starts[:-1]].tolist())
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.extended), 90])
 def test_every_kernel_compiles_ahead_of_time(capability, tmp_path, pytestconfig):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability)]
