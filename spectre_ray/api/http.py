@@ -115,7 +115,7 @@ def _as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case HTTPException(status_code=404):
-            return ApiError(404, "there is no such route; OpenAI's begin with /v1")
+            return ApiError(404, "there is no such route; GET /openapi.json lists them")
         case HTTPException():
             return ApiError(error.status_code, error.detail)
         case RequestValidationError():
@@ -124,5 +124,7 @@ def _as_api_error(error: Exception) -> ApiError:
             steps = [step for step in fault["loc"][1:] if not _BRANCH.search(str(step))]
             path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:200]
             cause = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] == "model_attributes_type":
+                cause = "Input should be a JSON object"
             return ApiError(400, f"{path or 'the request body'}: {cause}", path or None)
     return ApiError(500, "the gateway failed; its log has the cause")

@@ -1,5 +1,8 @@
 """The `spectre` command."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from spectre_ray.bench.command import bench
@@ -18,6 +21,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"spectre-ray {version('spectre-ray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     init,
     serve,

@@ -9,7 +9,7 @@ from spectre_ray.cli.failing import failing_plainly
 from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call
 
 Model = Annotated[str | None, typer.Argument(help="A model; the whole fleet if left out.")]
-Replica = Annotated[str, typer.Argument(help="A replica's id, as in /fleet/status.")]
+Replica = Annotated[str, typer.Argument(help="A replica's id, as `spectre status` shows it.")]
 
 
 def pause(model: Model = None, url: Url = DEFAULT_URL) -> None:
@@ -30,6 +30,7 @@ def policy(
     url: Url = DEFAULT_URL,
 ) -> None:
     """Change a model's speculation policy; `configured` returns to the config's."""
+    name = name.lower()
     _post(url, "policy", {"model": model, "policy": None if name == "configured" else name})
 
 

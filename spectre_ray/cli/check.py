@@ -37,4 +37,7 @@ def check(
     for host in (name for name, fleet in file.fleets.items() if not fleet.join):
         members = [name for name, fleet in file.fleets.items() if host in (name, fleet.join)]
         typer.echo("\n" + "\n".join(pairing_lines([m for name in members for m in fleets[name]])))
-    typer.echo(f"\n{config} is valid.")
+    typer.echo()
+    for warning in file.warnings():
+        typer.echo(f"Warning: {warning}")
+    typer.echo(f"{config} is valid.")

@@ -21,7 +21,7 @@ class FleetError(Exception):
 def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
     """Posts `body`, or gets if there is none."""
     base = (url if "://" in url else f"http://{url}").rstrip("/")
-    base = base.removesuffix("/v1")
+    base = base.removesuffix("/v1").removesuffix("/fleet")
     variables = _KEY_VARIABLES if body is None else _KEY_VARIABLES[1:]
     key = next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}

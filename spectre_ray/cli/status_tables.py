@@ -71,8 +71,9 @@ def _reasons(status: Json) -> Iterator[str]:
         yield f"{pairing['drafter']} → {pairing['target']}: {pairing['reason']}{off}"
     for replica in status["replicas"]:
         if replica["unpaired_reason"]:
-            withheld = f"; it {replica['withheld_reason']}" if replica["withheld_reason"] else ""
-            yield f"{replica['id']}: {replica['unpaired_reason']}{withheld}"
+            yield f"{replica['id']}: {replica['unpaired_reason']}"
+        if replica["withheld_reason"]:
+            yield f"{replica['id']} does not lend: it {replica['withheld_reason']}"
 
 
 def _table(words: list[str], figures: list[str], rows: Iterable[Sequence[str]]) -> Table:

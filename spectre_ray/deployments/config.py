@@ -3,7 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -31,13 +31,25 @@ class ConfigError(Exception):
     """The message names each key at fault, and the cause."""
 
 
-def unknown_key(section: Iterable[Any], known: Collection[str]) -> str | None:
+def did_you_mean(word: Any, known: Collection[str]) -> str | None:
+    close = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else None
+
+
+def unknown_key(
+    section: Iterable[Any], known: Collection[str], in_fleet: bool = False
+) -> str | None:
+    """In a fleet's config, the key may be right and in the wrong section."""
     for key in section:
         if key not in known:
-            close = difflib.get_close_matches(str(key).lower(), known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-            return f"unknown key {key!r}; {hint}"
+            hint = (in_fleet and _where_it_belongs(key)) or did_you_mean(key, known)
+            return f"unknown key {key!r}; {hint or 'use ' + ', '.join(known)}"
     return None
+
+
+def _where_it_belongs(key: Any) -> str | None:
+    places = [s.place for s in Section.__subclasses__() if s.place and key in s.model_fields]
+    return f"it belongs under {' or '.join(places)}" if places else None
 
 
 def _word(value: Any) -> Any:
@@ -72,18 +84,21 @@ Port = Annotated[Whole, Field(ge=1024, le=65535)]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    place: ClassVar[str] = ""  # in a fleet's config, if it is a part of one
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, section: Any) -> Any:
         if not isinstance(section, dict):
             return section
-        if fault := unknown_key(section, cls.model_fields):
+        if fault := unknown_key(section, cls.model_fields, in_fleet=bool(cls.place)):
             raise ValueError(fault)
         return {key: value for key, value in section.items() if value is not None}
 
 
 class SpeculationConfig(Section):
+    place = "a model's speculation"
+
     policy: Annotated[Policy, Word] = Borrowing.policy
     gamma: Whole = Field(Borrowing.gamma, ge=2, le=MAX_GAMMA)
     verification: Annotated[Verification, Word] = Borrowing.verification
@@ -97,6 +112,8 @@ class SpeculationConfig(Section):
 
 
 class DraftingConfig(Section):
+    place = "a model's drafting"
+
     fairness_steps: Whole = Field(Lending.fairness_steps, ge=1, le=1000)
     max_step_s: Number = Field(Lending.max_step_s, gt=0, le=60)
     session_idle_s: Number = Field(Lending.session_idle_s, ge=2, le=3600)
@@ -110,6 +127,8 @@ class DraftingConfig(Section):
 
 
 class ScalingConfig(Section):
+    place = "a model's replicas"
+
     min: Whole = Field(1, ge=0, le=_MOST_REPLICAS)
     max: Whole = Field(ge=1, le=_MOST_REPLICAS)
     initial: Whole | None = None
@@ -135,6 +154,8 @@ Replicas = Annotated[
 
 
 class ModelConfig(Section):
+    place = "a model"
+
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
     source: str = Field(min_length=1)
     revision: str | None = None
@@ -187,6 +208,8 @@ class ModelConfig(Section):
 
 
 class FleetConfig(Section):
+    place = "args"
+
     version: Annotated[Literal[1], BeforeValidator(_digits)] = 1
     models: list[ModelConfig] = Field(min_length=1, max_length=1000)
     join: str | None = None
@@ -204,6 +227,10 @@ class FleetConfig(Section):
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
         if self.join and (self.api_keys_env or self.admin_keys_env or self.cors_origins):
             raise ValueError("keys and cors_origins belong to the application that is joined")
+        for key in ("api_keys_env", "admin_keys_env"):
+            # The value is not quoted, as it is probably the key itself.
+            if (variable := getattr(self, key)) is not None and not variable.isidentifier():
+                raise ValueError(f"{key} must be the name of a variable that holds the keys")
         if self.channel_ports[0] > self.channel_ports[1]:
             raise ValueError("channel_ports is [first, last]; put the lower one first")
         return self

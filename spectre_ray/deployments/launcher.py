@@ -18,7 +18,6 @@ from ray.serve.exceptions import RayServeException
 from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.directory import Census
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
-from spectre_ray.deployments.keys import exposure_warning
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.signals import on_stop
@@ -45,9 +44,8 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
         except ModelError as error:
             raise ConfigError(f"the source of {config.name}: {error}") from None
 
-    for fleet in file.fleets.values():
-        if not fleet.join and (warning := exposure_warning(fleet, file.schema.http_options.host)):
-            say(f"Warning: {warning}")
+    for warning in file.warnings():
+        say(f"Warning: {warning}")
 
     say("Starting Ray")
     cluster: Any = ray.init(

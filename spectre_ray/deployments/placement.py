@@ -58,7 +58,7 @@ class PlacementRouter:
             return ApiError(503, "the placement router is still hearing from the replicas")
         known = registry.reports.keys() | registry.overrides.cordoned
         if action in ("cordon", "uncordon") and subject not in known:
-            message = f"there is no replica {quote(str(subject))}; GET /fleet/status lists them"
+            message = f"there is no replica {quote(str(subject))}; `spectre status` lists their ids"
             return ApiError(404, message, "replica")
         try:
             overrides = registry.overrides = registry.overrides.changed(action, subject, policy)

@@ -58,6 +58,8 @@ def total_lines(fleets: Sequence[Sequence[Footprint]], node_bytes: int, cores: i
     memory = sum(sum(memory_needs(fleet, node_bytes)) for fleet in fleets)
     gpus = gpus_needed([model.config for model in models], [model.gpu_share for model in models])
     lines = [f"In all: {memory / GIB:.1f} GiB of main memory and {gpus:g} GPU(s)."]
+    if memory > node_bytes:
+        lines.append(f"That is more memory than this machine's {node_bytes / GIB:.1f} GiB.")
     if any(model.gpu_share and not model.config.kv_cache_gib for model in models):
         lines.append(
             "A figure with + is the least: the pool then fills the rank's share of its GPU."
@@ -71,13 +73,11 @@ def total_lines(fleets: Sequence[Sequence[Footprint]], node_bytes: int, cores: i
 
 def pairing_lines(models: Sequence[Footprint]) -> list[str]:
     profiles, lines = [model.profile() for model in models], []
-    names = {profile.model for profile in profiles}
     for target in profiles:
         if reason := cannot_borrow(target, Overrides()):
             lines.append(f"{target.model} borrows no drafter: {reason}")
             continue
         reasons = {each.model: cannot_pair(target, each) for each in profiles if each is not target}
-        reasons |= dict.fromkeys(sorted((target.drafters or set()) - names), "is not in this file")
         able = [name for name, reason in reasons.items() if not reason]
         lines.append(f"{target.model} can borrow {', '.join(able) or 'no other model'}")
         lines += [f"  {name} {reason}" for name, reason in reasons.items() if reason]

@@ -1,6 +1,7 @@
 """Reads a Serve config file, and checks the fleets in it before anything starts."""
 
 import errno
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,15 @@ from pydantic import ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from spectre_ray.deployments import machine
-from spectre_ray.deployments.config import ConfigError, FleetConfig, explain, unknown_key
+from spectre_ray.deployments.config import (
+    ConfigError,
+    FleetConfig,
+    did_you_mean,
+    explain,
+    unknown_key,
+)
 from spectre_ray.deployments.gpus import gpus_needed
-from spectre_ray.deployments.keys import read_keys
+from spectre_ray.deployments.keys import exposure_warning, read_keys
 from spectre_ray.deployments.sizing import Footprint, check_memory, survey
 from spectre_ray.deployments.yaml_file import read_yaml
 from spectre_ray.engine.listener import listen
@@ -51,6 +58,20 @@ class ServeFile:
                 raise ConfigError(f"join is {fleet.join!r}; use {' or '.join(map(repr, hosts))}")
         return cls(schema, fleets)
 
+    def warnings(self) -> Iterator[str]:
+        """What is allowed, and likely a mistake."""
+        models = [model for fleet in self.fleets.values() for model in fleet.models]
+        names = {model.name for model in models}
+        for model in models:
+            partners = {*(model.speculation.drafters or ()), *(model.drafting.targets or ())}
+            for name in sorted(partners - names):
+                hint = did_you_mean(name, names) or "is it in an application that joins later?"
+                yield f"{model.name} names {name!r}, which is not in this file; {hint}"
+        host = self.schema.http_options.host
+        for fleet in self.fleets.values():
+            if not fleet.join and (warning := exposure_warning(fleet, host)):
+                yield warning
+
     def check_machine(self) -> list[Footprint]:
         """Checks the port, the keys, the models' sources, memory and GPUs. Returns every model."""
         _check_port(self.schema.http_options)
@@ -83,5 +104,7 @@ def _check_port(http: HTTPOptionsSchema) -> None:
 
 def _refuse_unknown_keys(section: Any, schema: Any, where: str) -> None:
     """Serve ignores them, which would turn a misspelling into a default."""
-    if isinstance(section, dict) and (fault := unknown_key(section, schema.model_fields)):
+    if not isinstance(section, dict):
+        return
+    if fault := unknown_key(section, schema.model_fields, in_fleet=True):
         raise ConfigError(f"{where}: {fault}")

@@ -217,6 +217,12 @@ def test_a_bad_field_is_a_400_that_names_it(fields, param):
     assert script.jobs == []
 
 
+def test_a_word_in_place_of_an_object_is_told_so():
+    body = CHAT | {"response_format": "json_object"}
+    error = serve(Script()).post("/v1/chat/completions", json=body).json()["error"]
+    assert error["message"] == "response_format: Input should be a JSON object"
+
+
 @pytest.mark.parametrize(
     ("content", "status"),
     [

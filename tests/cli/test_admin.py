@@ -46,6 +46,7 @@ def spectre(command, url):
         ("resume", {"model": None}),
         ("resume large", {"model": "large"}),
         ("policy large ordinary", {"model": "large", "policy": "ordinary"}),
+        ("policy Large Hybrid", {"model": "Large", "policy": "hybrid"}),
         ("policy large configured", {"model": "large", "policy": None}),
         ("cordon r1", {"replica": "r1"}),
         ("uncordon r1", {"replica": "r1"}),
@@ -65,8 +66,8 @@ def test_a_proxy_in_the_environment_is_not_asked_for_loopback(fleet, monkeypatch
     assert fleet.received == [("/fleet/pause", {"model": None})]  # a proxy is sent the whole URL
 
 
-@pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/"])
-def test_an_openai_base_url_works_too(fleet, suffix):
+@pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/", "/fleet"])
+def test_an_openai_base_url_or_the_pages_works_too(fleet, suffix):
     spectre("pause", fleet.url + suffix)
     assert fleet.received == [("/fleet/pause", {"model": None})]
 

@@ -27,9 +27,10 @@ def check(tmp_path):
     models = [source("[big]", QWEN3.target), source("small", QWEN3.drafter)]
     models.append(source("stranger", QWEN3.drafter, reverse=True))
 
-    def check(*options, **keys):
+    def check(*options, host="127.0.0.1", **keys):
         args = {"models": [models[0] | keys, *models[1:]]}
         file = {"applications": [{"import_path": "spectre_ray:build_fleet", "args": args}]}
+        file["http_options"] = {"host": host}
         (tmp_path / "fleet.yaml").write_text(yaml.safe_dump(file))
         return CliRunner().invoke(app, ["check", str(tmp_path / "fleet.yaml"), *options])
 
@@ -55,11 +56,24 @@ def test_it_warns_of_more_ranks_than_cores(check, monkeypatch):
     )
 
 
-def test_it_points_out_a_drafter_that_the_file_does_not_have(check):
-    assert (
-        "smal is not in this file"
-        in check("--gpus", "0", speculation={"drafters": ["smal"]}).stdout
-    )
+@pytest.mark.parametrize(
+    "keys", [{"speculation": {"drafters": ["smal"]}}, {"drafting": {"targets": ["smal"]}}]
+)
+def test_it_warns_of_a_partner_that_the_file_does_not_have(check, keys):
+    warning = "Warning: [big] names 'smal', which is not in this file; did you mean 'small'?"
+    assert warning in check("--gpus", "0", **keys).stdout
+
+
+@pytest.mark.parametrize(("host", "warns"), [("0.0.0.0", True), ("127.0.0.1", False)])
+def test_it_warns_of_a_fleet_that_is_open_to_all(check, host, warns):
+    assert ("Warning: listening on" in check("--gpus", "0", host=host).stdout) == warns
+
+
+@pytest.mark.parametrize(("gib", "warns"), [(32, True), (1024, False)])
+def test_it_says_when_this_machine_is_too_small(check, monkeypatch, gib, warns):
+    monkeypatch.setattr("spectre_ray.deployments.machine.total_memory_bytes", lambda: gib << 30)
+
+    assert (f"than this machine's {gib}.0 GiB" in check("--gpus", "0").stdout) == warns
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from typer.testing import CliRunner
 
@@ -9,6 +11,12 @@ def test_every_command_has_help(name):
     result = CliRunner().invoke(app, [name, "--help"])
     assert result.exit_code == 0, result.exception
     assert "Usage" in result.stdout
+
+
+def test_it_gives_its_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert result.exit_code == 0
+    assert re.fullmatch(r"spectre-ray \d+\.\d+\S*\n", result.stdout)
 
 
 def test_a_missing_argument_is_named():

@@ -47,6 +47,8 @@ def test_quoted_numbers_are_numbers():
     [
         ("replica: 2", "models[1]: unknown key 'replica'; did you mean 'replicas'?"),
         ("speculation: {gama: 2}", "models[1].speculation: unknown key 'gama'; did you mean 'gam"),
+        ("gamma: 3", "models[1]: unknown key 'gamma'; it belongs under a model's speculation"),
+        ("drafting: {threads: 1}", "unknown key 'threads'; it belongs under a model"),
         ("drafting: {zzz: 1}", "models[1].drafting: unknown key 'zzz'; use fairness_steps, "),
         ("speculation: {gamma: 0}", "models[1].speculation.gamma is 0; it must be greater than"),
         ("speculation: {gamma: 17}", "gamma is 17; it must be less than or equal to 16"),
@@ -81,6 +83,13 @@ def test_a_bad_model_is_refused_with_the_key_and_the_cause(keys, message):
 def test_a_bad_fleet_is_refused_with_the_key_and_the_cause(keys, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
         parse(fleet=keys)
+
+
+@pytest.mark.parametrize("key", ["api_keys_env", "admin_keys_env"])
+def test_a_key_in_place_of_its_variable_is_refused_and_not_repeated(key):
+    with pytest.raises(ConfigError, match=f"{key} must be the name of a variable") as refusal:
+        parse(fleet=f"{key}: sk-abc123")
+    assert "abc123" not in str(refusal.value)
 
 
 def test_all_faults_are_listed_at_once():

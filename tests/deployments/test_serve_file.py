@@ -70,6 +70,7 @@ def test_the_host_is_loopback_unless_given(read, options):
         ("applications", "aplications", "unknown key 'aplications'; did you mean 'applications'?"),
         ("port:", "prot:", "http_options: unknown key 'prot'; did you mean 'port'?"),
         ("args:", "arg:", "applications[0]: unknown key 'arg'; did you mean 'args'?"),
+        ("args:", "models:", "applications[0]: unknown key 'models'; it belongs under args"),
         ("8000", "web", "http_options.port is 'web'"),
         ("gamma: 5", "gamma: 1", "models[0].speculation.gamma is 1"),
         ("gamma: 5", "gamma: 5, gamma: 4", "line 9 repeats the key 'gamma'"),

@@ -87,7 +87,7 @@ function lookOf(pairing) {
 
 function replicaCard(replica, role) {
   const requests = `${replica.running} running` + (replica.waiting ? `, ${replica.waiting} waiting` : "");
-  const withheld = replica.withheld_reason && `It ${replica.withheld_reason}.`;
+  const withheld = replica.withheld_reason && `It does not lend: it ${replica.withheld_reason}.`;
   return html(
     "article",
     { class: `card ${role} ${replica.running || replica.draft_sessions ? "busy" : ""}`, title: replica.id },
