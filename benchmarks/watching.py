@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import ray
 from playwright.async_api import Browser, async_playwright
 
 from benchmarks.driver import TARGET, URL, Driver, decode_speed
@@ -29,6 +28,7 @@ from spectre_ray.bench.prompts import Prompt
 from spectre_ray.bench.stats import decode_work, speed_up_interval
 from spectre_ray.bench.stream import Reply
 from spectre_ray.bench.waves import rotated
+from spectre_ray.deployments.local_ray import local_ray_environment
 
 ARMS, TOKENS = ["unwatched", "remote", "local"], 48
 SCRAPE_PERIOD_S, POLL_PERIOD_S, MODELS_PERIOD_S = 30, 4, 32
@@ -37,6 +37,10 @@ OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 def switch_metrics(on: bool) -> None:
+    import ray  # only in `local_ray_environment`, or it would not look on loopback
+
+    ray.init("auto", log_to_driver=False, ignore_reinit_error=True, logging_level="ERROR")
+
     def switch(replica: Any) -> None:
         wrapper = replica._replica_impl._user_callable_wrapper
         overrides = vars(wrapper.user_callable._metrics)
@@ -102,7 +106,6 @@ def others_cpu_s(engines: set[int]) -> dict[str, float]:
 
 async def main(prompts: list[Prompt], waves: int) -> None:
     driver = Driver()
-    ray.init("auto", log_to_driver=False)
     await driver.set_policy(TARGET, "ordinary")  # whose rounds are the same every time
     engines = {replica["pid"] for replica in (await driver.status())["replicas"]}
     replies: dict[str, list[Reply]] = {arm: [] for arm in ARMS}
@@ -141,4 +144,6 @@ async def main(prompts: list[Prompt], waves: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(load_dataset(Path(sys.argv[1])), int(sys.argv[2]) if sys.argv[2:] else 20))
+    waves = int(sys.argv[2]) if sys.argv[2:] else 20
+    with local_ray_environment():
+        asyncio.run(main(load_dataset(Path(sys.argv[1])), waves))
