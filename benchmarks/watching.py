@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import shutil
 import sys
 import time
@@ -39,7 +40,7 @@ OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 def switch_metrics(on: bool) -> None:
     import ray  # only in `local_ray_environment`, or it would not look on loopback
 
-    ray.init("auto", log_to_driver=False, ignore_reinit_error=True, logging_level="ERROR")
+    ray.init("auto", log_to_driver=False, ignore_reinit_error=True, logging_level=logging.ERROR)
 
     def switch(replica: Any) -> None:
         wrapper = replica._replica_impl._user_callable_wrapper
