@@ -12,7 +12,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import logging
 import shutil
 import sys
 import time
@@ -38,9 +37,7 @@ OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
 
 def switch_metrics(on: bool) -> None:
-    import ray  # only in `local_ray_environment`, or it would not look on loopback
-
-    ray.init("auto", log_to_driver=False, ignore_reinit_error=True, logging_level=logging.ERROR)
+    import ray
 
     def switch(replica: Any) -> None:
         wrapper = replica._replica_impl._user_callable_wrapper
@@ -147,4 +144,7 @@ async def main(prompts: list[Prompt], waves: int) -> None:
 if __name__ == "__main__":
     waves = int(sys.argv[2]) if sys.argv[2:] else 20
     with local_ray_environment():
+        import ray  # only now, or it would not look on loopback
+
+        ray.init("auto", log_to_driver=False)
         asyncio.run(main(load_dataset(Path(sys.argv[1])), waves))
