@@ -1,6 +1,7 @@
 """Calls a running fleet for a command, with the key in SPECTRE_ADMIN_KEY or SPECTRE_API_KEY."""
 
 import os
+import re
 from typing import Annotated, Any
 
 import httpx
@@ -21,7 +22,7 @@ class FleetError(Exception):
 def call(url: str, action: str, body: dict[str, Any] | None = None) -> Any:
     """Posts `body`, or gets if there is none."""
     base = (url if "://" in url else f"http://{url}").rstrip("/")
-    base = base.removesuffix("/v1").removesuffix("/fleet")
+    base = re.sub(r"(?<!/)/(v1|fleet)$", "", base)  # one step of the path, and never the host
     variables = _KEY_VARIABLES if body is None else _KEY_VARIABLES[1:]
     key = next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}

@@ -66,6 +66,17 @@ def test_a_proxy_in_the_environment_is_not_asked_for_loopback(fleet, monkeypatch
     assert fleet.received == [("/fleet/pause", {"model": None})]  # a proxy is sent the whole URL
 
 
+@pytest.mark.parametrize(
+    ("url", "base"), [("fleet", "http://fleet"), ("proxy/fleet/v1", "http://proxy/fleet")]
+)
+def test_a_host_or_prefix_named_fleet_is_kept(fleet, monkeypatch, url, base):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", fleet.url)
+    spectre("pause", url)
+    assert fleet.received == [(f"{base}/fleet/pause", {"model": None})]
+
+
 @pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/", "/fleet"])
 def test_an_openai_base_url_or_the_pages_works_too(fleet, suffix):
     spectre("pause", fleet.url + suffix)
