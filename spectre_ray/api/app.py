@@ -37,7 +37,7 @@ def create_app(
 ) -> FastAPI:
     app = FastAPI(title="spectre-ray", docs_url=None, redoc_url=None)  # those pages need a CDN
     shape_errors(app)
-    app.add_middleware(Guard, keys=keys)
+    app.add_middleware(Guard, keys=keys, cors_origins=cors_origins)
     if cors_origins:  # outermost, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,

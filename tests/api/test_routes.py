@@ -53,7 +53,8 @@ class Script:
 
 
 def serve(script=None, keys=None, cors=(), resume_timeout_s=30):
-    return TestClient(create_app(script or Script(), resume_timeout_s, keys or Keys(), cors))
+    app = create_app(script or Script(), resume_timeout_s, keys or Keys(), cors)
+    return TestClient(app, base_url="http://127.0.0.1:8000")
 
 
 def test_the_fleet_page_needs_no_key_and_its_data_does():
