@@ -32,6 +32,9 @@ def write(source: Path, folder: Path, weights: dict[str, Tensor], **config: obje
 
 
 def main(folder: Path) -> None:
+    for name in ("fleet.yaml", "wrong", "slow"):
+        if (folder / name).exists():
+            sys.exit(f"error: {folder / name} exists; remove it, or name another folder")
     tail = Checkpoint.fetch(TAIL, None, weights=True)
     weights, width = load_file(tail.folder / "model.safetensors"), tail.config["intermediate_size"]
 
@@ -54,7 +57,8 @@ def main(folder: Path) -> None:
             {"name": drafter, "source": str(folder / drafter), "speculation": {"policy": "off"}},
         ]
     fleet = {"name": "fleet", "import_path": "spectre_ray:build_fleet", "args": {"models": models}}
-    (folder / "fleet.yaml").write_text(yaml.safe_dump({"applications": [fleet]}))
+    config = {"http_options": {"host": "127.0.0.1"}, "applications": [fleet]}
+    (folder / "fleet.yaml").write_text(yaml.safe_dump(config))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 # The default pair, with an int8 target.
+http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: fleet
     import_path: spectre_ray:build_fleet

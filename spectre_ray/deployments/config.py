@@ -215,6 +215,7 @@ class FleetConfig(Section):
     join: str | None = None
     api_keys_env: str | None = None
     admin_keys_env: str | None = None
+    open_without_keys: bool = False
     cors_origins: list[str] = []
     channel_ports: tuple[Port, Port] = CHANNEL_PORTS
     pairing_actors: bool = True
@@ -225,8 +226,18 @@ class FleetConfig(Section):
         name, count = Counter(model.name for model in self.models).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
-        if self.join and (self.api_keys_env or self.admin_keys_env or self.cors_origins):
-            raise ValueError("keys and cors_origins belong to the application that is joined")
+        access = self.api_keys_env, self.admin_keys_env, self.open_without_keys, self.cors_origins
+        if self.join and any(access):
+            raise ValueError(
+                "keys, open_without_keys and cors_origins belong to the application that is joined"
+            )
+        if self.api_keys_env and self.open_without_keys:
+            raise ValueError("api_keys_env asks for keys and open_without_keys for none; keep one")
+        if "*" in self.cors_origins and not (self.api_keys_env or self.open_without_keys):
+            raise ValueError(
+                "cors_origins has '*', so with no keys any web page could use the fleet; "
+                "list the origins, or set api_keys_env or `open_without_keys: true`"
+            )
         for key in ("api_keys_env", "admin_keys_env"):
             # The value is not quoted, as it is probably the key itself.
             if (variable := getattr(self, key)) is not None and not variable.isidentifier():

@@ -12,7 +12,8 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import DeploymentStatusOverview
 
 from spectre_ray.api.backend import ReplicaLostError
-from spectre_ray.deployments.names import model_of
+from spectre_ray.deployments.claims import claimants, holder_among
+from spectre_ray.deployments.names import deployment_name
 
 logger = logging.getLogger(__name__)
 
@@ -92,14 +93,14 @@ class Directory:
         try:
             applications = serve.status().applications
             entries: dict[str, _Entry] = {}
-            # Of two models with one name, the fleet's own wins.
-            for application in sorted(applications, key=lambda name: (name != self._fleet, name)):
-                for deployment, state in applications[application].deployments.items():
-                    model = model_of(deployment, application, self._fleet)
-                    is_leaving = applications[application].status == "DELETING"
-                    if model is not None and model not in entries and not is_leaving:
-                        handle = self._find(model, deployment, application)
-                        entries[model] = _Entry(application, handle, Census.of(state))
+            for model, rivals in claimants(applications, self._fleet).items():
+                holder = holder_among(rivals, self._fleet, model)
+                is_own = holder == self._fleet
+                # Serve lists none of the fleet's own models while it builds a new version of it.
+                if holder is not None and (is_own or model not in self._own_models):
+                    deployment = deployment_name(model, None if is_own else self._fleet)
+                    census = Census.of(applications[holder].deployments[deployment])
+                    entries[model] = _Entry(holder, self._find(model, deployment, holder), census)
             self._entries = entries
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)

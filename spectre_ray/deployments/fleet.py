@@ -9,6 +9,7 @@ from ray import serve
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.gateway import Gateway
+from spectre_ray.deployments.keys import refuse_exposure_on_cluster
 from spectre_ray.deployments.member import Member
 from spectre_ray.deployments.names import HEAD_NODE, PLACEMENT, deployment_name
 from spectre_ray.deployments.placement import PlacementRouter
@@ -20,11 +21,13 @@ DRAIN_S = 300
 """How long a stopping replica may go on with the requests it has."""
 
 _MAX_HTTP_REQUESTS = 8192
+_HUB_SETTINGS = ("HF_HOME", "HF_ENDPOINT", "HF_HUB_", "HF_XET_", "HF_ASSETS_CACHE")
 
 
 def build_fleet(args: dict[str, Any]) -> serve.Application:
     """The application builder: `args` is a fleet config. See docs/configuration.md."""
     config = FleetConfig.parse(args)
+    refuse_exposure_on_cluster(config)
     footprints = survey(config, _cluster_gpus())
     models = [_model(config, footprints, index) for index in range(len(footprints))]
     pools = [
@@ -32,10 +35,11 @@ def build_fleet(args: dict[str, Any]) -> serve.Application:
         for model in footprints
         if not isinstance(scaling := model.config.replicas, int) and scaling.policy == "lending"
     ]
+    names = [model.name for model in config.models]
     if config.join:
-        return _deployment(Member, "member").bind(config.join, pools, *models)
+        return _deployment(Member, "member").bind(config.join, names, pools, *models)
     placement = _deployment(PlacementRouter, PLACEMENT, max_ongoing_requests=4096)
-    router = placement.bind(pools, config.pairing_actors)
+    router = placement.bind(names, pools, config.pairing_actors)
     gateway = _deployment(
         Gateway,
         "gateway",
@@ -66,11 +70,11 @@ def _cluster_gpus() -> int:
 
 def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve.Application:
     model = fleet.models[index]
-    # Tokens stay out: a runtime environment shows in the dashboard. Workers inherit their node's.
+    # Secrets stay out: a runtime environment shows in the dashboard. Workers inherit their node's.
     hub = {
         name: value
         for name, value in os.environ.items()
-        if name.startswith("HF_") and "TOKEN" not in name
+        if name.startswith(_HUB_SETTINGS) and "TOKEN" not in name
     }
     actor: dict[str, Any] = {
         "num_cpus": model.num_cpus,

@@ -1,14 +1,12 @@
 """The fleet's HTTP ingress: the `api` routes over Serve handles."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -19,12 +17,10 @@ from spectre_ray.api.job import Job
 from spectre_ray.controller.controller import Policy
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.directory import Directory
-from spectre_ray.deployments.keys import exposure_warning, read_keys
+from spectre_ray.deployments.keys import read_keys, refuse_exposure_on_cluster
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.relay import receive
 from spectre_ray.engine.request import Output
-
-logger = logging.getLogger(__name__)
 
 _CALL_TIMEOUT_S = 12.0
 _NO_ROUTER = "the placement router is restarting; requests are unaffected"
@@ -48,9 +44,8 @@ class Gateway:
         self._directory = Directory(serve.get_replica_context().app_name, names)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        config, client = self._config, _get_global_client()
-        if client and (warning := exposure_warning(config, client.http_config.host)):
-            logger.warning(warning)
+        config = self._config
+        refuse_exposure_on_cluster(config)  # again, as the fleet may be built before Serve starts
         return create_app(self, config.resume_timeout_s, read_keys(config), config.cors_origins)
 
     async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:

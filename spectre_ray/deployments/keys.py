@@ -1,11 +1,16 @@
-"""Reads a fleet's API keys from the environment, so that they are never in its config."""
+"""Reads a fleet's API keys from the environment, and keeps a fleet that has none on loopback."""
 
-import contextlib
-import ipaddress
 import os
+import re
 
-from spectre_ray.api.access import Keys
+import ray
+from ray.serve.context import _get_global_client
+
+from spectre_ray.api.access import Keys, is_loopback
 from spectre_ray.deployments.config import ConfigError, FleetConfig
+
+# Short words in capitals. A generated key has small letters, or one long run of characters.
+_USUAL_NAME = re.compile(r"_?[A-Z0-9]{1,15}(_+[A-Z0-9]{1,15})*")
 
 
 def read_keys(config: FleetConfig) -> Keys:
@@ -13,7 +18,7 @@ def read_keys(config: FleetConfig) -> Keys:
     admins = _read(config.admin_keys_env, "admin_keys_env")
     if set(users) & set(admins):
         raise ConfigError("api_keys_env and admin_keys_env share a key; give admins their own")
-    return Keys(users, admins)
+    return Keys(users, admins, config.open_without_keys)
 
 
 def _read(variable: str | None, key: str) -> list[str]:
@@ -28,12 +33,32 @@ def _read(variable: str | None, key: str) -> list[str]:
     return keys
 
 
-def exposure_warning(config: FleetConfig, host: str | None) -> str | None:
-    with contextlib.suppress(ValueError):
-        if (
-            config.api_keys_env
-            or host == "localhost"
-            or ipaddress.ip_address(host or "").is_loopback
-        ):
-            return None
-    return f"listening on {host} with no api_keys_env: anyone who can reach it can use the fleet"
+def refuse_pasted_keys(config: FleetConfig) -> None:
+    """A cluster's variables may not be set where its file is checked, so this goes by looks too."""
+    for key in ("api_keys_env", "admin_keys_env"):
+        variable = getattr(config, key)
+        if variable and variable not in os.environ and not _USUAL_NAME.fullmatch(variable):
+            raise ConfigError(
+                f"{key} names no variable that is set, and looks like a key itself; put the "
+                "keys in a variable such as SPECTRE_API_KEYS, and its name here"
+            )
+
+
+def refuse_exposure(config: FleetConfig, host: str | None) -> None:
+    """`host` is where Serve listens, if it does. Admins' keys alone leave the models open."""
+    if config.join or config.api_keys_env or config.open_without_keys:
+        return
+    if host is not None and not is_loopback(host):
+        raise ConfigError(
+            f"the fleet has no API keys, and Serve would take its requests on {host!r} "
+            "(0.0.0.0 unless http_options names a host), so anyone who can reach it could use it; "
+            "set `http_options: {host: 127.0.0.1}`, or set api_keys_env under args, or, "
+            "if that is what you want, `open_without_keys: true` under args"
+        )
+
+
+def refuse_exposure_on_cluster(config: FleetConfig) -> None:
+    """By the host of the Serve that is running, which keeps it whatever a later file says."""
+    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    if client:
+        refuse_exposure(config, client.http_config.host)

@@ -34,7 +34,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # only requests and their text pass through it
 
 def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     say(f"Checking {path}")
-    file = ServeFile.read(path)
+    file = ServeFile.read(path, default_host="127.0.0.1")
     models = file.check_machine()
     for model in models:
         config = model.config
@@ -55,7 +55,9 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
         log_to_driver=False,
     )
     logging.getLogger("ray.serve").disabled = True
-    say(f"Logs are in {cluster.address_info['session_dir']}/logs")
+    session = Path(cluster.address_info["session_dir"])
+    session.chmod(0o700)  # Ray leaves it open to every user, and a traceback can quote a prompt
+    say(f"Logs are in {session}/logs")
     stop = threading.Event()
     on_stop(lambda *_: stop.set())  # only now, because Ray sets its own
     try:

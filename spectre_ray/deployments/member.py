@@ -1,23 +1,53 @@
 """The ingress of an application that joins a fleet. Serve needs one, but it gets no requests."""
 
 import asyncio
+import logging
+from functools import partial
 from typing import Any
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from spectre_ray.deployments.claims import claim
+from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.router_link import RouterLink
 from spectre_ray.router.scaling import Pool
 
+logger = logging.getLogger(__name__)
+
 _ANNOUNCE_PERIOD_S = 3.0
+_CLAIM_PERIOD_S = 15.0
 
 
 class Member:
-    async def __init__(self, fleet: str, pools: list[Pool], *models: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    """It fails, and so does its application, if another has one of its models' names."""
+
+    async def __init__(  # type: ignore[misc]
+        self, fleet: str, names: list[str], pools: list[Pool], *models: DeploymentHandle[Any]
+    ) -> None:
         """`models` are bound only so that Serve deploys them."""
-        self._task = asyncio.create_task(self._announce(RouterLink(fleet), pools))
+        self._claim = partial(claim, fleet, serve.get_replica_context().app_name, names)
+        await asyncio.to_thread(self._claim)
+        self._claiming = asyncio.create_task(self._until_refused())
+        self._announcing = asyncio.create_task(self._announce(RouterLink(fleet), pools))
+
+    async def check_health(self) -> None:
+        if self._claiming.done():
+            raise self._claiming.result()
+
+    async def _until_refused(self) -> ConfigError:
+        """The fleet's own application can take a name at any time."""
+        while True:
+            await asyncio.sleep(_CLAIM_PERIOD_S)
+            try:
+                await asyncio.to_thread(self._claim)
+            except ConfigError as refusal:
+                return refusal
+            except Exception as error:  # Serve's controller may be restarting
+                logger.warning("Cannot check the models' names: %s", error)
 
     async def _announce(self, router: RouterLink, pools: list[Pool]) -> None:
         """A model that is asleep has no replica to speak for it."""
-        while pools:
+        while pools and not self._claiming.done():
             await router.call("announce", pools)
             await asyncio.sleep(_ANNOUNCE_PERIOD_S)

@@ -26,9 +26,11 @@ _PUBLISH_PERIOD_S = 1.0
 
 
 class PlacementRouter:
-    async def __init__(self, pools: list[Pool], pairing_actors: bool) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, own_models: list[str], pools: list[Pool], pairing_actors: bool
+    ) -> None:
         log_to_stderr()
-        self._registry = Registry()
+        self._registry = Registry(own_models)
         self._pools = pools
         self._fleet = serve.get_replica_context().app_name
         self._actors = PairingActors() if pairing_actors else None

@@ -15,7 +15,8 @@ from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Json, Taken
 from spectre_ray.deployments import machine
-from spectre_ray.deployments.config import FleetConfig
+from spectre_ray.deployments.claims import claim
+from spectre_ray.deployments.config import ConfigError, FleetConfig
 from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
@@ -45,11 +46,13 @@ class ModelReplica:
         self._query_thread = ThreadPoolExecutor(1)  # its own, so queries hold up no generation
         try:
             await self._start(fleet, models, models[index])
-        except (ModelError, EngineDiedError) as error:
+        except (ConfigError, ModelError, EngineDiedError) as error:
             raise ReplicaStartError(f"models[{index}] ({self._config.name}): {error}") from None
 
     async def _start(self, fleet: FleetConfig, models: list[Footprint], model: Footprint) -> None:
-        config = model.config
+        config, context = model.config, serve.get_replica_context()
+        if fleet.join:
+            await asyncio.to_thread(claim, fleet.join, context.app_name, [config.name])
         limits = model.limits(default_kv_tokens(models, machine.total_memory_bytes()))
         self._capacity = limits.max_running_requests + config.max_queued_requests
         needed, available = model.memory_bytes(limits.kv_blocks), machine.available_memory_bytes()
@@ -78,7 +81,6 @@ class ModelReplica:
         self._window = self._engine.status.max_model_len
         self._codec = Codec(checkpoint, self._window)
 
-        context = serve.get_replica_context()
         ranks_here = 1 + sum(place.node == here.node for place in followers.places)
         profile = replace(
             model.profile(),
@@ -89,6 +91,7 @@ class ModelReplica:
             core_share=ranks_here * spec.setup.threads / cores,
             gpu=here.gpu,
             followers=tuple((place.node, place.pid) for place in followers.places),
+            joined_from=context.app_name if fleet.join else None,
         )
         self._metrics = Metrics(config.name, profile.id)
         self._leases = LeaseKeeper(

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from spectre_ray.deployments import machine
+from spectre_ray.deployments.claims import name_taken
 from spectre_ray.deployments.config import (
     ConfigError,
     FleetConfig,
@@ -18,7 +19,7 @@ from spectre_ray.deployments.config import (
     unknown_key,
 )
 from spectre_ray.deployments.gpus import gpus_needed
-from spectre_ray.deployments.keys import exposure_warning, read_keys
+from spectre_ray.deployments.keys import read_keys, refuse_exposure, refuse_pasted_keys
 from spectre_ray.deployments.sizing import Footprint, check_memory, survey
 from spectre_ray.deployments.yaml_file import read_yaml
 from spectre_ray.engine.listener import listen
@@ -32,14 +33,14 @@ class ServeFile:
     fleets: dict[str, FleetConfig]  # by application name
 
     @classmethod
-    def read(cls, path: Path) -> "ServeFile":
+    def read(cls, path: Path, default_host: str = "0.0.0.0") -> "ServeFile":
+        """`default_host` is the launcher's. Stock Serve's is every interface."""
         if not isinstance(document := read_yaml(path), dict):
             raise ConfigError("the file must be a mapping with an `applications` list")
         _refuse_unknown_keys(document, ServeDeploySchema, "the file")
-        # Serve would listen on every interface, and its port has no authentication of its own.
         if isinstance(http := document.get("http_options") or {}, dict):
             _refuse_unknown_keys(http, HTTPOptionsSchema, "http_options")
-            document["http_options"] = {"host": "127.0.0.1"} | http
+            document["http_options"] = {"host": default_host} | http
         if isinstance(applications := document.get("applications"), list):
             for index, application in enumerate(applications):
                 _refuse_unknown_keys(application, ServeApplicationSchema, f"applications[{index}]")
@@ -56,6 +57,9 @@ class ServeFile:
         for fleet in fleets.values():
             if fleet.join and fleet.join not in hosts:
                 raise ConfigError(f"join is {fleet.join!r}; use {' or '.join(map(repr, hosts))}")
+            refuse_exposure(fleet, schema.http_options.host)
+            refuse_pasted_keys(fleet)
+        _refuse_shared_names(fleets)
         return cls(schema, fleets)
 
     def warnings(self) -> Iterator[str]:
@@ -67,10 +71,6 @@ class ServeFile:
             for name in sorted(partners - names):
                 hint = did_you_mean(name, names) or "is it in an application that joins later?"
                 yield f"{model.name} names {name!r}, which is not in this file; {hint}"
-        host = self.schema.http_options.host
-        for fleet in self.fleets.values():
-            if not fleet.join and (warning := exposure_warning(fleet, host)):
-                yield warning
 
     def check_machine(self) -> list[Footprint]:
         """Checks the port, the keys, the models' sources, memory and GPUs. Returns every model."""
@@ -89,6 +89,15 @@ class ServeFile:
                 "change their device, num_gpus, tensor_parallel or replicas"
             )
         return models
+
+
+def _refuse_shared_names(fleets: dict[str, FleetConfig]) -> None:
+    holders: dict[tuple[str, str], str] = {}
+    for application, fleet in sorted(fleets.items(), key=lambda each: bool(each[1].join)):
+        for model in fleet.models:
+            holder = holders.setdefault((fleet.join or application, model.name), application)
+            if holder != application:
+                raise name_taken(model.name, application, holder)
 
 
 def _check_port(http: HTTPOptionsSchema) -> None:

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -32,7 +32,9 @@ _POOL_TTL_S = 15.0
 
 
 class Registry:
-    def __init__(self) -> None:
+    def __init__(self, own_models: Collection[str] = ()) -> None:
+        """`own_models` are those of the fleet's own application."""
+        self._own_models = own_models
         self.reports: dict[str, Report] = {}
         self.leases: dict[Pair, Lease] = {}
         self.placement = Placement({}, {})
@@ -56,6 +58,8 @@ class Registry:
     def report(self, report: Report, now: float) -> Orders | None:
         """Returns the replica's orders, or none if it should keep those it has."""
         profile = report.profile
+        if profile.id not in self.reports and self._is_namesake(profile):
+            return Orders(Assign(profile.borrowing.policy), self.overrides)
         if profile.id not in self.reports and self.is_settled(now):
             self.journal.note(now, "joined", f"{profile.id} has joined", "its model is loaded")
         self.reports[profile.id], self._heard_at[profile.id] = report, now
@@ -136,6 +140,16 @@ class Registry:
         for pair in pairings:
             for end in pair:
                 self._pairs_of[end].append(pair)
+
+    def _is_namesake(self, profile: Profile) -> bool:
+        """Whether its model's name is another application's, whose allow-lists would admit it."""
+        if profile.joined_from is None:
+            return False
+        others = (report.profile for report in self.reports.values())
+        return profile.model in self._own_models or any(
+            other.model == profile.model and other.joined_from != profile.joined_from
+            for other in others
+        )
 
     def _is_current(self, now: float) -> bool:
         return self.is_settled(now) and now < self._last_report_at + _STALL_S

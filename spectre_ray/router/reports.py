@@ -38,6 +38,7 @@ class Profile(Struct, frozen=True):
     gpu: str | None = None  # rank 0's, on its node
     gpu_share: float = 1.0
     followers: tuple[tuple[str, int], ...] = ()  # the node and pid of each further rank
+    joined_from: str | None = None  # its application, unless that is the fleet's own
 
     def takes_turns_with(self, other: "Profile") -> bool:
         """Whether the two compute on the same cores, or the same GPU."""

@@ -64,9 +64,11 @@ def test_it_warns_of_a_partner_that_the_file_does_not_have(check, keys):
     assert warning in check("--gpus", "0", **keys).stdout
 
 
-@pytest.mark.parametrize(("host", "warns"), [("0.0.0.0", True), ("127.0.0.1", False)])
-def test_it_warns_of_a_fleet_that_is_open_to_all(check, host, warns):
-    assert ("Warning: listening on" in check("--gpus", "0", host=host).stdout) == warns
+def test_it_refuses_a_fleet_that_is_open_to_all(check):
+    result = check("--gpus", "0", host="0.0.0.0")
+
+    assert result.exit_code == 1
+    assert "open_without_keys" in result.stderr
 
 
 @pytest.mark.parametrize(("gib", "warns"), [(32, True), (1024, False)])

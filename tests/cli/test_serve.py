@@ -2,6 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from spectre_ray.cli import app
+from spectre_ray.cli.init import STARTER
 
 
 @pytest.fixture
@@ -42,3 +43,8 @@ def test_a_bad_config_ends_serve_with_the_cause(refusal, tiny, tmp_path, keys, m
 
 def test_a_missing_config_ends_serve_with_the_cause(refusal, tmp_path):
     assert "cannot read the file: No such file" in refusal(tmp_path / "absent.yaml")
+
+
+def test_a_keyless_fleet_is_not_served_beyond_loopback(refusal, tmp_path):
+    (path := tmp_path / "fleet.yaml").write_text(STARTER.replace("127.0.0.1", "0.0.0.0"))
+    assert "open_without_keys" in refusal(path)

@@ -34,9 +34,9 @@ JOINER = """\
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, encoding="utf-8"):
+    def read(text, encoding="utf-8", **options):
         (path := tmp_path / "fleet.yaml").write_bytes(text.encode(encoding))
-        return ServeFile.read(path)
+        return ServeFile.read(path, **options)
 
     return read
 
@@ -58,10 +58,54 @@ def test_the_shipped_config_serves_three_models():
     assert names == {"smollm2-1.7b", "smollm2-360m", "smollm2-135m"}
 
 
+def variant(options, args=""):
+    return options + "\n" + EXAMPLE.partition("\n")[2].replace("args:", f"args:\n      {args}")
+
+
 @pytest.mark.parametrize("options", ["", "http_options:", "http_options: {port: 9000}"])
-def test_the_host_is_loopback_unless_given(read, options):
-    text = options + "\n" + EXAMPLE.partition("\n")[2]
-    assert read(text).schema.http_options.host == "127.0.0.1"
+def test_the_host_is_the_launchers_unless_given(read, options):
+    file = read(variant(options), default_host="127.0.0.1")
+    assert file.schema.http_options.host == "127.0.0.1"
+
+
+@pytest.mark.parametrize("args", ["", "admin_keys_env: ADMINS", "open_without_keys: false"])
+@pytest.mark.parametrize("host", [None, "0.0.0.0", "'::'", "''", "fleet.example"])
+def test_a_keyless_fleet_beyond_loopback_is_refused_with_the_ways_out(read, host, args):
+    with pytest.raises(ConfigError, match=r"127\.0\.0\.1.*api_keys_env.*open_without_keys"):
+        read(variant(f"http_options: {{host: {host}}}" if host else "", args))
+
+
+@pytest.mark.parametrize(
+    ("host", "args"),
+    [
+        ("localhost", ""),
+        ("'::1'", ""),
+        ("0.0.0.0", "api_keys_env: SPECTRE_API_KEYS"),
+        ("0.0.0.0", "open_without_keys: true"),
+    ],
+)
+def test_each_way_out_works_and_covers_those_that_join(read, host, args):
+    assert len(read(variant(f"http_options: {{host: {host}}}", args) + JOINER).fleets) == 2
+
+
+@pytest.mark.parametrize("setting", ["api_keys_env", "admin_keys_env"])
+@pytest.mark.parametrize("key", ["sk_live_abc123", "hunter2", "F00D" * 8])
+def test_a_key_that_could_be_a_variables_name_is_refused_unless_it_is_one(
+    read, monkeypatch, setting, key
+):
+    text = variant("http_options: {host: 127.0.0.1}", f"{setting}: {key}")
+    with pytest.raises(ConfigError, match=f"{setting} .* looks like a key") as refusal:
+        read(text)
+    assert key not in str(refusal.value)
+    monkeypatch.setenv(key, "one")
+    assert getattr(read(text).fleets["fleet"], setting) == key
+
+
+def test_a_name_is_unique_among_joiners_but_free_in_another_fleet(read):
+    second = JOINER.replace("extra", "more")
+    with pytest.raises(ConfigError, match="'more' has a model named 'c', and so has 'extra'"):
+        read(EXAMPLE + JOINER + second)
+    assert len(read(EXAMPLE + JOINER + second.replace("join: fleet, ", "")).fleets) == 3
 
 
 @pytest.mark.parametrize(
@@ -77,6 +121,7 @@ def test_the_host_is_loopback_unless_given(read, options):
         ("    args", "\targs", "line 5"),
         ("spectre_ray:build_fleet", "other:app", "no application is a fleet"),
         ("join: fleet", "join: flete", "join is 'flete'; use 'fleet'"),
+        ("name: c,", "name: smollm2-135m,", "'extra' has a model named 'smollm2-135m', and so"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place_and_the_cause(read, old, new, message):

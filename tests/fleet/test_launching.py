@@ -1,5 +1,6 @@
 """How a fleet starts and stops."""
 
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -29,6 +30,8 @@ def test_stopping_lets_streams_finish_and_leaves_nothing_behind(tmp_path, steady
         family = psutil.Process(fleet.process.pid).children(recursive=True)
         socket_folder = Path(psutil.Process(fleet.replica("m")["pid"]).cmdline()[3])
         assert socket_folder.is_dir()
+        logs = Path(re.search(r"Logs are in (.*)", fleet.output)[1])
+        assert logs.parent.stat().st_mode & 0o077 == 0
 
         _, last = fleet.interrupted("m", fleet.process.terminate, max_tokens=4000)
 

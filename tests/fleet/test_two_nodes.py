@@ -263,6 +263,15 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
 
 
 @pytest.mark.extended
+def test_an_application_that_reuses_a_name_is_refused(fleet, steady):
+    namesake = build_fleet({"join": "fleet", "models": [model("far", steady["drafter"], "first")]})
+    with pytest.raises(RuntimeError, match="'namesake' has a model named 'far', and so has"):
+        serve.run(namesake, name="namesake", route_prefix=None)
+    assert len(fleet.replicas("far")) == 1
+    serve.delete("namesake")
+
+
+@pytest.mark.extended
 def test_two_ranks_give_one_ranks_text_and_outlive_the_loss_of_one(fleet, steady, tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 2048, "dtype": torch.float32}
     experts = write_checkpoint(

@@ -111,6 +111,25 @@ def test_the_transport_follows_the_node(node, transport):
     assert (lease.transport, lease.endpoint) == (transport, f"{transport}://135m")
 
 
+@pytest.mark.parametrize("holder", [None, "first"], ids=["own", "joined"])
+def test_an_allow_list_does_not_admit_another_applications_model_of_that_name(holder):
+    fleet = Fleet(
+        profile("1.7b", drafters=frozenset({"135m"})),
+        profile("135m-real", joined_from=holder, node="there"),
+        profile("135m-namesake", joined_from="second"),
+    )
+    assert fleet.run().drafters("1.7b") == {"135m-real"}
+    assert "135m-namesake" not in fleet.registry.reports
+
+
+def test_the_fleets_own_name_is_kept_for_it_while_its_model_sleeps():
+    fleet = Fleet(
+        "1.7b", profile("135m", joined_from="extra"), profile("360m", joined_from="extra")
+    )
+    fleet.registry = Registry(own_models=["1.7b", "135m"])
+    assert fleet.run().drafters("1.7b") == {"360m"}
+
+
 def test_a_silent_drafter_expires_and_is_replaced():
     fleet = Fleet("1.7b", "360m", "135m").run()
     del fleet.replicas["135m"]

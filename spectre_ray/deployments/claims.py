@@ -1,0 +1,74 @@
+"""Settles which application holds a model's name, since requests and allow-lists go by name.
+
+A fleet's own application always does. Among those that join it, the first to claim a name keeps
+it for as long as it has that model. Claims are in Ray's store, so they outlast any replica.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from ray import serve
+from ray.experimental import internal_kv
+from ray.serve.schema import ApplicationStatusOverview
+
+from spectre_ray.deployments.config import ConfigError
+from spectre_ray.deployments.names import deployment_name, model_of
+
+Applications = Mapping[str, ApplicationStatusOverview]
+
+_NAMESPACE = b"spectre-ray-names"
+
+
+def name_taken(model: str, application: str, holder: str) -> ConfigError:
+    return ConfigError(
+        f"application {application!r} has a model named {model!r}, and so has {holder!r} in the "
+        "same fleet; give it another name, or give the first more replicas"
+    )
+
+
+def claimants(applications: Applications, fleet: str) -> dict[str, list[str]]:
+    """For each of the fleet's models, the applications that deploy one of that name."""
+    found = defaultdict(list)
+    for name in sorted(applications, key=lambda name: (name != fleet, name)):
+        if applications[name].status != "DELETING":
+            for deployment in applications[name].deployments:
+                if (model := model_of(deployment, name, fleet)) is not None:
+                    found[model].append(name)
+    return dict(found)
+
+
+def holder_among(rivals: Collection[str], fleet: str, model: str) -> str | None:
+    """None while several have yet to claim it."""
+    if fleet in rivals:
+        return fleet
+    holder = next(iter(rivals)) if len(rivals) == 1 else _last_claim(fleet, model)
+    return holder if holder in rivals else None
+
+
+def claim(fleet: str, application: str, models: Iterable[str]) -> None:
+    """For an application that joins. It raises if another holds one of the names."""
+    # Read first: whoever made a claim was deployed by then, and so is in the status below.
+    claims = {model: _last_claim(fleet, model) for model in models}
+    applications = serve.status().applications
+    deployed = claimants(applications, fleet)
+    for model, last in claims.items():
+        rivals = deployed.get(model, [])
+        if fleet in rivals:
+            raise name_taken(model, application, fleet)
+        if last is None or not (last in rivals or _is_being_built(applications.get(last))):
+            key, is_stale = deployment_name(model, fleet), last is not None
+            internal_kv._internal_kv_put(key, application, is_stale, namespace=_NAMESPACE)
+        if (holder := _last_claim(fleet, model)) and holder != application:
+            raise name_taken(model, application, holder)
+
+
+def _is_being_built(application: ApplicationStatusOverview | None) -> bool:
+    """Serve lists none of its deployments meanwhile, though the old ones still run."""
+    if application is None or application.deployments:
+        return False
+    return application.status in ("DEPLOYING", "DEPLOY_FAILED")
+
+
+def _last_claim(fleet: str, model: str) -> str | None:
+    claimed = internal_kv._internal_kv_get(deployment_name(model, fleet), namespace=_NAMESPACE)
+    return None if claimed is None else str(claimed, "utf-8")
