@@ -34,11 +34,17 @@ class Place(NamedTuple):
         return cls(context.get_node_id(), ray.util.get_node_ip_address(), gpu, os.getpid())
 
 
+def addresses(places: list[Place]) -> list[str]:
+    """Where each rank listens. Ranks have no authentication, so on one node that is loopback."""
+    is_spread = len({place.node for place in places}) > 1
+    return [place.host if is_spread else "127.0.0.1" for place in places]
+
+
 def ranks_at(places: list[Place], port: int) -> list[Rank]:
     """Ray shows an actor only its own GPU, but NCCL is fast between GPUs that both ends see."""
-    ranks = []
+    ranks, hosts = [], addresses(places)
     for index, place in enumerate(places):
-        rank = Rank(index, len(places), (places[0].host, port), place.host)
+        rank = Rank(index, len(places), (hosts[0], port), hosts[index])
         if place.gpu is not None:
             gpus = [str(other.gpu) for other in places if other.node == place.node]
             rank = replace(rank, visible_gpus=",".join(gpus), gpu=gpus.index(str(place.gpu)))
@@ -90,9 +96,9 @@ class Followers:
             self.places = await asyncio.gather(*(a.prepare.remote(*source) for a in self._actors))
         except ray.exceptions.RayError as error:
             raise ModelError(f"a rank cannot start: {_cause(error)}") from None
-        here = Place.here()
-        with listen(here.host, 0) as probe:
-            self._ranks = ranks_at([here, *self.places], probe.getsockname()[1])
+        places = [Place.here(), *self.places]
+        with listen(addresses(places)[0], 0) as probe:
+            self._ranks = ranks_at(places, probe.getsockname()[1])
         return self._ranks[0]
 
     def start(self, setup: Setup, limits: Limits, fail: Callable[[str], None]) -> None:

@@ -26,8 +26,10 @@ class Group(Ranks):
     def __init__(self, rank: Rank, device: torch.device) -> None:
         self.index, self.count = rank.index, rank.count
         if interface := _interface_of(rank.host):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+            # The environment may choose the interface between nodes, but not leave loopback.
+            choose = os.environ.__setitem__ if rank.host == "127.0.0.1" else os.environ.setdefault
+            choose("GLOO_SOCKET_IFNAME", interface)
+            choose("NCCL_SOCKET_IFNAME", f"={interface}")
         # Left to itself, the store would listen on every interface.
         listener = None if rank.index else listen(*rank.meeting).detach()
         store = dist.TCPStore(  # type: ignore[attr-defined]

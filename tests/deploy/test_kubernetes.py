@@ -55,7 +55,7 @@ def selects(selector, labels):
     return selector["matchLabels"].items() <= labels.items()
 
 
-def admits(group, number, source):
+def admits(group, number, source, policies=POLICIES):
     """`source` is a group in the fleet's namespace, or another namespace's name."""
 
     def is_source(peer):
@@ -64,7 +64,7 @@ def admits(group, number, source):
             return selector and selects(selector, {"kubernetes.io/metadata.name": source})
         return "podSelector" in peer and selects(peer["podSelector"], labels(source))
 
-    policies = [p["spec"] for p in POLICIES if selects(p["spec"]["podSelector"], labels(group))]
+    policies = [p["spec"] for p in policies if selects(p["spec"]["podSelector"], labels(group))]
     return not policies or any(
         ("from" not in rule or any(map(is_source, rule["from"])))
         and any(p["port"] <= number <= p.get("endPort", p["port"]) for p in rule["ports"])
@@ -154,16 +154,30 @@ def test_drafts_pass_between_workers_and_from_nowhere_else(fleet):
             assert not any(admits(drafter, number, other) for other in (HEAD, JOB, "monitoring"))
 
 
-def test_ranks_hear_only_their_own_group():
+def test_a_worker_opens_only_the_ports_that_the_overlay_uses(overlay, fleet):
+    assert all(model.tensor_parallel == 1 for model in fleet.models)
+    assert "spread-ranks" not in str(load(f"overlays/{overlay}/kustomization.yaml"))
+    for group in WORKERS:
+        ray = {n: int(v) for n, v in group["rayStartParams"].items() if n.endswith("-port")}
+        used = {*ray.values(), *range(ray["min-worker-port"], ray["max-worker-port"])}
+        used |= {*range(fleet.channel_ports[0], fleet.channel_ports[1] + 1), port(group, "metrics")}
+        used.add(container(group)["livenessProbe"]["httpGet"]["port"])
+        policies = [p["spec"] for p in POLICIES if selects(p["spec"]["podSelector"], labels(group))]
+        for each in (p for policy in policies for rule in policy["ingress"] for p in rule["ports"]):
+            assert used.issuperset(range(each["port"], each.get("endPort", each["port"]) + 1))
+
+
+def test_ranks_that_are_spread_hear_only_their_own_group():
     heads, tails = WORKERS
+    policies = POLICIES + load("spread-ranks/network-policy.yaml")
     sources = [heads, tails, HEAD, JOB, "monitoring"]
-    assert [source for source in sources if admits(heads, 40000, source)] == [heads]
+    assert [source for source in sources if admits(heads, 40000, source, policies)] == [heads]
 
 
 def test_rays_own_ports_are_open_within_the_fleet_only():
     for group in [HEAD, *WORKERS]:
         ports = [int(v) for name, v in group["rayStartParams"].items() if name.endswith("-port")]
-        for number in [*ports, port(HEAD, "gcs-server")]:
+        for number in ports + [port(HEAD, "gcs-server")] * (group is HEAD):
             assert all(admits(group, number, peer) for peer in [HEAD, *WORKERS])
             assert not admits(group, number, JOB)
 

@@ -1,12 +1,17 @@
-"""A replica hears of a rank that is lost, with the cause."""
+"""Where a replica's ranks listen, and how it hears of one that is lost."""
 
 import asyncio
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import ray
+import torch
 
+from spectre_ray.api.access import is_loopback
 from spectre_ray.deployments import followers
+from spectre_ray.engine.group import Group
+from tests.support.real_fleet import free_port
 
 
 async def freeze(*_):
@@ -35,3 +40,28 @@ def test_a_lost_rank_fails_its_replica(monkeypatch, fault, cause):
         return await causes.get()
 
     assert asyncio.run(scenario()).startswith(cause)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "hosts"), [("aa", ["127.0.0.1"] * 2), ("aab", ["host-a", "host-a", "host-b"])]
+)
+def test_ranks_leave_loopback_only_to_reach_another_node(nodes, hosts):
+    ranks = followers.ranks_at([followers.Place(n, f"host-{n}", None, 1) for n in nodes], 7000)
+    assert [rank.host for rank in ranks] == hosts
+    assert {rank.meeting for rank in ranks} == {(hosts[0], 7000)}
+
+
+def test_ranks_on_one_node_listen_on_loopback_whatever_the_environment_says(monkeypatch):
+    def listening():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "between-nodes")
+    (rank,) = followers.ranks_at([followers.Place("a", "host-a", None, 1)], free_port())
+    before = listening()
+    Group(rank, torch.device("cpu"))
+    opened = listening() - before
+    torch.distributed.destroy_process_group()
+
+    assert len(opened) >= 2, "the store and gloo"
+    assert all(is_loopback(address.ip) for address in opened)
