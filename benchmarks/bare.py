@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spectre_ray.api.template import ChatTemplate
+from spectre_ray.bench.intervals import speed_up_interval, spell
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stats import speed_up_interval
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.loading import load_model
@@ -97,5 +97,5 @@ class Solo(Pair):
 def compare(base: Sequence[Decoded], other: Sequence[Decoded]) -> str:
     """`other`'s speed, and its ratio to `base`'s with a 95% interval."""
     slow, fast = (sum(d.tokens for d in arm) / sum(d.seconds for d in arm) for arm in (base, other))
-    low, high = speed_up_interval(base, other, seed=0) or (0, 0)
-    return f"{fast:.2f} tokens/s, {fast / slow:.3f} ({low:.3f} to {high:.3f})"
+    interval = spell(speed_up_interval(base, other), ".3f")
+    return f"{fast:.2f} tokens/s, {fast / slow:.3f} {interval}"

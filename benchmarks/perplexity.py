@@ -3,12 +3,14 @@
 With no fleet: python -m benchmarks.perplexity PROMPTS.jsonl
 """
 
+import math
 import sys
 from pathlib import Path
 
 import torch
 
 from spectre_ray.bench.dataset import load_dataset
+from spectre_ray.bench.intervals import mean_interval, spell
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.loading import load_model
 from spectre_ray.kernels.batch import Batch, Run
@@ -33,10 +35,13 @@ def main(path: Path) -> None:
     exact, rounded = logprobs(False), logprobs(True)
     before, after = (-each.gather(1, following[:, None])[:, 0] for each in (exact, rounded))
     change = after - before
+    # A text is one sample, since its tokens share a subject and their errors.
+    by_text = torch.split(change, [len(text) - 1 for text in texts])
+    ends = mean_interval([(float(each.sum()), len(each)) for each in by_text if len(each)])
+    interval = (math.expm1(ends[0]), math.expm1(ends[1])) if ends else None
     print(
         f"{len(following)} tokens: perplexity {before.mean().exp():.3f}, with int8 "
-        f"{after.mean().exp():.3f} ({change.mean().expm1():+.2%} "
-        f"± {1.96 * change.std() / len(change) ** 0.5:.2%}); "
+        f"{after.mean().exp():.3f} or {change.mean().expm1():+.2%} {spell(interval, '+.2%')}; "
         f"KL divergence {(exact.exp() * (exact - rounded)).sum(1).mean():.4f}; "
         f"the same best token at {(exact.argmax(1) == rounded.argmax(1)).float().mean():.1%}"
     )

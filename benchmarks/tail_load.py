@@ -14,8 +14,9 @@ from pathlib import Path
 
 from benchmarks.driver import TAIL, TARGET, Driver, decode_speed, drafters
 from spectre_ray.bench.dataset import load_dataset
+from spectre_ray.bench.intervals import speed_up_interval, spell
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stats import decode_work, speed_up_interval, token_gaps
+from spectre_ray.bench.stats import decode_work, token_gaps
 from spectre_ray.bench.stream import Reply
 from spectre_ray.bench.waves import rotated
 
@@ -76,10 +77,10 @@ async def main(prompts: list[Prompt]) -> None:
             same = slice(len(plain))
             unloaded = decode_speed(head[0, True][same]) / decode_speed(head[0, False][same])
             work = [[(r.decode_tokens, r.decode_s) for r in arm] for arm in (plain, fast)]
-            low, high = speed_up_interval(work[0], work[1], seed=0) or (gain, gain)
+            interval = spell(speed_up_interval(work[0], work[1]), ".2f")
             print(
                 f"load {load:.0%}: plain {decode_speed(plain):.2f} tokens/s, speed-up {gain:.2f} "
-                f"({low:.2f} to {high:.2f}), {gain / unloaded:.0%} of the unloaded one"
+                f"{interval}, {gain / unloaded:.0%} of the unloaded one"
             )
             if (spent := totals[load])["rounds"]:
                 passes, seconds = sum(len(r.chunks) - 1 for r in fast), decode_work(fast)[1]

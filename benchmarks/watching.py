@@ -24,8 +24,9 @@ from playwright.async_api import Browser, async_playwright
 
 from benchmarks.driver import TARGET, URL, Driver, decode_speed
 from spectre_ray.bench.dataset import load_dataset
+from spectre_ray.bench.intervals import speed_up_interval, spell
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stats import decode_work, speed_up_interval
+from spectre_ray.bench.stats import decode_work
 from spectre_ray.bench.stream import Reply
 from spectre_ray.bench.waves import rotated
 from spectre_ray.deployments.local_ray import local_ray_environment
@@ -133,10 +134,10 @@ async def main(prompts: list[Prompt], waves: int) -> None:
     work = {arm: [decode_work([reply]) for reply in replies[arm]] for arm in ARMS}
     for arm in ARMS:
         fleet, page = (spent[arm][key] / spent[arm]["wall"] for key in ("fleet", "browser"))
-        speed, interval = decode_speed(replies[arm]), speed_up_interval(work[ARMS[0]], work[arm], 0)
+        speed, interval = decode_speed(replies[arm]), speed_up_interval(work[ARMS[0]], work[arm])
         ratio = speed / decode_speed(replies[ARMS[0]])
         print(
-            f"{arm}: {speed:.2f} tokens/s, {ratio:.3f} {interval}; "
+            f"{arm}: {speed:.2f} tokens/s, {ratio:.3f} {spell(interval, '.3f')}; "
             f"of a core, beside the engines: the fleet {fleet:.3f}, the browser {page:.3f}"
         )
 

@@ -171,4 +171,4 @@ def test_a_kernel_cache_without_room_is_named(tmp_path):
 
 def test_a_report_without_room_is_named():
     with pytest.raises(BenchError, match="cannot write /dev/full: No space left"):
-        files.write(Path("/dev/full"), b"report")
+        files.Outputs({}, force=False).write(Path("/dev/full"), b"report")

@@ -1,6 +1,8 @@
 """Finds a prompt and its answer in each record of a log, in the forms that people keep."""
 
 import json
+import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -23,7 +25,17 @@ _ROLES = {
     "observation": "tool",
 }
 _TAG_KEYS = ("tag", "tags", "category", "task")
+_MODEL_KEYS = ("model", "model_name", "model_id")
 _NESTED_KEYS = ("messages", "prompt", "choices", "role", "from")
+# What a logger leaves in place of a whole text: a word for it, a row of stars, or a digest.
+_REDACTED = re.compile(
+    r"[\W_]*redacted([-_ ]by[-_ ]\w+)?[\W_]*"
+    r"|[\[<(*_]+[\w :-]{0,20}(redacted|masked|removed|omitted|hidden|scrubbed|filtered)"
+    r"[\w ,:-]{0,30}[\]>)*_]+"
+    r"|[*\u2588]{3,}|(\w+:)?[0-9a-f]{32,128}",
+    re.I,
+)
+_LONGEST_PLACEHOLDER = 200
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,7 @@ class Exchange:
     answer: Json  # an assistant's message
     was_cut: bool  # by `max_tokens`
     tags: tuple[str, ...]
+    model: str | None  # that answered, if the log says
 
 
 @dataclass
@@ -96,7 +109,9 @@ def _exchange(place: str, record: Json) -> Exchange:
     request = _fields(record.get("request") or record.get("body")) or record
     request = _fields(request.get("body")) or request
     prompt = _prompt(request)
+    _check_not_redacted(prompt)
     answer, finish_reason = _answer(record)
+    _check_not_redacted(answer)
     # An earlier assistant turn is history: another model may have written it, or another record.
     if answer is None and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
         prompt, answer = prompt[:-1], prompt[-1]
@@ -106,6 +121,8 @@ def _exchange(place: str, record: Json) -> Exchange:
         )
     if not prompt:
         raise ValueError("nothing comes before the answer")
+    if isinstance(prompt, list) and not any(turn.get("content") for turn in prompt):
+        raise ValueError("its prompt has no text")
 
     kept: Json = {k: request[k] for k in ("tools", "chat_template_kwargs") if k in request}
     kept |= {"messages" if isinstance(prompt, list) else "prompt": prompt}
@@ -113,9 +130,39 @@ def _exchange(place: str, record: Json) -> Exchange:
         json.dumps([kept, answer], ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise ValueError("its text is not valid Unicode; save the file as UTF-8") from None
-    kept |= {key: request.get(key) for key in ("temperature", "max_tokens")}
-    kept["max_tokens"] = request.get("max_completion_tokens") or kept["max_tokens"]
-    return Exchange(place, kept, answer, finish_reason == "length", _tags(record, request))
+    kept["temperature"] = _number(request.get("temperature"))
+    limit = _number(request.get("max_completion_tokens") or request.get("max_tokens"))
+    kept["max_tokens"] = None if limit is None else int(limit)
+    was_cut = finish_reason == "length"
+    return Exchange(place, kept, answer, was_cut, _tags(record, request), _model(record, request))
+
+
+def _check_not_redacted(value: object) -> None:
+    match value:
+        case str() if len(value) <= _LONGEST_PLACEHOLDER and _REDACTED.fullmatch(value.strip()):
+            raise ValueError(f"its text is redacted, as {value.strip()!r}; log the real texts")
+        case {"role": "tool"}:  # a tool may well return a digest
+            pass
+        case {"content": inner} | {"text": inner}:
+            _check_not_redacted(inner)
+        case list():
+            for each in value:
+                if isinstance(each, dict):
+                    _check_not_redacted(each)
+
+
+def _model(record: Json, request: Json) -> str | None:
+    """The response knows best, since a gateway may pass a request on to another model."""
+    response = _fields(record.get("response"))
+    sources = (
+        _fields(response.get("body")),
+        response,
+        record,
+        request,
+        _fields(record.get("metadata")),
+    )
+    names = (each.get(key) for each in sources for key in _MODEL_KEYS)
+    return next((printable(n.strip()) for n in names if isinstance(n, str) and n.strip()), None)
 
 
 def _prompt(request: Json) -> list[Json] | str:
@@ -180,8 +227,16 @@ def _fields(value: object) -> Json:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
 
 
+def _number(value: Any) -> float | None:
+    """Exports from tables may spell 12 as 12.0, or as text."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
+    return None
+
+
 def _parsed(value: object) -> Any:
-    """They also keep a request, a response or a list of messages as a string."""
+    """Exports from tables also keep a request, a response or a list of messages as a string."""
     if isinstance(value, str) and any(f'"{key}"' in value for key in _NESTED_KEYS):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

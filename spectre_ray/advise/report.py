@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from spectre_ray.advise.result import Advice, DrafterAdvice, Finding
+from spectre_ray.advise.selection import listed
 from spectre_ray.bench.render import say, show
 from spectre_ray.bench.tables import Table
 from spectre_ray.bench.text import printable
@@ -58,6 +59,10 @@ def show_advice(console: Console, advice: Advice) -> None:
         f"{advice.prompt_tokens / used:.0f} tokens of prompt and {advice.answer_tokens / used:.0f} "
         "of answer.",
     )
+    if advice.logged_as:
+        say(console, f"In the logs it is {', '.join(advice.logged_as)}.")
+    if advice.other_models:
+        say(console, f"Left out, as not its answers: {listed(advice.other_models)}.")
     for line in _warnings(advice):
         say(console, line, "yellow")
     for drafter in advice.drafters:

@@ -54,7 +54,9 @@ class Advice(Struct, frozen=True, kw_only=True):
     simulated: bool = True
     target: str
     concurrency: int
-    logged_answers: int
+    logged_as: list[str] = []  # the target's names in the logs
+    other_models: dict[str, int] = {}  # the answers left out, by name
+    logged_answers: int  # of the target
     answers: int  # that were used
     sampled_answers: int
     prompt_tokens: int

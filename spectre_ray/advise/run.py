@@ -11,6 +11,7 @@ from spectre_ray.advise.hardware import Advance, Assumed, Hardware, measured, st
 from spectre_ray.advise.logs import read_logs
 from spectre_ray.advise.replay import Replay
 from spectre_ray.advise.result import Advice, DrafterAdvice, Verdict
+from spectre_ray.advise.selection import check_varied, split_by_model
 from spectre_ray.advise.timing import CONTEXT_TOKENS
 from spectre_ray.bench.dataset import Skipped
 from spectre_ray.bench.errors import BenchError
@@ -33,6 +34,7 @@ Stage = Callable[[str], Advance]  # starts a progress bar
 class Question:
     logs: Sequence[Path]
     target: str
+    logged_as: Sequence[str]
     drafters: Sequence[str]
     hardware: Hardware
     concurrency: int
@@ -47,6 +49,8 @@ def advise(question: Question, stage: Stage) -> Advice:
         raise BenchError(f"--drafter {repeated[0]} is given twice; drop one")
     log = read_logs(question.logs)
     _require(log.exchanges, log.skipped)
+    log.exchanges, other_models = split_by_model(log.exchanges, question.target, question.logged_as)
+    check_varied(log.exchanges)
     target = open_model("--target", question.target)
     drafters = {name: open_model("--drafter", name) for name in question.drafters}
     outlines = {name: each.outline for name, each in drafters.items()}
@@ -78,6 +82,8 @@ def advise(question: Question, stage: Stage) -> Advice:
     return Advice(
         target=question.target,
         concurrency=question.concurrency,
+        logged_as=sorted({each.model for each in log.exchanges if each.model}),
+        other_models=other_models,
         logged_answers=len(log.exchanges),
         answers=len(examples),
         sampled_answers=sum(example.was_sampled for example in examples),

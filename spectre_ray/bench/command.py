@@ -12,6 +12,7 @@ from spectre_ray.bench import flags, options, saved
 from spectre_ray.bench.client import root_url
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.files import Outputs
 from spectre_ray.bench.modes import Mode, mode_of
 from spectre_ray.bench.output import Output
 from spectre_ray.bench.prompts import BUILT_IN, Prompt
@@ -64,6 +65,7 @@ def bench(
     json_path: flags.Json = None,
     markdown: flags.Markdown = None,
     plots: flags.Plots = None,
+    force: flags.Force = False,
     source: flags.Source = None,
 ) -> None:
     """Measure a server with speculation on and off, or a fleet under open-loop traffic.
@@ -76,10 +78,10 @@ def bench(
         if mode_of(context, source) not in (Mode.SWEEP, Mode.SAVED_SWEEP):
             bench_traffic(msgspec.convert(values, Options), stderr)
             return
-        output = Output(json_path, markdown, plots)
         if source:
             result = saved.load(source)
-            output.check({source: "the result"})
+            outputs = Outputs({source: "the result"}, force)
+            output = Output(outputs, json_path, markdown, plots, result.places)
             output.keep(result)
         else:
             paths = {printable(str(path)): path for path in dataset or []}
@@ -99,6 +101,9 @@ def bench(
                 repeats=repeats,
                 timeout_s=timeout,
             )
+            options.check(settings)
+            outputs = Outputs(dict.fromkeys(paths.values(), "the dataset"), force)
+            output = Output(outputs, json_path, markdown, plots, settings.grid)
             result = _sweep(settings, paths, api_key_env, output, stderr)
         output.finish(result)
     except BenchError as error:
@@ -113,13 +118,11 @@ def _sweep(
     output: Output,
     stderr: Console,
 ) -> Result:
-    options.check(settings)
     keys = options.read_keys(api_key_env, bool(settings.policies))
     datasets: dict[str | None, Sequence[Prompt]] = {
         name: (load_dataset(paths[name]) if name else BUILT_IN)[: settings.limit]
         for name in settings.datasets
     }
-    output.check(dict.fromkeys(paths.values(), "the dataset"))
     # Plain lines, not an animation, which would take processor time from a local server.
     return asyncio.run(
         run(settings, datasets, keys, lambda step: say(stderr, step, "dim"), output.keep)

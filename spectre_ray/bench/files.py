@@ -1,9 +1,10 @@
-"""Reads files within a limit, and writes them whole or not at all, to paths checked first."""
+"""Reads files within a limit, and writes them whole, to paths claimed first and over no other."""
 
 import errno
 import os
+import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,51 +27,67 @@ def read(path: Path, max_bytes: int) -> bytearray:
     return content
 
 
-def check_outputs(
-    json: Path | None, markdown: Path | None, plots: Path | None, inputs: Mapping[Path, str]
-) -> None:
-    if plots:
-        make_folder(plots)
-    taken = dict(inputs)
-    for option, path in (("--json", json), ("--markdown", markdown)):
-        if path:
-            check_writable(option, path, taken)
-            taken[path] = f"the {option} file"
+class Outputs:
+    """The files of one command. It claims them before its work, so that it fails early."""
 
+    def __init__(self, inputs: Mapping[Path, str], force: bool) -> None:
+        """`inputs` are the files that not even `force` replaces, each with its role."""
+        self._taken, self._force = dict(inputs), force
+        self._written: set[Path] = set()
 
-def check_writable(option: str, path: Path, others: Mapping[Path, str]) -> None:
-    """Fail before the run rather than after it, leaving the path as it was."""
-    with _writing(path):
-        for other, role in others.items():
-            both_exist = path.exists() and other.exists()
-            if path.samefile(other) if both_exist else _real(path) == _real(other):
-                raise BenchError(f"{option} would overwrite {role} {other}; choose another file")
-        if path.exists():
-            path.open("ab").close()
-        if not _is_stream(path):
-            tempfile.TemporaryFile(dir=_real(path).parent).close()
-
-
-def make_folder(path: Path) -> None:
-    with _writing(path):
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-
-
-def write(path: Path, content: bytes) -> None:
-    """A run that is cut in the middle of a write keeps the file it had."""
-    with _writing(path):
-        if _is_stream(path):
-            path.write_bytes(content)
+    def claim(self, option: str, path: Path | None) -> None:
+        """Leaves the path as it was."""
+        if path is None:
             return
-        partial = _real(path).with_name(f".spectre-bench-{os.getpid()}")
-        try:
-            partial.write_bytes(content)
+        with _writing(path):
+            for other, role in self._taken.items():
+                both_exist = path.exists() and other.exists()
+                if path.samefile(other) if both_exist else _real(path) == _real(other):
+                    raise BenchError(
+                        f"{option} would overwrite {role} {other}; choose another file"
+                    )
+            if self._is_protected(path):
+                raise BenchError(f"{option} would replace {path}; choose another, or add --force")
             if path.exists():
-                partial.chmod(path.stat().st_mode)
-            partial.replace(_real(path))
-        finally:
-            partial.unlink(missing_ok=True)
+                path.open("ab").close()
+            if not _is_stream(path):
+                tempfile.TemporaryFile(dir=_real(path).parent).close()
+        self._taken[path] = f"the {option} file"
+
+    def claim_in(self, option: str, folder: Path, names: Iterable[str]) -> None:
+        with _writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name in names:
+            self.claim(option, folder / name)
+
+    def write(self, path: Path, content: bytes) -> None:
+        with _writing(path):
+            if self._is_protected(path):  # another run has finished first
+                beside = path.with_stem(f"{path.stem}-{secrets.token_hex(4)}")
+                _replace(beside, content)
+                raise BenchError(f"{path} appeared during the run, so this run wrote {beside}")
+            _replace(path, content)
+        self._written.add(path)
+
+    def _is_protected(self, path: Path) -> bool:
+        """An empty file, as from mktemp, has nothing to lose."""
+        has_content = path.is_file() and path.stat().st_size > 0
+        return has_content and not self._force and path not in self._written
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """A run that is cut in the middle of a write keeps the file it had."""
+    if _is_stream(path):
+        path.write_bytes(content)
+        return
+    partial = _real(path).with_name(f".spectre-bench-{os.getpid()}")
+    try:
+        partial.write_bytes(content)
+        if path.exists():
+            partial.chmod(path.stat().st_mode)
+        partial.replace(_real(path))
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _real(path: Path) -> Path:

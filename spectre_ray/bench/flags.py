@@ -28,7 +28,7 @@ MaxTokens = Annotated[
         "With --trace it is a cap, by default none.",
     ),
 ]
-Seed = Annotated[int, _requests(min=0, help="Seeds sampling, the bootstrap and the traffic.")]
+Seed = Annotated[int, _requests(min=0, help="Seeds sampling and the traffic.")]
 ApiKeyEnv = Annotated[
     str | None, _requests(help="Name of the environment variable that holds the API key.")
 ]
@@ -53,7 +53,9 @@ Ramp = Annotated[
     str | None, _traffic(help="Rates at evenly spaced times, like 0,4,0 for up and down.")
 ]
 Trace = Annotated[Path | None, _traffic(help="Replay this CSV or JSON Lines file; up to 64 MiB.")]
-Duration = Annotated[float | None, _traffic(help="Seconds of arrivals; default 60, or the trace.")]
+Duration = Annotated[
+    float | None, _traffic(help="Seconds of arrivals; default 60, or all of a trace.")
+]
 Burst = Annotated[
     list[str] | None, _traffic(help="START:SECONDS:RATE of more arrivals. May be repeated.")
 ]
@@ -109,6 +111,7 @@ _report = partial(Option, rich_help_panel="Report")
 Json = Annotated[Path | None, _report("--json", help="Write the samples and figures here.")]
 Markdown = Annotated[Path | None, _report(help="Write the tables here.")]
 Plots = Annotated[Path | None, _report(help="Write SVG plots into this folder.")]
+Force = Annotated[bool, _report("--force", help="Replace output files that exist.")]
 Source = Annotated[
     Path | None, _report("--from", help="Report on a file from --json instead of running.")
 ]

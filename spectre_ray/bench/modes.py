@@ -19,7 +19,7 @@ class Mode(Enum):
     SAVED_TRAFFIC = "--from runs nothing"
 
 
-_REPORT = {"--json", "--markdown", "--plots", "--from"}
+_REPORT = {"--json", "--markdown", "--plots", "--force", "--from"}
 _REQUESTS = {
     *("--url", "--model", "--dataset", "--temperature", "--max-tokens", "--seed"),
     *("--api-key-env", "--timeout"),

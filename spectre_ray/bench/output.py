@@ -1,32 +1,45 @@
 """Sends a result to wherever the options ask: the terminal, JSON, Markdown and plots."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
-from spectre_ray.bench import files, saved, tables
+from spectre_ray.bench import saved, tables
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.files import Outputs
 from spectre_ray.bench.markdown import markdown
 from spectre_ray.bench.render import open_stdout, say, show
 from spectre_ray.bench.report import Figures, figures_of
-from spectre_ray.bench.result import Result
+from spectre_ray.bench.result import Place, Result
 
 
 class Output:
-    def __init__(self, json: Path | None, markdown: Path | None, plots: Path | None) -> None:
-        self._json, self._markdown, self._plots = json, markdown, plots
+    def __init__(
+        self,
+        outputs: Outputs,
+        json: Path | None,
+        markdown: Path | None,
+        plots: Path | None,
+        places: Sequence[Place],
+    ) -> None:
+        """Claims every file that the cells at `places` may need."""
+        if plots:
+            # matplotlib takes a second to import, which no other command should pay.
+            from spectre_ray.bench.plots import file_names
+
+            outputs.claim_in("--plots", plots, file_names(places).values())
+        outputs.claim("--json", json)
+        outputs.claim("--markdown", markdown)
+        self._outputs, self._json, self._markdown, self._plots = outputs, json, markdown, plots
         self._console = open_stdout()
         self._figures: list[Figures] = []
-
-    def check(self, inputs: Mapping[Path, str]) -> None:
-        files.check_outputs(self._json, self._markdown, self._plots, inputs)
 
     def keep(self, result: Result) -> None:
         """Save the result so far, and show the cells that are new."""
         settings, shown = result.settings, len(self._figures)
-        self._figures += [figures_of(cell, settings.seed) for cell in result.cells[shown:]]
+        self._figures += [figures_of(cell) for cell in result.cells[shown:]]
         try:
             if self._json:
-                saved.save(self._json, result, self._figures)
+                self._outputs.write(self._json, saved.encode(result, self._figures))
         finally:
             for line in [] if shown else tables.heading(settings):
                 say(self._console, line, "bold")
@@ -44,13 +57,12 @@ class Output:
         if self._markdown:
             cells = [tables.cell_table(figures, settings) for figures in self._figures]
             text = markdown(tables.heading(settings) + tables.shortfall(result), overview + cells)
-            files.write(self._markdown, text.encode())
+            self._outputs.write(self._markdown, text.encode())
         if self._plots:
-            # matplotlib takes a second to import, which no other command should pay.
             from spectre_ray.bench.plots import draw
 
             for name, picture in draw(result, self._figures):
-                files.write(self._plots / name, picture)
+                self._outputs.write(self._plots / name, picture)
         self._check_texts()
 
     def _check_texts(self) -> None:

@@ -10,8 +10,8 @@ from msgspec import structs
 
 from spectre_ray.bench.equation import costs_of, predict, total
 from spectre_ray.bench.picture import FORMAT, TITLE_CHARS, label, styled, svg
-from spectre_ray.bench.report import Figures, Ratio
-from spectre_ray.bench.result import PEER, PLAIN, Cell, Result
+from spectre_ray.bench.report import Comparison, Figures, Ratio
+from spectre_ray.bench.result import PEER, PLAIN, Cell, Place, Result
 from spectre_ray.bench.series import Series, series_of
 from spectre_ray.bench.stats import decode_work, ratio
 from spectre_ray.bench.tables import SPEEDS
@@ -27,20 +27,29 @@ _LOOKS: dict[str, tuple[str, str]] = {
 _OTHER_LOOK = ("#D55E00", "o")
 
 
+def file_names(places: Sequence[Place]) -> dict[tuple[str | None, float, str], str]:
+    """Of each picture that these cells may get, by its dataset, temperature and kind."""
+    names: dict[tuple[str | None, float, str], str] = {}
+    for dataset, temperature, concurrency in places:
+        stem = re.sub(r"[^\w-]+", "-", PurePath(dataset or "built-in").stem)[:48]
+        for kind in ("concurrency", "tasks", f"rollback-c{concurrency}"):
+            name = f"{stem}-t{temperature:g}-{kind}"
+            while f"{name}.{FORMAT}" in names.values():  # datasets may share a file name
+                name += "_"
+            names.setdefault((dataset, temperature, kind), f"{name}.{FORMAT}")
+    return names
+
+
 def draw(result: Result, figures: Sequence[Figures]) -> list[tuple[str, bytes]]:
     """Return each picture's file name and content."""
-    pictures: dict[str, bytes] = {}
+    names, pictures = file_names(result.places), []
     with styled():
         for series in series_of(figures, result.settings.datasets):
             title = [result.settings.model or "", series.title]
-            dataset = re.sub(r"[^\w-]+", "-", PurePath(series.dataset or "built-in").stem)[:48]
             for kind, figure in _pictures(series, result.cells):
                 figure.suptitle("\n".join(label(line, TITLE_CHARS) for line in title))
-                name = f"{dataset}-t{series.temperature:g}-{kind}"
-                while f"{name}.{FORMAT}" in pictures:  # datasets may share a file name
-                    name += "_"
-                pictures[f"{name}.{FORMAT}"] = svg(figure)
-    return list(pictures.items())
+                pictures.append((names[series.dataset, series.temperature, kind], svg(figure)))
+    return pictures
 
 
 def _pictures(series: Series, cells: Sequence[Cell]) -> Iterator[tuple[str, Figure]]:
@@ -65,6 +74,7 @@ def _by_concurrency(cells: Sequence[Figures], arms: Sequence[str]) -> Figure:
         colour, marker = _look(arm)
         axes.plot(places, values, color=colour, marker=marker, linewidth=1.3, label=label(arm))
         axes.vlines(places, lows, highs, color=colour, linewidth=1)
+    axes.set_ylim(_in_view(axes.get_ylim(), cells))
     ticks = [cell.concurrency for cell in cells]
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
@@ -92,6 +102,7 @@ def _by_task(cell: Figures, arms: Sequence[str]) -> Figure:
             axes.plot(values, places, marker, color=colour, label=label(arm))
             axes.hlines(places, lows, highs, color=colour, linewidth=1)
         axes.set(xlabel=f"{speed} speed-up, concurrency 1", ylim=(rows - 0.5, -0.5))
+    panels[0].set_xlim(_in_view(panels[0].get_xlim(), list(cell.tasks.values())))
     panels[0].set_yticks(range(rows), [label(task) for task in cell.tasks])
     _legend(figure, panels[0])
     return figure
@@ -144,6 +155,13 @@ def _spans(ratios: Sequence[Ratio]) -> tuple[list[float], list[float], list[floa
     values = [_point(r.value) for r in ratios]
     ends = [r.interval_95 or (value, value) for r, value in zip(ratios, values, strict=True)]
     return values, [low for low, _ in ends], [high for _, high in ends]
+
+
+def _in_view(limits: tuple[float, float], rows: Sequence[Comparison]) -> tuple[float, float]:
+    """An interval from two samples runs off the edge, instead of flattening every point."""
+    speed_ups = [each for row in rows for each in row.speed_ups[PLAIN].values()]
+    values = [ratio_of(each).value or 0 for each in speed_ups for ratio_of in SPEEDS.values()]
+    return max(limits[0], 0), min(limits[1], 2 * max(1, *values))
 
 
 def _shifts(count: int, step: float) -> list[float]:

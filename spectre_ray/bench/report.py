@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from spectre_ray.bench import stats
 from spectre_ray.bench.equation import Equation, solve
+from spectre_ray.bench.intervals import Work, speed_up_interval
 from spectre_ray.bench.result import PEER, PLAIN, Cell, Wave, rows_of
 from spectre_ray.controller.controller import Policy
 
 EXCERPT_CHARS = 24
-FEW_DRAWS = 8
 FIXED = (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)
 NO_CATEGORY = "(none)"
 
@@ -29,6 +29,9 @@ class Mismatch(Struct, frozen=True):
 class Ratio(Struct, frozen=True):
     value: float | None
     interval_95: tuple[float, float] | None
+
+
+_WITHHELD = Ratio(None, None)
 
 
 class SpeedUp(Struct, frozen=True):
@@ -55,7 +58,7 @@ class Figures(Comparison, frozen=True, kw_only=True):
     notes: list[str]
 
 
-def figures_of(cell: Cell, seed: int) -> Figures:
+def figures_of(cell: Cell) -> Figures:
     summaries = _summaries(cell.arms)
     others = [arm for arm in cell.arms if arm != PLAIN]
     ours = [arm for arm in others if arm != PEER]
@@ -71,11 +74,11 @@ def figures_of(cell: Cell, seed: int) -> Figures:
         temperature=cell.temperature,
         concurrency=cell.concurrency,
         arms=summaries,
-        speed_ups=_speed_ups(cell.arms, against, seed),
+        speed_ups=_speed_ups(cell.arms, against, summaries),
         best_fixed=best,
         tasks={
             task: Comparison(
-                arms=_summaries(arms), speed_ups=_speed_ups(arms, {PLAIN: others}, seed)
+                arms=_summaries(arms), speed_ups=_speed_ups(arms, {PLAIN: others}, summaries)
             )
             for task, arms in _by_task(cell).items()
         },
@@ -98,32 +101,36 @@ def _summaries(arms: Arms) -> dict[str, stats.Summary]:
 
 
 def _speed_ups(
-    arms: Arms, against: Mapping[str, list[str]], seed: int
+    arms: Arms, against: Mapping[str, list[str]], cell: Mapping[str, stats.Summary]
 ) -> dict[str, dict[str, SpeedUp]]:
-    def compare(base: str, arm: str, work: Callable[[list[Wave]], tuple[int, float]]) -> Ratio:
+    """A speed-up is withheld if the whole `cell` shows that it would not mean what it says."""
+
+    def compare(base: str, arm: str, work: Callable[[list[Wave]], Work]) -> Ratio:
         value = stats.ratio(stats.ratio(*work(arms[arm])), stats.ratio(*work(arms[base])))
-        base_work, arm_work = ([work(draw) for draw in _draws(arms[a])] for a in (base, arm))
-        return Ratio(value, stats.speed_up_interval(base_work, arm_work, seed))
+        base_work, arm_work = ([work(each) for each in _samples(arms[a])] for a in (base, arm))
+        picked_from = sum(name in FIXED for name in arms) if base in FIXED else 1
+        return Ratio(value, speed_up_interval(base_work, arm_work, picked_from))
 
-    return {
-        base: {
-            arm: SpeedUp(compare(base, arm, _whole_work), compare(base, arm, _decode_work))
-            for arm in compared
-        }
-        for base, compared in against.items()
-    }
+    def speed_up(base: str, arm: str) -> SpeedUp:
+        if PLAIN in (base, arm) and (cell[PLAIN].drafted or cell[PLAIN].copied):
+            return SpeedUp(_WITHHELD, _WITHHELD)
+        was_cached = cell[base].cached_tokens or cell[arm].cached_tokens
+        end_to_end = _WITHHELD if was_cached else compare(base, arm, _whole_work)
+        return SpeedUp(end_to_end, compare(base, arm, _decode_work))
+
+    return {base: {arm: speed_up(base, arm) for arm in others} for base, others in against.items()}
 
 
-def _whole_work(waves: list[Wave]) -> tuple[int, float]:
+def _whole_work(waves: list[Wave]) -> Work:
     return sum(row.completion_tokens for row in rows_of(waves)), sum(w.wall_s for w in waves)
 
 
-def _decode_work(waves: list[Wave]) -> tuple[int, float]:
+def _decode_work(waves: list[Wave]) -> Work:
     return stats.decode_work(rows_of(waves))
 
 
-def _draws(waves: list[Wave]) -> list[list[Wave]]:
-    """What the bootstrap resamples: waves, but a lone prompt's repeats as one piece of evidence."""
+def _samples(waves: list[Wave]) -> list[list[Wave]]:
+    """What an interval rests on: waves, but a lone prompt's repeats as one piece of evidence."""
     groups = defaultdict(list)
     for index, wave in enumerate(waves):
         groups[wave.requests[0].prompt if len(wave.requests) == 1 else index].append(wave)
@@ -151,7 +158,10 @@ def _mismatches(plain: list[Wave], other: list[Wave]) -> Iterator[Mismatch]:
 def _caveats(cell: Cell, summaries: Mapping[str, stats.Summary]) -> Iterator[str]:
     for arm, summary in summaries.items():
         if arm == PLAIN and (summary.drafted or summary.copied):
-            yield 'The plain arm drafted tokens: the server ignores "speculation": false.'
+            yield (
+                'The plain arm drafted tokens: the server ignores "speculation": false, '
+                "so there is no speed-up over plain."
+            )
         if arm not in (PLAIN, PEER) and not summary.drafted:
             yield (
                 f"The {arm} arm only copied drafts: its speed-up owes nothing to a drafter."
@@ -162,17 +172,12 @@ def _caveats(cell: Cell, summaries: Mapping[str, stats.Summary]) -> Iterator[str
         if summary.cached_tokens:
             yield (
                 f"The {arm} arm found {summary.cached_tokens} prompt tokens in a cache, "
-                "which flatters its prefill, first-token and end-to-end figures."
+                "which flatters its prefill and first token, so it has no end-to-end speed-up."
             )
         if not all(row.chunk_sizes_known for row in rows_of(cell.arms[arm])):
             yield f"The {arm} arm gave no token counts per chunk; its gaps assume one token each."
     if remainder := summaries[PLAIN].requests % cell.concurrency:
-        yield (
-            f"The last wave held {remainder} of {cell.concurrency} requests; "
-            "change --limit or --repeats to fill it."
-        )
-    if 1 < (draws := len(_draws(cell.arms[PLAIN]))) < FEW_DRAWS:
-        yield f"The intervals rest on {draws} samples; with under {FEW_DRAWS} they are too narrow."
+        yield f"The last wave held {remainder} of {cell.concurrency} requests."
     if cell.samples_by_rejection:
         yield "Rejection sampling keeps the distribution, not the seeded text: texts may differ."
     if cell.on_gpu:

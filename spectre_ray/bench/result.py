@@ -1,5 +1,6 @@
 """What a sweep measured: the raw samples from which every figure is computed."""
 
+from itertools import product
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -14,6 +15,7 @@ FORMAT_VERSION = 2
 PLAIN, SPECULATIVE, PEER = "plain", "speculative", "peer"
 
 Positive = Annotated[int, Meta(ge=1)]
+Place = tuple[str | None, float, int]  # a cell's dataset, temperature and concurrency
 
 
 class CommonSettings(Struct, frozen=True, kw_only=True):
@@ -36,6 +38,10 @@ class Settings(CommonSettings, frozen=True, kw_only=True):
     datasets: list[str | None]  # None is the built-in prompts
     temperatures: list[float]
     concurrencies: list[int]
+
+    @property
+    def grid(self) -> list[Place]:
+        return list(product(self.datasets, self.temperatures, self.concurrencies))
 
     @property
     def cells(self) -> int:
@@ -84,6 +90,10 @@ class Result(Struct, frozen=True, kw_only=True):
     settings: Settings
     client: Machine
     cells: list[Cell]
+
+    @property
+    def places(self) -> list[Place]:
+        return [(cell.dataset, cell.temperature, cell.concurrency) for cell in self.cells]
 
 
 def rows_of(waves: list[Wave]) -> list[Row]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 
 from msgspec import structs
 
@@ -54,8 +53,7 @@ async def run(
             arms.append(Arm(PEER, peer, peer_model))
 
         result = Result(settings=settings, client=this_machine(), cells=[])
-        grid = product(settings.datasets, settings.temperatures, settings.concurrencies)
-        for dataset, temperature, concurrency in grid:
+        for dataset, temperature, concurrency in settings.grid:
             if settings.cells > 1:
                 announce(f"cell {len(result.cells) + 1} of {settings.cells}")
             cell = await _measure(

@@ -1,4 +1,4 @@
-"""Saves a result as JSON, and opens a saved one of any format."""
+"""Encodes a result as JSON, and opens a saved one of any format."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +15,10 @@ class _Version(msgspec.Struct):
     format_version: int
 
 
-def save(path: Path, result: Result, figures: Sequence[Figures]) -> None:
+def encode(result: Result, figures: Sequence[Figures]) -> bytes:
     """The figures are there for other programs; `load` ignores them."""
     content = msgspec.structs.asdict(result) | {"figures": figures}
-    files.write(path, msgspec.json.encode(content) + b"\n")
+    return msgspec.json.encode(content) + b"\n"
 
 
 def load(path: Path) -> Result:

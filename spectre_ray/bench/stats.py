@@ -1,4 +1,4 @@
-"""Pure statistics over replies: an arm's summary, and a speed-up with its interval."""
+"""Pure statistics over replies: an arm's summary, and where two texts part."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from spectre_ray.bench.stream import Chunk, Reply
 
-RESAMPLES = 2000
+_LEAST_TIMED_SHARE = 0.9
 
 
 class Percentiles(Struct, frozen=True):
@@ -71,7 +71,7 @@ def summarise(replies: Sequence[Reply], wall_s: float) -> Summary:
         end_to_end_tokens_per_s=ratio(tokens, wall_s),
         prefill_tokens_per_s=ratio(sum(n for n, _ in prefills), sum(s for _, s in prefills)),
         ttft_s=percentiles([r.ttft_s for r in replies if r.ttft_s is not None]),
-        inter_token_s=percentiles([gap for r in replies for gap in token_gaps(r.chunks)]),
+        inter_token_s=_inter_token_s(replies),
         longest_gap_s=max(
             (b.at_s - a.at_s for r in replies for a, b in pairwise(r.chunks)), default=None
         ),
@@ -85,21 +85,12 @@ def summarise(replies: Sequence[Reply], wall_s: float) -> Summary:
     )
 
 
-def speed_up_interval(
-    base: Sequence[tuple[int, float]], other: Sequence[tuple[int, float]], seed: int
-) -> tuple[float, float] | None:
-    """A 95% bootstrap interval of `other`'s speed over `base`'s, from paired (tokens, seconds).
-
-    Both arms get the same draw of pairs, so a wave that is slow on both does not widen it.
-    """
-    pairs = np.array([(*a, *b) for a, b in zip(base, other, strict=True) if all((*a, *b))])
-    if len(pairs) < 2:
+def _inter_token_s(replies: Sequence[Reply]) -> Percentiles | None:
+    """None if chunks of unknown size held several tokens, as a gap is then no token's."""
+    timed = sum(1 + sum(chunk.tokens for chunk in r.chunks) for r in replies)  # with the end token
+    if timed < _LEAST_TIMED_SHARE * sum(r.completion_tokens for r in replies):
         return None
-    rng = np.random.default_rng(seed)
-    draws = rng.integers(len(pairs), size=(RESAMPLES, len(pairs)))
-    base_tokens, base_s, tokens, seconds = (column[draws].sum(1) for column in pairs.T)
-    low, high = np.percentile((tokens / seconds) / (base_tokens / base_s), [2.5, 97.5])
-    return float(low), float(high)
+    return percentiles([gap for r in replies for gap in token_gaps(r.chunks)])
 
 
 def first_difference(a: str, b: str) -> int | None:

@@ -1,8 +1,9 @@
 """Plans which prompts go together, and in which order the arms get them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import count, islice, zip_longest
 from typing import TypeVar
 
 from spectre_ray.bench.prompts import Prompt
@@ -15,11 +16,12 @@ Job = tuple[Prompt, int]  # a prompt and its repeat
 def plan_waves(
     prompts: Sequence[Prompt], repeats: int, concurrency: int, most: int | None
 ) -> list[list[Job]]:
-    """Cut jobs into waves; repeats fill a wave that the prompts alone cannot."""
+    """Cut jobs into waves; further repeats fill the last, so that each has the concurrency."""
     if most is not None:
         prompts = _categories_in_turn(prompts)
-    jobs = [(prompt, repeat) for repeat in range(repeats) for prompt in prompts]
-    return [jobs[start : start + concurrency] for start in range(0, len(jobs), concurrency)][:most]
+    waves = math.ceil(len(prompts) * repeats / concurrency)
+    jobs = ((prompt, repeat) for repeat in count() for prompt in prompts)
+    return [list(islice(jobs, concurrency)) for _ in range(min(waves, most or waves))]
 
 
 def rotated(arms: Sequence[T], wave: int) -> list[T]:

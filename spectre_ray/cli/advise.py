@@ -7,8 +7,9 @@ import msgspec
 from rich.console import Console
 from typer import Argument, Option
 
-from spectre_ray.bench import files
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.files import Outputs
+from spectre_ray.bench.flags import Force
 from spectre_ray.bench.render import open_stdout
 from spectre_ray.cli.failing import failing_plainly
 
@@ -21,9 +22,14 @@ def advise(
     logs: Annotated[list[Path], Argument(help="OpenAI-style JSON Lines, or ShareGPT JSON.")],
     target: Annotated[str, Option(help="The model that answered. Its weights are not read.")],
     drafter: Annotated[list[str], Option(help="A hub id or a folder. Repeat it for more.")],
+    logged_as: Annotated[
+        list[str] | None,
+        Option(help="The target's name in a log of several models. May be repeated."),
+    ] = None,
     concurrency: Annotated[int, Option(min=1, max=256, help="Requests on one replica.")] = 1,
     limit: Annotated[int, Option(min=1, help="Answers to use, drawn at random.")] = 100,
     json_path: Annotated[Path | None, Option("--json", help="Write the advice here.")] = None,
+    force: Force = False,
     threads: Threads = None,
     gpu: Annotated[
         str | None, Option(help="A roofline: A100, H100, H200, L40S, L4...", rich_help_panel=_COSTS)
@@ -56,39 +62,42 @@ def advise(
 ) -> None:
     """Say from your own logs whether a drafter would pay. Needs no fleet and no GPU."""
     with failing_plainly(*_plain_errors()):
-        if json_path:
-            inputs = dict.fromkeys(logs, "the log") | ({profile: "the profile"} if profile else {})
-            files.check_writable("--json", json_path, inputs)
+        inputs = dict.fromkeys(logs, "the log") | ({profile: "the profile"} if profile else {})
+        outputs = Outputs(inputs, force)
+        outputs.claim("--json", json_path)
         # Here, so that the other commands start without torch.
         from spectre_ray.advise import report, run
         from spectre_ray.advise.hardware import Hardware
         from spectre_ray.deployments.machine import usable_cores
 
         hardware = Hardware(gpu, tensor_parallel, target_ms, drafter_ms or (), cpu, profile, shared)
+        threads = threads or usable_cores()
         question = run.Question(
-            logs, target, drafter, hardware, concurrency, limit, threads or usable_cores()
+            logs, target, logged_as or (), drafter, hardware, concurrency, limit, threads
         )
         with report.progress(Console(stderr=True)) as stage:
             advice = run.advise(question, stage)
         report.show_advice(open_stdout(), advice)
         if json_path:
-            files.write(json_path, msgspec.json.format(msgspec.json.encode(advice)) + b"\n")
+            outputs.write(json_path, msgspec.json.format(msgspec.json.encode(advice)) + b"\n")
 
 
 def profile(
     models: Annotated[list[str], Argument(help="Hub ids or folders.")],
     json_path: Annotated[Path, Option("--json", help="Write the profile here.")],
+    force: Force = False,
     threads: Threads = None,
 ) -> None:
     """Load models and time their passes on this machine's CPU, for `advise` and `simulate`."""
     with failing_plainly(*_plain_errors()):
-        files.check_writable("--json", json_path, {})
+        outputs = Outputs({}, force)
+        outputs.claim("--json", json_path)
         from spectre_ray.advise import profiling, report
         from spectre_ray.deployments.machine import usable_cores
 
         with report.progress(Console(stderr=True)) as stage:
             result = profiling.profile(models, threads or usable_cores(), stage)
-        files.write(json_path, result.encode())
+        outputs.write(json_path, result.encode())
         report.show_profile(open_stdout(), result)
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.flags import Force
 from spectre_ray.bench.render import say
 from spectre_ray.cli.failing import failing_plainly
 
@@ -23,6 +24,7 @@ def simulate(
     out: Annotated[
         Path | None, Option(help="Write the tables, each run's JSON and a plot into this folder.")
     ] = None,
+    force: Force = False,
 ) -> None:
     """Predict a pair's speed, or a fleet's latency and cost. Needs no weights, Ray or GPU."""
     # Here, so that the other commands start quickly.
@@ -35,6 +37,7 @@ def simulate(
     logging.disable(logging.WARNING)  # a rehearsed breaker that opens is no fault
     try:
         with failing_plainly(BenchError), failing_plainly(ConfigError, CostError, about=scenario):
-            report(Setup.read(scenario, profile), trace, out, lambda step: say(stderr, step, "dim"))
+            setup = Setup.read(scenario, profile)
+            report(setup, trace, out, force, lambda step: say(stderr, step, "dim"))
     finally:
         logging.disable(logging.NOTSET)

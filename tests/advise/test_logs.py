@@ -166,6 +166,16 @@ def test_tags_come_from_the_record_or_its_metadata(read):
     assert [each.tags for each in log.exchanges] == [("a",), ("a", "b"), ("7",), ()]
 
 
+def test_a_prompt_whose_text_was_dropped_is_skipped(read):
+    log = read([{"messages": [USER | {"content": text}, ANSWER]} for text in ("", None)])
+    assert [each.reason for each in log.skipped] == ["its prompt has no text"] * 2
+
+
+def test_numbers_may_be_spelt_as_a_table_exports_them(read):
+    (exchange,) = read(json.loads(GOOD) | {"temperature": "0.7", "max_tokens": 12.0}).exchanges
+    assert repr([exchange.request[key] for key in ("temperature", "max_tokens")]) == "[0.7, 12]"
+
+
 def test_a_file_over_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(logs, "MAX_BYTES", 10)
     with pytest.raises(BenchError, match="larger than the limit"):

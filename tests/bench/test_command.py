@@ -30,7 +30,8 @@ def test_arms_are_warmed_up_once_and_then_rotate_from_wave_to_wave(server):
     assert server.arms() == [a, b, c, a, b, c, b, c, a, c, a, b]
 
 
-def test_the_requests_of_a_wave_are_in_flight_together(server):
+@pytest.mark.parametrize("options", [["--limit", 2, "--repeats", 2], ["--limit", 3]])
+def test_every_wave_has_the_whole_concurrency_in_flight(server, options):
     answer, barrier = server.answer, asyncio.Barrier(4)
 
     async def answer_in_fours(arm):
@@ -39,7 +40,7 @@ def test_the_requests_of_a_wave_are_in_flight_together(server):
         return await answer(arm)
 
     server.answer = answer_in_fours
-    assert invoke("--limit", 2, "--repeats", 2, "--concurrency", 4).exit_code == 0
+    assert invoke(*options, "--concurrency", 4, "--timeout", 5).exit_code == 0
     assert server.arms()[2:] == ["plain"] * 4 + ["speculative"] * 4
 
 
@@ -86,8 +87,7 @@ def test_the_report_says_what_undermines_its_figures(server):
     server.drafted, server.cached_tokens, server.replica["running"] = 0, 3, 1
     output = invoke("--limit", 1, "--concurrency", 2).stdout
     assert "drafted nothing" in output
-    assert "3 prompt tokens in a cache" in output
-    assert "held 1 of 2 requests" in output
+    assert "6 prompt tokens in a cache" in output
     assert "never went idle" in output
 
 
@@ -117,7 +117,7 @@ def test_a_failed_request_ends_the_run_and_keeps_the_earlier_report(server, tmp_
 
     server.answer = refuse_after_warm_up
     path.write_text("earlier")
-    result = invoke("--concurrency", 2, "--json", path)
+    result = invoke("--concurrency", 2, "--json", path, "--force")
     assert result.exit_code == 1
     assert result.stderr.endswith("answered 429: queue full\n")
     assert path.read_text() == "earlier"

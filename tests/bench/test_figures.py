@@ -93,23 +93,10 @@ def test_percentiles_are_exact_on_a_uniform_sample():
     assert stats.percentiles(range(101)) == stats.Percentiles(50, 90, 99)
 
 
-def test_the_bootstrap_keeps_prompts_paired():
-    base, twice = [(8, 1.0), (8, 16.0), (8, 4.0)], [(8, 0.5), (8, 8.0), (8, 2.0)]
-    assert stats.speed_up_interval(base, twice, seed=0) == (2, 2)
-
-
-def test_the_interval_of_two_prompts_spans_their_own_speed_ups():
-    assert stats.speed_up_interval([(8, 4.0)] * 2, [(8, 4.0), (8, 1.0)], seed=0) == (1, 4)
-
-
-def test_the_seed_decides_the_interval():
-    base, other = [(8, 1.0)] * 9, [(8, 1 / n) for n in range(1, 10)]
-    first, again, different = (stats.speed_up_interval(base, other, seed) for seed in (1, 1, 2))
-    assert first == again != different
-
-
-def test_one_prompt_gives_no_interval():
-    assert stats.speed_up_interval([(8, 2.0)], [(8, 1.0)], seed=0) is None
+def test_chunks_of_unknown_size_give_inter_token_times_only_if_each_was_a_token():
+    chunks = [event(1, "a"), event(2, "b"), event(3, "c", finish="stop")]
+    single, several = (stats.summarise([read_reply([*chunks, usage(3, n)])], 3) for n in (4, 9))
+    assert (single.inter_token_s.p50, several.inter_token_s) == (1, None)
 
 
 @pytest.mark.parametrize(("other", "index"), [("abc", None), ("axc", 1), ("ab", 2), ("abcd", 3)])

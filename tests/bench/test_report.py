@@ -7,10 +7,10 @@ from msgspec import structs
 
 from spectre_ray.bench.report import Ratio, figures_of
 from spectre_ray.bench.result import Cell, Row, Wave
-from spectre_ray.bench.stream import read_reply
+from spectre_ray.bench.stream import Speculation, read_reply
 from tests.bench.mock_server import invoke
 
-FORMAT_1 = Path(__file__).with_name("format_1.json")
+FORMAT_1 = Path(__file__).parents[1] / "stored/sweep_1.json"
 REPLY = structs.asdict(
     read_reply([(1, b'{"choices": [{"delta": {"content": "a"}}]}'), (1, b"[DONE]")])
 )
@@ -33,7 +33,6 @@ def figures(prompts="ab", **walls_s):
             notes=[],
             arms=arms,
         ),
-        seed=0,
     )
 
 
@@ -41,9 +40,9 @@ def test_auto_is_compared_wave_by_wave_with_plain_the_peer_and_the_best_fixed_po
     cell = figures(plain=[8, 64], ordinary=[6, 48], parallel=[2, 16], auto=[1, 8], peer=[4, 32])
     assert cell.best_fixed == "parallel"
     assert {base: arms["auto"].end_to_end for base, arms in cell.speed_ups.items()} == {
-        "plain": Ratio(8, (8, 8)),
-        "peer": Ratio(4, (4, 4)),
-        "parallel": Ratio(2, (2, 2)),
+        "plain": Ratio(8, pytest.approx((8, 8))),
+        "peer": Ratio(4, pytest.approx((4, 4))),
+        "parallel": Ratio(2, pytest.approx((2, 2))),
     }
 
 
@@ -63,14 +62,24 @@ def test_a_saved_result_gives_the_same_tables_without_a_request(server, tmp_path
         assert title in live.stdout
 
 
-def test_a_file_of_format_1_opens_with_its_own_figures(tmp_path):
-    result = invoke("--from", FORMAT_1, "--json", tmp_path / "new.json")
-    old = json.loads(FORMAT_1.read_text())
-    (new,) = json.loads((tmp_path / "new.json").read_text())["figures"]
-    assert result.exit_code == 0
-    for name in ("end_to_end_tokens_per_s", "decode_tokens_per_s", "accepted_length"):
-        assert new["arms"]["speculative"][name] == pytest.approx(old["arms"]["speculative"][name])
-    assert new["equations"]["speculative"] == old["equation"]
+def test_the_interval_over_the_best_fixed_policy_allows_for_the_choice():
+    walls_s = {"plain": [9, 9, 9], "parallel": [2, 3, 4], "auto": [2, 2, 2]}
+    alone, picked = (
+        figures("abc", **walls_s, **more).speed_ups["parallel"]["auto"].end_to_end.interval_95
+        for more in ({}, {"hybrid": [8, 8, 8]})
+    )
+    assert picked[0] < alone[0] < alone[1] < picked[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "has_decode"),
+    [({"cached_tokens": 3}, True), ({"speculation": Speculation(drafted=4)}, False)],
+)
+def test_a_plain_arm_that_had_a_cache_or_drafts_is_no_base(monkeypatch, change, has_decode):
+    for key, value in ({"decode_tokens": 4, "decode_s": 1.0} | change).items():
+        monkeypatch.setitem(REPLY, key, value)
+    speed_up = figures(plain=[8, 4], auto=[2, 2]).speed_ups["plain"]["auto"]
+    assert (speed_up.end_to_end.value, speed_up.decode.value == 1) == (None, has_decode)
 
 
 @pytest.mark.parametrize(

@@ -36,10 +36,11 @@ def target(tiny, tmp_path_factory):
 def logs(tmp_path):
     answers = {"[bold]up": "abcdefghijklmnopqrstuvwxyz", "down": "zyxwvutsrqponmlkjihgfedcba"}
     lines = [
-        json.dumps({"prompt": "`", "completion": text, "finish_reason": "length", "tag": tag})
+        json.dumps({"prompt": f"{n}`", "completion": text, "finish_reason": "length", "tag": tag})
         for tag, text in answers.items()
+        for n in range(5)
     ]
-    (path := tmp_path / "logs.jsonl").write_text("\n".join([*lines * 5, "oops"]))
+    (path := tmp_path / "logs.jsonl").write_text("\n".join([*lines, "oops"]))
     return path
 
 
@@ -110,6 +111,40 @@ def test_a_mistake_is_one_line(logs, target, poor, options, complaint):
     result = spectre("advise", logs, "--target", target, "--drafter", poor, *options)
     assert result.exit_code == 1
     assert complaint in result.stderr
+
+
+def test_a_mixed_log_gives_the_advice_of_the_targets_records(logs, target, parrot, tmp_path):
+    records = [json.loads(line) for line in logs.read_text().splitlines()[:10]]
+    names = {"[bold]up": target.name, "down": "other"}
+    for index, record in enumerate(records):
+        record |= {"model": names[record["tag"]], "completion": record["completion"][: 9 + index]}
+    logs.write_text(json.dumps(records))
+    command = "advise", logs, "--target", target, "--drafter", parrot, *TIMINGS, *DRAFTER_MS
+    for options, acceptance, left_out in ([], 1, "other"), (["--logged-as=other"], 0, "target"):
+        result = spectre(*command, *options, "--json", tmp_path / "out", "--force")
+        advice = json.loads((tmp_path / "out").read_text())
+        assert (advice["logged_answers"], advice["other_models"]) == (5, {left_out: 5})
+        assert advice["drafters"][0]["overall"]["acceptance"] == acceptance
+        assert f"not its answers: '{left_out}' (5)" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"), [("redacted-by-litellm", "text is redacted"), ("n/a", "texts are alike")]
+)
+def test_a_log_without_its_texts_is_refused(logs, target, poor, text, complaint):
+    turns = [{"role": role, "content": text} for role in ("user", "assistant")]
+    logs.write_text(json.dumps([{"messages": turns}] * 20))
+    result = spectre("advise", logs, "--target", target, "--drafter", poor)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert complaint in result.stderr
+
+
+def test_an_earlier_result_is_kept_and_no_model_is_opened(logs, tmp_path):
+    (path := tmp_path / "out.json").write_text("measured")
+    for command in ["advise", logs, "--target=./a", "--drafter=./b"], ["profile", "./a"]:
+        assert "add --force" in spectre(*command, "--json", path).stderr
+        assert "no folder" in spectre(*command, "--json", path, "--force").stderr
+    assert path.read_text() == "measured"
 
 
 def test_the_log_is_never_overwritten(logs, target, poor):

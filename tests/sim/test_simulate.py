@@ -76,7 +76,7 @@ def test_three_arms_earn_the_same_and_differ_in_gpus(write, tmp_path):
 def test_the_search_finds_the_fewest_replicas_that_hold_and_charges_a_tail_that_drafts(write):
     # A request a second, alone on its replica, for 4.9 s plainly and 1.5 s with drafts.
     trace = write(
-        "time,prompt_tokens,answer_tokens\n" + "".join(f"{s},1,61\n" for s in range(300)), "t"
+        "time_s,prompt_tokens,answer_tokens\n" + "".join(f"{s},1,61\n" for s in range(300)), "t"
     )
     head = HEAD | {"replicas": 4, "max_running_requests": 1}
     fleet = {
@@ -117,13 +117,48 @@ def test_a_target_that_no_capacity_holds_is_reported_as_missed(write):
 
 def test_a_trace_replaces_poisson_traffic_and_may_name_the_models(write):
     trace = write(
-        "time,prompt_tokens,answer_tokens,model\n0,5,7,tail\n2,6,8,head\n99,1,1,head\n", "t"
+        "time_s,prompt_tokens,answer_tokens,model\n0,5,7,tail\n2,6,8,head\n99,1,1,head\n", "t"
     )
     run = Setup.read(write({"fleet": FLEET})).arms(trace).run("none").run
     found = [(r.at_s, r.model, r.prompt_tokens, r.answer_tokens) for r in run.requests]
-    assert found == [(0, "tail", 5, 7), (2, "head", 6, 8)]
+    assert found == [(0, "tail", 5, 7), (2, "head", 6, 8), (99, "head", 1, 1)]
     result = simulate(write({"fleet": FLEET, "models": [HEAD]}), "--trace", trace)
     assert "the trace names 'tail', which is no model" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "played", "duration_s"),
+    [
+        (SOURCE | {"duration_s": 20}, 2010, 60.995),
+        ({}, 2010, 60.995),
+        ({"duration_s": 20}, 10, 20),
+        ({"start_s": 30, "duration_s": 600}, 2000, 30.995),
+    ],
+)
+def test_a_trace_is_played_whole_unless_the_scenario_names_a_window(
+    write, source, played, duration_s
+):
+    times = [*range(0, 20, 2), *(51 + n / 200 for n in range(2000))]
+    trace = write("time_s,isl,osl\n" + "".join(f"{at_s},1,2\n" for at_s in times), "t")
+    fleet = {"traffic": {"source": source}}
+    run = Setup.read(write({"fleet": fleet, "models": [HEAD]})).arms(trace).run("none").run
+    assert (len(run.requests), run.duration_s) == (played, pytest.approx(duration_s))
+
+
+@pytest.mark.parametrize("name", ["lending.json", "pair.json", "traffic.svg", "report.md"])
+def test_out_replaces_nothing_and_refuses_before_it_simulates(write, tmp_path, name):
+    measured = write("measured", name)
+    result = simulate(write({"fleet": FLEET, "pair": PAIR}), "--out", tmp_path)
+    assert (result.exit_code, result.stdout, measured.read_text()) == (1, "", "measured")
+    assert f"{name}; choose another, or add --force" in result.stderr
+
+
+def test_force_replaces_outputs_but_no_input(write, tmp_path):
+    old = write("old", "pair.json")
+    assert simulate(write({"pair": PAIR}), "--out", tmp_path, "--force").exit_code == 0
+    assert json.loads(old.read_text())["kind"] == "pair"
+    result = simulate(write({"pair": PAIR}, "pair.json"), "--out", tmp_path, "--force")
+    assert "would overwrite the input" in result.stderr
 
 
 def test_an_entrys_name_stands_for_its_copies(write):

@@ -19,8 +19,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
 _CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]\d(?:[.,]\d+)?)")
 _NUMERIC_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?(.*)")
-_SPREADSHEET_DAYS = 40_000, 55_000  # the years 2009 to 2050
-_EPOCH_UNITS = (1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3)
+_EPOCH_S = 1e9, 2.6e9  # the years 2001 to 2052
 
 
 def counts(cells: Sequence[Cell], what: str) -> list[int]:
@@ -32,13 +31,18 @@ def counts(cells: Sequence[Cell], what: str) -> list[int]:
     return _agreed(cells, readings, what, f"a whole number from 0 to {MAX_TOKENS:,}, like 1200")
 
 
-def seconds(cells: Sequence[Cell], unit_s: float | None) -> list[float]:
-    """Seconds after the earliest time. `unit_s` is what the header says that a number counts."""
+def seconds(
+    cells: Sequence[Cell], named_s: float | None, usual_s: float | None, points_may_group: bool
+) -> list[float]:
+    """Seconds after the earliest time.
+
+    A number counts the unit that its column names, or an epoch's, or that of the trace's format.
+    """
     first = cells[0][1]
     if _CLOCK.fullmatch(first):
         times = _clock_times(cells)
     elif _NUMBER.fullmatch(_GROUPING.sub("", first)):
-        times = _numeric_times(cells, unit_s)
+        times = _in_seconds(cells, _numbers(cells, points_may_group), named_s, usual_s)
     else:
         times = _dates(cells)
     earliest = min(times)
@@ -78,23 +82,35 @@ def _agreed(
     return whole[0]
 
 
-def _numeric_times(cells: Sequence[Cell], unit_s: float | None) -> list[float]:
-    # Programs write times with a decimal point, so 1.234 is no thousand if all can be read so.
-    readings = [[_number(text, ".") for _, text in cells]]
-    if any("," in text for _, text in cells):
-        readings.append([_number(text, ",") for _, text in cells])
-    times = _agreed(cells, readings, "time", "plain seconds in every row, like 1234.5")
+def _numbers(cells: Sequence[Cell], points_may_group: bool) -> list[float]:
+    """Programs write a decimal point, so 1.234 is a thousand only in a spreadsheet's file."""
+    points = ".," if points_may_group or any("," in text for _, text in cells) else "."
+    readings = [[_number(text, point) for _, text in cells] for point in points]
+    return _agreed(cells, readings, "time", "a plain number in every row, like 1234.5")
+
+
+def _in_seconds(
+    cells: Sequence[Cell], times: Sequence[float], named_s: float | None, usual_s: float | None
+) -> list[float]:
     low, high = min(times), max(times)
-    if unit_s is None and _SPREADSHEET_DAYS[0] < low < high < min(low + 7, _SPREADSHEET_DAYS[1]):
+    if low == high:  # all at once, in any unit
+        return [0.0] * len(times)
+    epoch_s = _epoch_unit_s(low)
+    for (place, text), time in zip(cells, times, strict=True):
+        if named_s is None and epoch_s and _epoch_unit_s(time) != epoch_s:
+            raise ValueError(f"{place}: the time {text!r} is in another unit than the earliest")
+    if not (unit_s := named_s or epoch_s or usual_s):
+        place, text = cells[times.index(high)]
         raise ValueError(
-            f"{cells[0][0]}: the time {cells[0][1]!r} may be a spreadsheet's count of days; "
-            "save the column as dates, or name it time_s if it holds seconds"
+            f"{place}: the time {text[:60]!r} has no unit; "
+            "name its column time_s, time_ms, time_us or time_ns, or give dates"
         )
-    units = [next((u for least, u in _EPOCH_UNITS if time >= least), 1.0) for time in times]
-    for (place, text), unit in zip(cells, units, strict=True):
-        if unit_s is None and unit != units[0]:
-            raise ValueError(f"{place}: the time {text!r} is in another unit than the first row's")
-    return [(time - low) * (unit_s or units[0]) for time in times]
+    return [(time - low) * unit_s for time in times]
+
+
+def _epoch_unit_s(time: float) -> float | None:
+    units_s = 1.0, 1e-3, 1e-6, 1e-9
+    return next((unit for unit in units_s if _EPOCH_S[0] <= time * unit < _EPOCH_S[1]), None)
 
 
 def _clock_times(cells: Sequence[Cell]) -> list[float]:

@@ -9,10 +9,10 @@ import typer
 from msgspec import structs
 from rich.console import Console
 
-from spectre_ray.bench import files
 from spectre_ray.bench.client import Server, open_http
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.files import Outputs
 from spectre_ray.bench.options import read_keys
 from spectre_ray.bench.prompts import BUILT_IN
 from spectre_ray.bench.render import say
@@ -20,9 +20,9 @@ from spectre_ray.bench.traffic import saved
 from spectre_ray.bench.traffic.driver import Driver
 from spectre_ray.bench.traffic.figures import models_of
 from spectre_ray.bench.traffic.options import Options, check, judged, parse_prices, settings_of
-from spectre_ray.bench.traffic.output import report
+from spectre_ray.bench.traffic.output import PLOT_NAME, report
 from spectre_ray.bench.traffic.result import ANY_MODEL, Outcome, Run, Settings
-from spectre_ray.bench.traffic.schedule import Arrival, duration_of, schedule
+from spectre_ray.bench.traffic.schedule import Arrival, duration_of, fitted, schedule
 from spectre_ray.bench.traffic.texts import MAX_PROMPT_TOKENS, Texts
 from spectre_ray.bench.traffic.trace import Entry, load_trace
 
@@ -34,8 +34,11 @@ def bench_traffic(options: Options, stderr: Console) -> None:
     check(options)
     others = [saved.load(path) for path in options.against or []]
     inputs = [options.source, options.trace, *(options.dataset or []), *(options.against or [])]
-    roles = {path: "the input" for path in inputs if path}
-    files.check_outputs(options.json_path, options.markdown, options.plots, roles)
+    outputs = Outputs({path: "the input" for path in inputs if path}, options.force)
+    if options.plots:
+        outputs.claim_in("--plots", options.plots, [PLOT_NAME])
+    outputs.claim("--json", options.json_path)
+    outputs.claim("--markdown", options.markdown)
     if options.source:
         run = saved.load(options.source)
         _check_prices(options, [model for each in (run, *others) for model in models_of(each)])
@@ -44,9 +47,9 @@ def bench_traffic(options: Options, stderr: Console) -> None:
         run = asyncio.run(_measure(options, stderr))
     try:
         if options.json_path:
-            saved.save(options.json_path, run)
+            outputs.write(options.json_path, saved.encode(run))
     finally:
-        report([*others, run], options.markdown, options.plots)
+        report([*others, run], outputs, options.markdown, options.plots)
     if run.cut and not options.source:
         raise typer.Exit(INTERRUPTED)
     if not (options.source or any(request.outcome is Outcome.OK for request in run.requests)):
@@ -55,7 +58,7 @@ def bench_traffic(options: Options, stderr: Console) -> None:
 
 async def _measure(options: Options, stderr: Console) -> Run:
     settings, key = settings_of(options), read_keys(options.api_key_env, False).api
-    trace = load_trace(options.trace) if options.trace else []
+    trace = load_trace(options.trace, options.time_scale) if options.trace else []
     prompts = [prompt for path in options.dataset or [] for prompt in load_dataset(path)]
     texts = Texts(prompts or BUILT_IN, options.seed)
     async with open_http() as http:
@@ -70,7 +73,7 @@ async def _measure(options: Options, stderr: Console) -> Run:
 def _plan(
     options: Options, settings: Settings, trace: Sequence[Entry], listed: list[str]
 ) -> tuple[Settings, list[Arrival]]:
-    traffic = settings.traffic
+    traffic = fitted(settings.traffic, trace)
     _check_served("the list of models", traffic.models, listed, "use those")
     _check_prices(options, listed)
     if not traffic.models and not (trace and trace[0].model):

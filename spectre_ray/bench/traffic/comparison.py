@@ -52,8 +52,8 @@ def service_warnings(columns: Sequence[Column]) -> Iterator[str]:
         name, run = column.name, column.run
         if run.cut:
             yield f"{name} was stopped after {run.elapsed_s:.1f} s."
-        if _offered(run) != _offered(base.run):
-            yield f"{name} got other requests than {base.name}, so they compare only roughly."
+        if not same_requests(column, base):
+            yield f"{name} got other requests than {base.name}, so it has no multiples of it."
         if unsent := column.figures.fleet.outcomes.get(Outcome.UNSENT):
             yield f"{name}: {unsent} requests were never sent; raise --max-in-flight."
         late = percentiles([request.late_s for request in run.requests])
@@ -85,6 +85,10 @@ def cost_warnings(columns: Sequence[Column]) -> Iterator[str]:
 
 def mixes_devices(columns: Sequence[Column]) -> bool:
     return len({c.economics.on_gpus for c in columns if c.economics.device_hours}) > 1
+
+
+def same_requests(one: Column, other: Column) -> bool:
+    return _offered(one.run) == _offered(other.run)
 
 
 def _offered(run: Run) -> object:

@@ -29,7 +29,7 @@ class Service(Struct, frozen=True, kw_only=True):
 class Figures(Struct, frozen=True, kw_only=True):
     fleet: Service
     models: dict[str, Service]  # also those that had replicas and no request
-    held: bool
+    held: bool  # never if the run was stopped, since its slowest requests are those that were cut
     replica_seconds: float | None  # None if the fleet's status was never read
     replica_seconds_by_model: dict[str, float]
     peak_replicas: dict[str, int]
@@ -94,7 +94,7 @@ def figures_of(run: Run) -> Figures:
     return Figures(
         fleet=fleet,
         models={m: service_of(requests[m], target, run.duration_s) for m in models_of(run)},
-        held=(fleet.good_share or 0) >= target.share,
+        held=not run.cut and (fleet.good_share or 0) >= target.share,
         replica_seconds=sum(seconds.values()) if observed else None,
         replica_seconds_by_model=dict(seconds),
         peak_replicas=dict(peaks),

@@ -54,6 +54,7 @@ class Options(Struct, frozen=True, kw_only=True):
     json_path: Path | None
     markdown: Path | None
     plots: Path | None
+    force: bool
     source: Path | None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from spectre_ray.bench import files
+from spectre_ray.bench.files import Outputs
 from spectre_ray.bench.markdown import markdown
 from spectre_ray.bench.render import open_stdout, say, show
 from spectre_ray.bench.traffic.comparison import compare
@@ -13,7 +13,9 @@ from spectre_ray.bench.traffic.tables import heading, tables
 PLOT_NAME = "traffic.svg"
 
 
-def report(runs: Sequence[Run], markdown_path: Path | None, plots: Path | None) -> None:
+def report(
+    runs: Sequence[Run], outputs: Outputs, markdown_path: Path | None, plots: Path | None
+) -> None:
     """The first run is the base of the ratios, and the last gives the target and prices."""
     columns, console = compare(runs), open_stdout()
     lines, content = heading(columns), tables(columns)
@@ -22,9 +24,9 @@ def report(runs: Sequence[Run], markdown_path: Path | None, plots: Path | None) 
     for table in content:
         show(console, table)
     if markdown_path:
-        files.write(markdown_path, markdown(lines, content).encode())
+        outputs.write(markdown_path, markdown(lines, content).encode())
     if plots:
         # matplotlib takes a second to import, which no other command should pay.
         from spectre_ray.bench.traffic.plots import draw
 
-        files.write(plots / PLOT_NAME, draw(columns))
+        outputs.write(plots / PLOT_NAME, draw(columns))

@@ -1,4 +1,4 @@
-"""Saves a run of traffic as JSON, and opens a saved one."""
+"""Encodes a run of traffic as JSON, and opens a saved one."""
 
 from pathlib import Path
 
@@ -16,14 +16,14 @@ class _Head(msgspec.Struct):
     kind: str = "sweep"
 
 
-def save(path: Path, run: Run) -> None:
+def encode(run: Run) -> bytes:
     """The figures are there for other programs; `load` ignores them."""
     content = msgspec.structs.asdict(run) | {
         "figures": figures_of(run),
         "economics": economics_of(run),
         "over_time": over_time(run, interval_width_s([run])),
     }
-    files.write(path, msgspec.json.encode(content) + b"\n")
+    return msgspec.json.encode(content) + b"\n"
 
 
 def load(path: Path) -> Run:

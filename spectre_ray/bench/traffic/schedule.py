@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.traffic.trace import Entry
@@ -82,6 +82,16 @@ def schedule(traffic: Traffic, trace: Sequence[Entry] = ()) -> list[Arrival]:
         Arrival(entry.at_s, model, entry.prompt_tokens, entry.answer_tokens)
         for entry, model in zip(entries, models, strict=True)
     ]
+
+
+def fitted(traffic: Traffic, trace: Sequence[Entry]) -> Traffic:
+    """A window ends with its trace, or the silence after it would dilute every rate."""
+    source = traffic.source
+    if isinstance(source, Poisson) or not (trace and source.duration_s):
+        return traffic
+    if source.duration_s <= (trace[-1].at_s - source.start_s) * source.time_scale:
+        return traffic
+    return structs.replace(traffic, source=structs.replace(source, duration_s=None))
 
 
 def duration_of(traffic: Traffic, arrivals: Sequence[Arrival]) -> float:

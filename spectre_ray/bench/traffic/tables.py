@@ -11,6 +11,7 @@ from spectre_ray.bench.traffic.comparison import (
     Column,
     cost_warnings,
     mixes_devices,
+    same_requests,
     service_warnings,
     titled,
 )
@@ -48,7 +49,8 @@ def describe(traffic: Traffic) -> str:
         ]
         parts.append(f"{source.prompt_tokens} tokens in and {source.answer_tokens} out")
     else:
-        parts = [f"{PurePath(source.trace).name} from {source.start_s:g} s"]
+        end = f"for {source.duration_s:g} s" if source.duration_s else "to its end"
+        parts = [f"{PurePath(source.trace).name} from {source.start_s:g} s {end}"]
         scales = {"times": source.time_scale, "lengths": source.length_scale}
         scales["requests"] = source.sample
         parts += [f"{name} × {scale:g}" for name, scale in scales.items() if scale != 1]
@@ -80,7 +82,7 @@ def service_table(columns: Sequence[Column]) -> Table:
         if any(counts := [column.figures.fleet.outcomes.get(outcome, 0) for column in columns]):
             rows.append([name, *map(str, counts)])
     rows += [
-        _row("Good", columns, lambda c: _share(c.figures.fleet.good_share)),
+        _row("Good", columns, lambda c: share(c.figures.fleet.good_share)),
         _compared("Goodput, requests/s", columns, "figures.fleet.goodput_per_s"),
         _compared("Goodput, tokens/s", columns, "figures.fleet.good_tokens_per_s"),
     ]
@@ -101,7 +103,7 @@ def economics_table(columns: Sequence[Column]) -> Table:
     on_gpus = any(column.economics.on_gpus for column in columns) and not mixes_devices(columns)
     device, hours = ("GPU", "GPU-hours") if on_gpus else ("device", "Device-hours")
     rows = [
-        _row("Held the target", columns, lambda c: "yes" if c.figures.held else "no"),
+        _row("Held the target", columns, _verdict),
         _row("Seconds charged", columns, lambda c: number(c.run.elapsed_s)),
         _compared("Replica-seconds", columns, "figures.replica_seconds"),
         _row("Pairing-seconds", columns, lambda c: number(c.figures.pairing_seconds)),
@@ -138,7 +140,7 @@ def model_table(column: Column) -> Table:
         [
             model,
             str(service.requests),
-            _share(service.good_share),
+            share(service.good_share),
             number(service.first_token_s.p90 if service.first_token_s else None),
             number(service.per_token_s.p90 if service.per_token_s else None),
             number(figures.replica_seconds_by_model.get(model, unseen)),
@@ -165,17 +167,27 @@ def _row(name: str, columns: Sequence[Column], entry: Callable[[Column], str]) -
     return [name, *map(entry, columns)]
 
 
+def _verdict(column: Column) -> str:
+    """The fleet is not judged by what the client cut short or never sent."""
+    if column.figures.held:
+        return "yes"
+    fleet, target = column.figures.fleet, column.run.settings.target
+    at_best = ratio(fleet.good + fleet.outcomes.get(Outcome.UNSENT, 0), fleet.requests) or 0
+    return "unknown" if column.run.cut or at_best >= target.share else "no"
+
+
 def _compared(name: str, columns: Sequence[Column], attribute: str) -> list[str]:
-    """Each later column also as a multiple of the first."""
+    """Each later column also as a multiple of the first, if the two are on one footing."""
     base, *others = map(attrgetter(attribute), columns)
+    same_unit = "device" not in attribute or not mixes_devices(columns)
     row = [name, number(base)]
-    for value in others:
-        times = ratio(value, base)
+    for column, value in zip(columns[1:], others, strict=True):
+        times = ratio(value, base) if same_unit and same_requests(column, columns[0]) else None
         row.append(number(value) + ("" if times is None else f" ({times:.2f}×)"))
     return row
 
 
-def _share(value: float | None) -> str:
+def share(value: float | None) -> str:
     """Rounded down, so that a near miss does not read as the target."""
     return "-" if value is None else f"{math.floor(value * 1000 + 1e-9) / 10:.1f}%"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from spectre_ray.bench.traffic.result import Settings
-from spectre_ray.bench.traffic.schedule import Poisson, Replay, duration_of, schedule
+from spectre_ray.bench.traffic.schedule import Poisson, Replay, duration_of, fitted, schedule
 from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.yaml_file import read_yaml
@@ -26,6 +26,7 @@ class Setup:
     scenario: Scenario
     models: dict[str, Model]
     host: Host
+    files: tuple[Path, ...]  # that it was read from
 
     @classmethod
     def read(cls, path: Path, profile_path: Path | None = None) -> "Setup":
@@ -33,27 +34,31 @@ class Setup:
         if profile_path is None and scenario.profile:
             profile_path = path.parent / scenario.profile
         profile = read_profile(profile_path) if profile_path else None
-        return cls(scenario, models_of(scenario, profile), scenario.host)
+        files = (path, profile_path) if profile_path else (path,)
+        return cls(scenario, models_of(scenario, profile), scenario.host, files)
 
     def arms(
         self, trace: Path | None = None, announce: Callable[[str], None] = lambda step: None
     ) -> Arms:
-        """A trace takes the place of Poisson traffic, for as long as that would have lasted."""
+        """A trace takes the place of Poisson traffic, and its duration with it."""
         scenario, study = self.scenario, self.scenario.fleet
         if study is None:
             raise ConfigError("there is no `fleet`, so there is no traffic to play")
-        source, entries = study.traffic.source, load_trace(trace) if trace else []
+        source = study.traffic.source
         if trace and isinstance(source, Poisson):
-            source = Replay(trace=str(trace), duration_s=source.duration_s)
+            source = Replay(trace=str(trace))
         elif trace:
             source = replace(source, trace=str(trace))
         elif isinstance(source, Replay):
             raise ConfigError("fleet.traffic.source has no `rates`; add them, or give --trace")
 
+        entries = (
+            load_trace(trace, source.time_scale) if trace and isinstance(source, Replay) else []
+        )
         names = scenario.expand(study.traffic.models)
         if not names and not (entries and entries[0].model):
             names = list(self.models)
-        traffic = replace(study.traffic, source=source, models=names)
+        traffic = fitted(replace(study.traffic, source=source, models=names), entries)
         arrivals = schedule(traffic, entries)
         if unknown := {arrival.model for arrival in arrivals} - self.models.keys():
             raise ConfigError(
@@ -64,6 +69,8 @@ class Setup:
             raise ConfigError(
                 f"the traffic lasts {duration_s:g} s; "
                 f"set fleet.traffic.source.duration_s to at most {_LONGEST_S}"
+                + ", with no `rates` beside it"
+                * bool(trace)
             )
         # A copy's own price comes last, and so overrides its entry's.
         listed = sorted(study.prices.items(), key=lambda item: item[0] in self.models)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from spectre_ray.bench.stats import ratio
 from spectre_ray.bench.tables import Table
 from spectre_ray.bench.traffic.figures import service_of
-from spectre_ray.bench.traffic.tables import number
+from spectre_ray.bench.traffic.tables import number, share
 from spectre_ray.controller.controller import Policy
 from spectre_ray.sim.costs import Host
 from spectre_ray.sim.fleet.model import Model
@@ -90,8 +90,8 @@ def hold_table(results: Sequence[Result], heads: Collection[str]) -> Table:
             [
                 TITLES[result.arm],
                 "yes" if held else "no",
-                f"{result.figures.fleet.good_share or 0:.1%}",
-                f"{head_service.good_share or 0:.1%}",
+                share(result.figures.fleet.good_share),
+                share(head_service.good_share),
                 f"{result.capacity:.2f}",
                 number(head_s / run.elapsed_s),
                 number(economics.device_hours),

@@ -11,7 +11,7 @@ import pytest
 from msgspec import structs
 
 from spectre_ray.bench.traffic import saved
-from spectre_ray.bench.traffic.result import Replicas
+from spectre_ray.bench.traffic.result import Replicas, Snapshot
 from tests.bench.mock_server import invoke
 from tests.bench.traffic.runs import three_ways
 
@@ -19,8 +19,8 @@ BRIEF = "--rate", 400, "--duration", 0.05
 
 
 def replay(rows, *args):
-    Path("trace.csv").write_text("\n".join(["time,model,input_tokens,output_tokens", *rows]))
-    result = invoke("--trace", "trace.csv", "--json", "out.json", *args)
+    Path("trace.csv").write_text("\n".join(["time_s,model,input_tokens,output_tokens", *rows]))
+    result = invoke("--trace", "trace.csv", "--json", "out.json", "--force", *args)
     return result, saved.load(Path("out.json"))
 
 
@@ -31,7 +31,7 @@ def row(output, name):
 
 def save_three(**settings):
     for run in three_ways(**settings):
-        saved.save(Path(f"{run.settings.label}.json"), run)
+        Path(f"{run.settings.label}.json").write_bytes(saved.encode(run))
     return "--from", "lending.json", "--against", "plain.json", "--against", "dedicated.json"
 
 
@@ -72,7 +72,9 @@ def test_an_arrival_waits_for_no_earlier_answer_and_the_limit_sheds_the_rest(fle
         return await answer(arm)
 
     fleet.answer = answer_in_threes
-    result, run = replay(["0,big,9,9"] * 4, "--max-in-flight", 3, "--timeout", 20)
+    lenient = "--target-first-token", 99, "--target-per-token", 99, "--timeout", 20
+    result, run = replay(["0,big,9,9"] * 4, "--max-in-flight", 3, *lenient)
+    assert row(result.stdout, "Held the target") == ["unknown"]
     assert sorted(request.outcome for request in run.requests) == ["ok"] * 3 + ["unsent"]
     assert "raise --max-in-flight" in result.stdout
 
@@ -134,6 +136,7 @@ def test_a_stopped_run_keeps_what_it_has(fleet, stop):
     assert (result.exit_code, run.cut) == (130, True)
     assert [request.outcome for request in run.requests] == ["ok", "cut"]
     assert run.duration_s <= run.elapsed_s < 300
+    assert row(result.stdout, "Held the target") == ["unknown"]
 
 
 def test_only_changes_of_the_fleet_are_kept_and_a_failed_poll_is_a_gap(fleet):
@@ -187,10 +190,46 @@ def test_saved_runs_can_be_judged_by_another_target_and_price(fleet):
     assert row(output, "Revenue")[0] == "0.00100"
 
 
-def test_runs_of_different_requests_are_compared_with_a_warning(fleet):
+def test_runs_of_different_requests_get_no_multiples(fleet):
     args, plain = save_three(), three_ways()[0]
-    saved.save(Path("plain.json"), structs.replace(plain, requests=plain.requests[1:]))
-    assert "lending got other requests than plain" in invoke(*args).stdout
+    Path("plain.json").write_bytes(
+        saved.encode(structs.replace(plain, requests=plain.requests[1:]))
+    )
+    output = invoke(*args).stdout
+    assert "lending got other requests than plain" in output
+    assert row(output, "GPU-hours") == ["0.117", "0.144", "0.139"]
+
+
+def test_gpus_are_no_multiple_of_cpus(fleet):
+    args, plain = save_three(), three_ways()[0]
+    on_cpus = structs.replace(plain, snapshots=[Snapshot(0, {"big": Replicas(running=1)})])
+    Path("plain.json").write_bytes(saved.encode(on_cpus))
+    output = invoke(*args).stdout
+    assert row(output, "Device-hours") == ["0.0278", "0.144", "0.139"]
+    assert row(output, "Goodput, tokens/s")[1] == "25.0 (2.00×)"
+
+
+@pytest.mark.parametrize(
+    ("options", "sent", "duration_s"), [([], 3, 0.04), ([0.03], 2, 0.03), ([9], 3, 0.04)]
+)
+def test_a_trace_is_sent_whole_or_for_a_duration_that_ends_with_it(
+    fleet, options, sent, duration_s
+):
+    rows = ["0,big,9,9", "0.02,big,9,9", "0.04,big,9,9"]
+    _, run = replay(rows, *(f"--duration={seconds}" for seconds in options))
+    assert (len(run.requests), run.duration_s) == (sent, duration_s)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "name"),
+    [("--json", "out", "out"), ("--markdown", "out", "out"), ("--plots", ".", "traffic.svg")],
+)
+def test_traffic_replaces_a_file_only_with_force(fleet, option, value, name):
+    Path(name).write_text("measured")
+    assert "add --force" in invoke(*BRIEF, option, value).stderr
+    assert (fleet.chats, Path(name).read_text()) == ([], "measured")
+    assert invoke(*BRIEF, option, value, "--force").exit_code == 0
+    assert Path(name).read_text() != "measured"
 
 
 def test_a_simulated_run_is_labelled_everywhere_and_names_stay_text(fleet):

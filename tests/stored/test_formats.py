@@ -1,0 +1,89 @@
+"""Files as earlier releases wrote them, which must open whole. Never write them again."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+from typer.testing import CliRunner
+
+from spectre_ray.advise.result import Advice
+from spectre_ray.cli import app
+from spectre_ray.sim.profile import read_profile
+from spectre_ray.sim.scenario.pair import Cell
+from spectre_ray.sim.scenario.schema import PairStudy
+
+HERE = Path(__file__).parent
+
+
+def spectre(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
+
+
+def load(path):
+    return json.loads(path.read_text())
+
+
+def assert_keeps(new, old, place="$"):
+    """`new` may have more keys."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert key in new, f"{place}.{key}"
+            assert_keeps(new[key], value, f"{place}.{key}")
+    elif isinstance(old, list):
+        for index, pair in enumerate(zip(new, old, strict=True)):
+            assert_keeps(*pair, f"{place}[{index}]")
+    elif ".interval_95" not in place:  # which is computed anew
+        assert new == pytest.approx(old), place
+
+
+def reread(value, kind):
+    return json.loads(msgspec.json.encode(msgspec.json.decode(json.dumps(value), type=kind)))
+
+
+def test_a_sweep_of_format_1_keeps_its_texts_and_figures(tmp_path):
+    spectre("bench", "--from", HERE / "sweep_1.json", "--json", tmp_path / "new.json")
+    old, new = load(HERE / "sweep_1.json"), load(tmp_path / "new.json")
+    (cell,), (figures,) = new["cells"], new["figures"]
+    for arm, waves in cell["arms"].items():
+        texts = [row["text"] for wave in waves for row in wave["requests"]]
+        assert texts == [row["text"] for row in old["requests"] if row["arm"] == arm]
+        for name in ("end_to_end_tokens_per_s", "decode_tokens_per_s", "accepted_length"):
+            assert figures["arms"][arm][name] == pytest.approx(old["arms"][arm][name])
+    assert figures["equations"]["speculative"] == old["equation"]
+
+
+def test_a_sweep_of_format_2_keeps_its_samples_and_figures(tmp_path):
+    spectre("bench", "--from", HERE / "sweep_2.json", "--json", tmp_path / "new.json")
+    old = load(HERE / "sweep_2.json")
+    del old["figures"][0]["notes"]
+    assert_keeps(load(tmp_path / "new.json"), old)
+
+
+def test_a_run_of_traffic_keeps_its_requests_and_figures(tmp_path):
+    spectre("bench", "--from", HERE / "traffic_1.json", "--json", tmp_path / "new.json")
+    assert_keeps(load(tmp_path / "new.json"), load(HERE / "traffic_1.json"))
+
+
+def test_a_profile_keeps_every_cost():
+    path = HERE / "profile_1.json"
+    assert_keeps(json.loads(read_profile(path).encode()), load(path))
+
+
+def test_advice_keeps_every_figure():
+    old = load(HERE / "advice_1.json")
+    assert_keeps(reread(old, Advice), old)
+
+
+def test_a_scenario_runs_with_its_profile_and_writes_a_pair_as_it_did(tmp_path):
+    spectre("simulate", HERE / "scenario_1.yaml", "--out", tmp_path)
+    old, new = load(HERE / "pair_1.json"), load(tmp_path / "pair.json")
+    assert old.keys() <= new.keys()
+    assert_keeps(new["study"], old["study"])
+    assert PairStudy.model_validate(old["study"]) == PairStudy.model_validate(new["study"])
+    assert_keeps(reread(old["cells"], list[Cell]), old["cells"])
+    settings = load(tmp_path / "lending.json")["settings"]
+    assert settings["traffic"]["source"]["bursts"] == [{"at_s": 1, "duration_s": 1, "rate": 2}]
+    assert settings["traffic"]["models"] == ["head", "tail-1", "tail-2"]
+    assert (settings["target"]["share"], settings["prices"]["head"]["output"]) == (0.8, 3)
