@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 _CONTEXT_TOKENS = 4  # some decoders drop or add a space according to the token before
 _CHARACTER_BYTES = 4
 _INCOMPLETE = "\ufffd"
+_FIRST_STAND_IN = 0xD800  # surrogates, which no decoded text has
 
 
 class Detokenizer:
@@ -22,12 +23,23 @@ class Detokenizer:
     ) -> None:
         self.stopped = False
         self._decode = partial(tokenizer.decode, skip_special_tokens=not show_special)
-        self._stop = stop
+        # A hidden token that a stop string names goes through the text as one stand-in character.
+        named = {} if show_special else _special_tokens_in(stop, tokenizer)
+        self._stand_ins = {token: chr(_FIRST_STAND_IN + i) for i, token in enumerate(named)}
+        self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self._stop = set(stop)
+        for text in stop:
+            for token, spelling in named.items():
+                text = text.replace(spelling, self._stand_ins[token])
+            self._stop.add(text)
         self._context = _tail(tokenizer, prompt)
         self._unread: list[int] = []
         self._held = ""
 
     def push(self, token: int, may_stop: bool = True) -> str:
+        if stand_in := self._stand_ins.get(token):
+            text, self._unread = self._read().rstrip(_INCOMPLETE), []
+            return self._release(text + stand_in, may_stop)
         self._unread.append(token)
         text = self._read()
         if not text or text.endswith(_INCOMPLETE):
@@ -39,7 +51,8 @@ class Detokenizer:
         """The held text, once no token will follow. A character cut short is dropped."""
         if self.stopped:
             return ""
-        return self._release(self._read().rstrip(_INCOMPLETE), True) + self._held
+        text = self._release(self._read().rstrip(_INCOMPLETE), True)
+        return text + self._held.translate(self._hide)
 
     def _read(self) -> str:
         known = self._decode(self._context)
@@ -51,14 +64,23 @@ class Detokenizer:
         found = [index for stop in self._stop if (index := text.find(stop)) >= 0]
         if found and may_stop:
             self.stopped = True
-            return text[: min(found)]
+            return text[: min(found)].translate(self._hide)
         start = next(
             start
             for start in range(len(text) + 1)
             if start == len(text) or any(stop[:-1].startswith(text[start:]) for stop in self._stop)
         )
         self._held = text[start:]
-        return text[:start]
+        return text[:start].translate(self._hide)
+
+
+def _special_tokens_in(stop: Sequence[str], tokenizer: Tokenizer) -> dict[int, str]:
+    added = tokenizer.get_added_tokens_decoder() if stop else {}
+    text = "\0".join(stop)
+    named = {
+        id_: each.content for id_, each in added.items() if each.special and each.content in text
+    }
+    return dict(sorted(named.items(), key=lambda item: -len(item[1])))  # one may contain another
 
 
 def _tail(tokenizer: Tokenizer, prompt: list[int]) -> list[int]:

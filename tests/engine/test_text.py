@@ -80,6 +80,31 @@ def test_a_stop_string_inside_a_token_keeps_the_text_before_the_earliest():
     assert stream("ab", stop=["b", "a"], tokenizer=PIECES) == ["", ""]
 
 
+@pytest.mark.parametrize(
+    ("text", "stop", "expected", "stopped"),
+    [
+        ("a<|im_start|>b", "<|im_start|>", "a", True),
+        ("a\n<|im_start|>userb", "\n<|im_start|>user", "a", True),
+        ("a<|im_start|>usb<|im_start|>u", "<|im_start|>user", "ausbu", False),
+        ("a<|pad|>b", "<|im_start|>", "ab", False),
+        ("a<|im_start|>b", "start", "ab", False),
+    ],
+)
+def test_a_stop_string_can_name_a_special_token_that_stays_hidden(text, stop, expected, stopped):
+    request = Request("r", [5], max_tokens=len(BYTES.encode(text).ids), stop=(stop,))
+    output = Generation(request, BYTES, frozenset([END_TOKEN])).commit(BYTES.encode(text).ids)
+
+    assert (output.text, output.finish_reason) == (expected, "stop" if stopped else "length")
+
+
+def test_a_special_token_also_stops_when_it_is_spelt_out_but_not_before_min_tokens():
+    detokenizer = Detokenizer(BYTES, [], ["<|im_start|>"])
+    pieces = [detokenizer.push(BYTES.token_to_id("<|im_start|>"), may_stop=False)]
+    pieces += [detokenizer.push(BYTES.token_to_id(letter)) for letter in "a<|im_start|>"]
+
+    assert ("".join(pieces), detokenizer.stopped) == ("a", True)
+
+
 def texts(**sizes):
     return st.text("ab \né語🙂", **sizes)
 
