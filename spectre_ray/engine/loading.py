@@ -55,7 +55,6 @@ def load_model(
     outline = checkpoint.outline
     outline.check_split(ranks.count)
     weights = StoredWeights(checkpoint, dtype, kernels.device)
-    weights.check_files()
     if isinstance(outline, Architecture):
         return Decoder(outline, weights, kernels, max_positions, int8, ranks)
     from spectre_ray.models.foreign import ForeignModel  # transformers takes seconds

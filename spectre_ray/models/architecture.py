@@ -6,7 +6,12 @@ from spectre_ray.models.fields import Config, ModelError, number, size
 from spectre_ray.models.rope import KINDS, Rope, rope_section
 
 # For each native family, what transformers assumes of a key that is left out.
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "num_key_value_heads": 32,
+}
 _FAMILIES: dict[str, Config] = {
     "llama": {},
     "mistral": {
@@ -18,6 +23,7 @@ _FAMILIES: dict[str, Config] = {
     "qwen3": _QWEN | {"head_dim": 128},
     "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
 }
+LAYER_KINDS = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -136,17 +142,21 @@ class Architecture(Outline):
 
 def foreign_about(config: Config) -> str | None:
     """The first setting that our own decoder does not compute, if there is one."""
-    rope = rope_section(config)
-    for source, key, native in (
+    rope, kinds = rope_section(config), _list(config, "layer_types")
+    settings: tuple[tuple[Config, str, tuple[object, ...]], ...] = (
         ({"model_type": None} | config, "model_type", tuple(_FAMILIES)),
         (config, "hidden_act", ("silu",)),
         (config, "attention_bias", (False, None)),
         (config, "mlp_bias", (False, None)),
+        (config, "per_layer_config", (None, {})),
+        *(({"layer_types": kind}, "layer_types", LAYER_KINDS) for kind in kinds),
+        *((rope, kind, ()) for kind in LAYER_KINDS),  # a RoPE for each kind of layer
         (rope, "rope_type", KINDS),
         (rope, "partial_rotary_factor", (1, None)),
         (rope, "mscale_all_dim", (None,)),
         (rope, "truncate", (True,)),
-    ):
+    )
+    for source, key, native in settings:
         if key in source and source[key] not in native:
             return f"{key} {source[key]!r}"
     return None

@@ -1,36 +1,51 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""A model's folder: which of its files count, and what they say. The rules are transformers'."""
 
-import errno
+import fnmatch
+import glob
 import hashlib
 import json
-import os
-import sys
-from contextlib import nullcontext
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from huggingface_hub import constants, errors, snapshot_download
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
+from spectre_ray.models import hub
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
-from spectre_ray.models.fields import Config, ModelError, first_line, section, size
+from spectre_ray.models.fields import Config, ModelError, section, size
+from spectre_ray.models.quantization import fp8_block, is_fp8
+from spectre_ray.models.tensors import (
+    DTYPES,
+    Stored,
+    check_tensor,
+    needed_tensors,
+    read_headers,
+    scales_of,
+    stored_name,
+)
+from spectre_ray.models.tokenization import TOKENIZER_FILES, Tokenization, read_tokenization
 
-_DESCRIPTION_FILES = [
-    "config.json",
+_SMALL_FILES = [
+    *TOKENIZER_FILES,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
     "model.safetensors.index.json",
+    "adapter_config.json",
+    "modules.json",
 ]
-_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
+_TURN_ENDS = (
+    "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|EOT|>", "<end_of_turn>", "<|end_of_turn|>",
+    "<|endofturn|>", "<|END_OF_TURN_TOKEN|>",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    commit: str | None = None  # on the hub; fetching that revision gives these very files
+    downloadable: frozenset[str] = frozenset()  # files that count although they are not here yet
 
     @classmethod
     def fetch(cls, source: str, revision: str | None = None, *, weights: bool) -> "Checkpoint":
@@ -40,15 +55,19 @@ class Checkpoint:
             if revision is not None:
                 raise ModelError(f"{source!r} is a folder, which has no revision {revision!r}")
             return cls(folder.resolve())
+        if folder.is_file():
+            raise ModelError(f"{source!r} is a file; give a folder with safetensors weights")
         if source.startswith((".", "/", "~")) or source.count("/") > 1:
             raise ModelError(f"there is no folder {source!r}")
-        patterns = _DESCRIPTION_FILES + ["model*.safetensors"] * weights
-        try:
-            with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-                found = snapshot_download(source, revision=revision, allow_patterns=patterns)
-            return cls(Path(found))
-        except Exception as error:  # the hub client lets its transport's errors through
-            raise ModelError(_download_fault(source, revision, error)) from error
+        folder = hub.download(source, revision, _SMALL_FILES, progress=False)
+        commit = folder.name
+        listed = cls(folder, commit, hub.downloadable(source, commit))
+        if (named := listed._named_weights) and named.endswith(".json"):
+            hub.download(source, commit, [glob.escape(named)], progress=False)
+        if not weights:
+            return listed
+        hub.download(source, commit, list(map(glob.escape, listed._weight_files)), progress=True)
+        return cls(folder, commit)
 
     def read_json(self, name: str, *, required: bool = True) -> Config:
         path = self.folder / name
@@ -64,15 +83,29 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Config:
-        return self.read_json("config.json")
+        if self._has("adapter_config.json"):  # beside a whole model too, transformers applies it
+            raise ModelError(
+                f"{self.folder} holds an adapter (adapter_config.json); merge it into its base "
+                "with PEFT's merge_and_unload, and save that in a folder of its own"
+            )
+        if not self._has("config.json") and self._has("*.gguf"):
+            raise ModelError(f"{self.folder} holds GGUF files; use the model's safetensors release")
+        config = self.read_json("config.json")
+        if "configuration_files" in config:
+            raise ModelError(
+                f"config.json has configuration_files {config['configuration_files']!r}; "
+                "copy the one that you want over config.json, without that key"
+            )
+        return config
 
     @cached_property
     def outline(self) -> Outline:
         """An `Architecture` if the model is native. Refuses one that cannot be served."""
-        is_fp8 = self._is_fp8()
+        self._check_generates()
+        has_fp8 = is_fp8(self.config)
         if (setting := foreign_about(self.config)) is None:
             return Architecture.from_config(self.config)
-        if is_fp8:
+        if has_fp8:
             raise ModelError(f"config.json has {setting}; FP8 is read only for the native families")
         from spectre_ray.models.foreign_outline import foreign_outline  # which takes seconds
 
@@ -83,6 +116,22 @@ class Checkpoint:
                 f"config.json has {setting}, which cannot be served: {error}"
             ) from None
 
+    def _check_generates(self) -> None:
+        """A classifier or an embedder has its base's `model_type`, and would answer nonsense."""
+        classes, modules = self.config.get("architectures"), self.folder / "modules.json"
+        if classes and not _GENERATOR.search(str(classes)):
+            sign = f"config.json has architectures {classes!r}"
+        elif self.config.get("is_causal") is False:
+            sign = "config.json has is_causal false"
+        elif modules.is_file() and b"Pooling" in modules.read_bytes():
+            sign = "modules.json pools its output"
+        else:
+            return
+        raise ModelError(
+            f"{sign}, so it is a classifier, an embedder or another model that writes no text; "
+            "use a causal language model"
+        )
+
     @property
     def vocab_size(self) -> int:
         """Without the cost of a foreign model's `outline`, where that can be spared."""
@@ -92,53 +141,29 @@ class Checkpoint:
             else self.outline.vocab_size
         )
 
-    @property
+    @cached_property
     def dtype(self) -> str:
         """Of the weights, or for FP8 of those that it widens to."""
         dtype = self.config.get("dtype") or self.config.get("torch_dtype")
         if not dtype and foreign_about(self.config):
             return "float32"  # as the models were that came before this key
+        if not dtype:
+            with suppress(ModelError):  # without its weights, the usual one is a guess for sizing
+                stored = (DTYPES.get(tensor.dtype) for tensor in self.tensors.values())
+                dtype = next(filter(None, stored), None)
         return str(dtype) if dtype in ("float16", "float32") else "bfloat16"
 
     @property
     def fp8_block(self) -> tuple[int, int]:
-        """The rows and columns that share a scale, in a checkpoint that is scaled by blocks."""
-        block = section(self.config, "quantization_config").get("weight_block_size") or (128, 128)
-        match block:
-            case [int(rows), int(columns)] if rows > 0 and columns > 0:
-                return rows, columns
-        raise ModelError(f"config.json has weight_block_size {block!r}; it must be two sizes")
+        return fp8_block(self.config)
 
-    def _is_fp8(self) -> bool:
-        """Refuses every other quantisation."""
-        if not (quantization := section(self.config, "quantization_config", "compression_config")):
-            return False
-        method, layout = quantization.get("quant_method"), quantization.get("format")
-        if method in ("fp8", "fbgemm_fp8") or (method, layout) == (
-            "compressed-tensors",
-            "float-quantized",
-        ):
-            return True
-        named = f"{method!r} in format {layout!r}" if layout else repr(method)
-        raise ModelError(
-            f"config.json has quant_method {named}; use an "
-            "FP8 checkpoint, or an unquantised one with `quantization: int8`"
-        )
-
-    @property
-    def end_tokens(self) -> frozenset[int]:
-        generation = self.read_json("generation_config.json", required=False)
-        ends = generation.get("eos_token_id", self.config.get("eos_token_id"))
-        return frozenset([ends] if isinstance(ends, int) else ends or [])
+    @cached_property
+    def tokenization(self) -> Tokenization:
+        return read_tokenization(self.folder)
 
     def tokenizer(self) -> Tokenizer:
-        path = self.folder / "tokenizer.json"
-        try:
-            tokenizer: Tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise ModelError(f"cannot read {path}: {error}") from error
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        """A new one each time, so a caller may change its settings."""
+        tokenizer: Tokenizer = Tokenizer.from_str(self.tokenization.tokenizer_json)
         return tokenizer
 
     def vocabulary_digest(self) -> str:
@@ -146,34 +171,99 @@ class Checkpoint:
         entries = sorted(self.tokenizer().get_vocab().items())
         return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
 
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Those that the configs name, and those with which the tokenizer ends a turn."""
+        named, templates = self.tokenization.special_tokens, self.tokenization.templates.values()
+        spellings = [named[key] for key in ("eos_token", "eot_token") if key in named]
+        spellings += [end for end in _TURN_ENDS if any(end in each for each in templates)]
+        ends = [*self._configured_ends(), *map(self.tokenizer().token_to_id, spellings)]
+        return frozenset(end for end in ends if end is not None and 0 <= end < self.vocab_size)
 
-def _download_fault(source: str, revision: str | None, error: Exception) -> str:
-    for fault in map(os.strerror, _DISK_FAULTS):
-        if fault in str(error):  # the hub's native downloader passes on only the words
-            return (
-                f"cannot download {source!r} into {constants.HF_HUB_CACHE} ({fault}); "
-                "make room there, or set HF_HUB_CACHE to another folder"
+    def _configured_ends(self) -> list[int]:
+        for file, config in (
+            ("generation_config.json", self.read_json("generation_config.json", required=False)),
+            ("config.json", self.config),
+            ("config.json", section(self.config, "text_config")),
+        ):
+            if (given := config.get("eos_token_id")) not in (None, []):
+                ends = given if isinstance(given, list) else [given]
+                if any(type(end) is not int for end in ends):
+                    raise ModelError(f"{file} has eos_token_id {given!r}; use an id or a list")
+                return ends
+        return []
+
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:
+        return read_headers(self.folder / name for name in self._weight_files)
+
+    def check_weights(self) -> None:
+        """Refuses weights that would not load. Of those still on the hub, it sees only names."""
+        outline, files = self.outline, self._weight_files
+        if absent := [name for name in files if not self._has(glob.escape(name))]:
+            raise ModelError(
+                f"{self.folder} lacks {absent[0]} ({len(absent)} of {len(files)} weight files "
+                "are missing); fetch the model again, without HF_HUB_OFFLINE"
             )
-    match error:
-        case errors.GatedRepoError():
-            return (
-                f"{source!r} is gated; accept its terms at {constants.ENDPOINT}/{source}, "
-                "and set HF_TOKEN to a token of that account"
+        is_here = all((self.folder / name).exists() for name in files)
+        if not isinstance(outline, Architecture):
+            if is_here:
+                from spectre_ray.models.foreign_outline import check_foreign_tensors
+
+                check_foreign_tensors(self.folder, self.tensors)
+        elif is_here:
+            for name, shape in needed_tensors(outline).items():
+                stored = self.tensors[stored_name(name, self.tensors, outline.tied_embeddings)]
+                check_tensor(stored, shape)
+                if stored.is_fp8:
+                    scales_of(stored, self.tensors, self.fp8_block)
+        elif self._shards:
+            for name in needed_tensors(outline):
+                stored_name(name, self._shards, outline.tied_embeddings)
+
+    @property
+    def _named_weights(self) -> str | None:
+        name = self.config.get("transformers_weights")
+        return name and _inside(name, "config.json", (".safetensors", ".safetensors.index.json"))
+
+    @cached_property
+    def _weights_entry(self) -> str:
+        """The one file of weights, or the index of its shards."""
+        if name := self._named_weights:
+            return name
+        for name in ("model.safetensors", "model.safetensors.index.json"):
+            if self._has(name):
+                return name
+        if self._has("pytorch_model*.bin"):
+            raise ModelError(
+                f"{self.folder} has its weights only as pytorch_model.bin, a pickle; convert them: "
+                "AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(FOLDER)"
             )
-        case errors.RepositoryNotFoundError():
-            return (
-                f"{source!r} is neither a folder nor a model on the Hugging Face hub; "
-                "check the name, or set HF_TOKEN if it is private"
-            )
-        case errors.RevisionNotFoundError():
-            return f"{source!r} has no revision {revision!r}; use a branch, a tag or a commit"
-        case errors.LocalEntryNotFoundError():
-            return (
-                f"{source!r} is neither a folder nor whole in the cache, and the hub at "
-                f"{constants.ENDPOINT} did not give it ({first_line(error.__cause__ or error)}); "
-                "check the network and HF_HUB_OFFLINE, or give a folder"
-            )
-    return (
-        f"{source!r} is not a folder, and the Hugging Face hub did not give it: "
-        f"{first_line(error).rstrip('.')}. Check the name and HF_TOKEN, or give a folder"
-    )
+        raise ModelError(
+            f"{self.folder} has neither model.safetensors nor model.safetensors.index.json; "
+            "fetch the model's weights, without HF_HUB_OFFLINE"
+        )
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        """The file of each tensor, if there is an index."""
+        if not (index := self._weights_entry).endswith(".json"):
+            return {}
+        if not (shards := self.read_json(index).get("weight_map")) or not isinstance(shards, dict):
+            raise ModelError(f"{self.folder / index} has no weight_map; fetch it again")
+        return {name: _inside(file, index, (".safetensors",)) for name, file in shards.items()}
+
+    @property
+    def _weight_files(self) -> list[str]:
+        return sorted(set(self._shards.values())) or [self._weights_entry]
+
+    def _has(self, pattern: str) -> bool:
+        return any(self.folder.glob(pattern)) or bool(fnmatch.filter(self.downloadable, pattern))
+
+
+def _inside(name: object, where: str, suffixes: tuple[str, ...]) -> str:
+    if isinstance(name, str) and name.endswith(suffixes):
+        path = PurePath(name)
+        if not path.is_absolute() and ".." not in path.parts:
+            return path.as_posix()
+    raise ModelError(f"{where} names {name!r}; use a safetensors file in the model's folder")

@@ -44,7 +44,7 @@ class Decoder:
             self._table_height = self._run + _TABLE_ROWS
         own = range(shape.vocab_size)[ranks.index * self._run :][: self._run]
         self._embedding = self._head = layers.table("model.embed_tokens", own, self._table_height)
-        if not shape.tied_embeddings:
+        if not shape.tied_embeddings or weights.has_own_head():
             self._head = layers.table("lm_head", own, self._table_height)
 
         rope = kernels.constant(torch.from_numpy(shape.rope.table(shape.head_dim, max_positions)))

@@ -1,5 +1,6 @@
 """Reads the values of a config.json, naming the key of one that is unfit."""
 
+import re
 from typing import Any, TypeAlias
 
 Config: TypeAlias = dict[str, Any]
@@ -11,7 +12,8 @@ class ModelError(Exception):
 
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote as a cause."""
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    text = re.sub(r":\n\s*", ": ", str(error).strip())  # a line that only introduces the next
+    return text.partition("\n")[0][:300] or type(error).__name__
 
 
 def size(config: Config, key: str, default: int | None = None) -> int:

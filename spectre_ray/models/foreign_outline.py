@@ -1,5 +1,8 @@
-"""Asks transformers for the shape of a model that our decoder does not know."""
+"""Asks transformers for the shape and the tensors of a model that our decoder does not know."""
 
+import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,20 +10,14 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from spectre_ray.models.architecture import Outline, check_heads
+from spectre_ray.models.architecture import LAYER_KINDS, Outline, check_heads
 from spectre_ray.models.fields import ModelError, first_line, size
-
-_LAYER_KINDS = {"full_attention", "sliding_attention"}
+from spectre_ray.models.tensors import Stored
 
 
 def foreign_outline(folder: Path) -> Outline:
     """Refuses what can be refused without the weights."""
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
-    except Exception as error:  # of as many kinds as there are models
-        raise ModelError(f"transformers has no causal model for it ({first_line(error)})") from None
+    config, model = _without_weights(folder)
     if obstacle := _obstacle(model):
         raise ModelError(obstacle)
 
@@ -36,6 +33,36 @@ def foreign_outline(folder: Path) -> Outline:
     )  # fmt: skip
 
 
+def check_foreign_tensors(folder: Path, tensors: Mapping[str, Stored]) -> None:
+    """transformers renames and fuses some as it loads, so those are matched only by their size."""
+    _, model = _without_weights(folder)
+    spare, unmatched = {name: math.prod(each.shape) for name, each in tensors.items()}, {}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name, parameter in model.named_parameters():
+        key = name if name in spare else name.removeprefix(f"{model.base_model_prefix}.")
+        if key in spare:
+            if spare.pop(key) != parameter.numel():
+                shapes = f"{tensors[key].shape}; config.json implies {tuple(parameter.shape)}"
+                raise ModelError(f"{key} has shape {shapes}")
+        elif not any(re.search(pattern, name) for pattern in optional):
+            unmatched[name] = parameter.numel()
+    if sum(unmatched.values()) > sum(spare.values()):
+        raise ModelError(
+            f"its weights lack some that config.json implies, such as {min(unmatched)}; "
+            "fetch both again"
+        )
+
+
+def _without_weights(folder: Path) -> tuple[Any, Any]:
+    """The config, and its model."""
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            return config, AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    except Exception as error:  # of as many kinds as there are models
+        raise ModelError(f"transformers has no causal model for it ({first_line(error)})") from None
+
+
 def _obstacle(model: Any) -> str | None:
     config = model.config
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -43,10 +70,14 @@ def _obstacle(model: Any) -> str | None:
         return "it is not a decoder alone"
     if not model.is_backend_compatible():
         return "transformers cannot run it on another attention"
-    if kinds := set(getattr(config, "layer_types", None) or ()) - _LAYER_KINDS:
+    if kinds := set(getattr(config, "layer_types", None) or ()) - set(LAYER_KINDS):
         return f"it has {min(kinds)} layers"
     if getattr(config, "attn_logit_softcapping", None):
         return "it caps its attention scores"
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        return "it has attention sinks"
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return "its attention looks both ways, as an embedder's does"
     if getattr(config, "kv_lora_rank", None):
         return "it has latent attention"
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):

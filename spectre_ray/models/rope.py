@@ -15,7 +15,10 @@ def rope_section(config: Config) -> Config:
     """With its kind under one key, however the file spells it."""
     rope = section(config, "rope_scaling", "rope_parameters")
     shared = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    return shared | rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
+    # Unlike those, this one overrides the section's, as it does in transformers.
+    trained = {key: config[key] for key in ("original_max_position_embeddings",) if config.get(key)}
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    return shared | rope | trained | {"rope_type": kind}
 
 
 @dataclass(frozen=True)

@@ -67,3 +67,6 @@ class RandomWeights:
     def read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
         weight = torch.ones([len(axis) for axis in part], device=self._device, dtype=self._dtype)
         return weight if len(shape) == 1 else weight.normal_(std=0.02)
+
+    def has_own_head(self) -> bool:
+        return False

@@ -1,18 +1,18 @@
 """Finding a checkpoint, and refusing one that cannot be served."""
 
 import json
-from fnmatch import fnmatch
-from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from spectre_ray.kernels.torch_backend import TorchKernels
+from spectre_ray.models.architecture import foreign_about
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
+from spectre_ray.models.tensors import needed_tensors
 from tests.kernels.passes import load
-from tests.support.checkpoints import END_TOKEN, FAMILIES, byte_tokenizer, write_checkpoint
+from tests.support.checkpoints import FAMILIES, update_json, write_checkpoint
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -22,14 +22,10 @@ def folder(tmp_path):
     return write_checkpoint(tmp_path)
 
 
-@pytest.fixture
-def hub(monkeypatch, tiny):
-    download = Mock(return_value=str(tiny))
-    monkeypatch.setattr("spectre_ray.models.checkpoint.snapshot_download", download)
-    return download
-
-
 def assert_refused(folder, cause):
+    """Both by the check, which loads nothing, and by loading."""
+    with pytest.raises(ModelError, match=cause):
+        Checkpoint(folder).check_weights()
     with pytest.raises(ModelError, match=cause):
         load(folder, TorchKernels())
 
@@ -46,7 +42,7 @@ def assert_refused(folder, cause):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'.*longest"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor None"),
         ({"rope_scaling": "yarn"}, "rope_scaling 'yarn'"),
-        ({"attention_bias": True}, "lack model.layers.0.self_attn.k_proj.bias"),
+        ({"attention_bias": True}, "lack .*model.layers.0.self_attn.k_proj.bias"),
         ({"model_type": "mistral", "sliding_window": -1}, "sliding_window -1"),
         ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok 8 of 4"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
@@ -72,12 +68,18 @@ def assert_refused(folder, cause):
         ({"rms_norm_eps": "small"}, "rms_norm_eps 'small'"),
         ({"rope_theta": 0}, "rope_theta 0"),
         ({"intermediate_size": 121}, r"gate_proj.weight has shape \(120, 64\).*\(121, 64\)"),
-        ({"num_hidden_layers": 3}, "cannot read model.layers.2"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification.*a classifier"),
+        ({"architectures": ["LlamaModel"]}, "LlamaModel.*an embedder"),
+        ({"is_causal": False}, "is_causal false.*an embedder"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types 'chunked"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"transformers_weights": "../other.safetensors"}, "in the model's folder"),
+        ({"quantization_config": {"quant_method": "fp8", "transform_config": {"a": 1}}}, "rotat"),
     ],
 )
 def test_a_config_that_we_would_compute_wrongly_is_refused_by_name(folder, change, cause):
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    update_json(folder / "config.json", **change)
 
     assert_refused(folder, cause)
 
@@ -91,7 +93,7 @@ def test_a_missing_or_truncated_file_is_named(tmp_path, name, kept):
     if kept is not None:
         path.write_bytes(content[: int(kept * len(content))])
 
-    assert_refused(tmp_path, f"cannot read .*{name}")
+    assert_refused(tmp_path, f"(cannot read|lacks) .*{name}")
 
 
 def test_a_truncated_file_is_named_before_transformers_meets_it(tmp_path):
@@ -104,9 +106,9 @@ def test_a_truncated_file_is_named_before_transformers_meets_it(tmp_path):
 @pytest.mark.parametrize(
     ("replacement", "cause"),
     [
-        ({}, f"cannot read {UP}"),
+        ({}, f"lack {UP}"),
         ({UP: torch.zeros(64, 120)}, rf"{UP} has shape \(64, 120\)"),
-        ({UP: torch.zeros(120, 64, dtype=torch.int8)}, f"{UP} is torch.int8"),
+        ({UP: torch.zeros(120, 64, dtype=torch.int8)}, f"{UP} is I8"),
     ],
 )
 def test_a_missing_or_unfit_tensor_is_named(folder, replacement, cause):
@@ -115,28 +117,6 @@ def test_a_missing_or_unfit_tensor_is_named(folder, replacement, cause):
     save_file(tensors | replacement, path)
 
     assert_refused(folder, cause)
-
-
-def test_an_unreadable_tokenizer_is_named(folder):
-    (folder / "tokenizer.json").write_text("{")
-
-    with pytest.raises(ModelError, match=r"cannot read .*tokenizer\.json"):
-        Checkpoint(folder).tokenizer()
-
-
-def test_the_vocabulary_digest_follows_token_ids_and_not_the_model(tiny, tmp_path):
-    padded = write_checkpoint(tmp_path / "padded", seed=1, vocab_size=320)
-    reordered = write_checkpoint(tmp_path / "reordered", tokenizer=byte_tokenizer(reverse=True))
-    digest = Checkpoint(tiny).vocabulary_digest()
-
-    assert Checkpoint(padded).vocabulary_digest() == digest
-    assert Checkpoint(reordered).vocabulary_digest() != digest
-
-
-def test_the_generation_config_overrides_the_end_tokens(folder):
-    assert Checkpoint(folder).end_tokens == {END_TOKEN}
-    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
-    assert Checkpoint(folder).end_tokens == {5, 6}
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -148,27 +128,60 @@ def test_the_config_alone_tells_the_size_of_the_matrices(tmp_path, family, tied)
     assert Checkpoint(folder).outline.parameters == sum(t.numel() for t in tensors if t.ndim == 2)
 
 
-@pytest.mark.parametrize("weights", [False, True])
-def test_the_hub_is_asked_for_the_revision_and_for_weights_only_if_wanted(hub, tiny, weights):
-    assert Checkpoint.fetch("acme/tiny", "v2", weights=weights).folder == tiny
+@pytest.mark.parametrize(
+    ("gone", "added", "cause"),
+    [
+        ("model.safetensors", None, "neither model.safetensors nor .*; fetch"),
+        ("model.safetensors", "pytorch_model.bin", "only as pytorch_model.bin.*save_pretrained"),
+        ("model.safetensors", "model.safetensors.index.json", "has no weight_map"),
+        ("config.json", "tiny-q4.gguf", "GGUF.*safetensors release"),
+        ("config.json", "adapter_config.json", "an adapter.*merge"),
+        (None, "adapter_config.json", "an adapter.*merge"),
+    ],
+)
+def test_a_folder_of_other_files_is_refused_with_the_way_out(folder, gone, added, cause):
+    if gone:
+        (folder / gone).unlink()
+    if added:
+        (folder / added).write_text("{}")
 
-    (source,), options = hub.call_args
-    assert (source, options["revision"]) == ("acme/tiny", "v2")
-    for name in ("model.safetensors", "model-00001-of-00002.safetensors"):
-        assert any(fnmatch(name, pattern) for pattern in options["allow_patterns"]) == weights
+    assert_refused(folder, cause)
 
 
-def test_a_failed_download_names_the_model_and_the_cause(hub):
-    hub.side_effect = OSError("no such revision")
+def test_an_embedder_that_calls_itself_causal_is_refused(folder):
+    update_json(folder / "config.json", architectures=["LlamaForCausalLM"])
+    Checkpoint(folder).check_weights()
+    (folder / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.Pooling"}]))
 
-    with pytest.raises(ModelError, match=r"'acme/tiny'.*no such revision"):
-        Checkpoint.fetch("acme/tiny", "v2", weights=True)
+    assert_refused(folder, "modules.json pools.*an embedder")
 
 
-def test_a_path_is_never_looked_up_on_the_hub(hub, folder):
+def test_a_rope_for_each_kind_of_layer_is_not_taken_for_the_default_one():
+    rope = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
+
+    assert "full_attention" in foreign_about({"model_type": "qwen3", "rope_parameters": rope})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "bfloat16"])
+def test_a_config_without_a_dtype_has_that_of_its_weights(tmp_path, dtype):
+    update_json(write_checkpoint(tmp_path, dtype=getattr(torch, dtype)) / "config.json", dtype=None)
+
+    assert Checkpoint(tmp_path).dtype == dtype
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_check_looks_for_every_tensor_that_the_family_has(tmp_path, family):
+    checkpoint = Checkpoint(write_checkpoint(tmp_path, **FAMILIES[family]))
+    stored = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+
+    assert needed_tensors(checkpoint.outline) == stored
+
+
+def test_a_path_is_never_looked_up_on_the_hub(folder):
     assert Checkpoint.fetch(str(folder), weights=True).folder == folder.resolve()
     with pytest.raises(ModelError, match="there is no folder"):
         Checkpoint.fetch(str(folder / "absent"), weights=True)
+    with pytest.raises(ModelError, match="is a file; give a folder"):
+        Checkpoint.fetch(str(folder / "model.safetensors"), weights=True)
     with pytest.raises(ModelError, match="has no revision 'v2'"):
         Checkpoint.fetch(str(folder), "v2", weights=True)
-    hub.assert_not_called()

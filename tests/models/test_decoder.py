@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from spectre_ray.engine.request import Request
@@ -10,6 +11,8 @@ from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.tensors import EMBEDDING, HEAD
+from spectre_ray.models.weights import StoredWeights
 from tests.engine.driving import answers
 from tests.kernels.passes import ODD_SIZES, load, logits_of, random_tokens
 from tests.support.checkpoints import FAMILIES, write_checkpoint
@@ -21,6 +24,11 @@ VARIANTS = FAMILIES | {
     "odd sizes": ODD_SIZES | {"hidden_size": 78},
     "rope_theta and eps": {"rope_theta": 500.0, "rms_norm_eps": 0.01},
     "rope_parameters": {"rope_parameters": {"rope_type": "default", "rope_theta": 130_000.0}},
+    "trained length at the top": {
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0},
+        "original_max_position_embeddings": 32,
+    },
+    "trained length in both places": FAMILIES["llama3"] | {"original_max_position_embeddings": 32},
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 2.0}},
     "mistral without a window": {"model_type": "mistral", "sliding_window": None},
     "mistral with layer_types": FAMILIES["mistral"]
@@ -36,6 +44,14 @@ VARIANTS = FAMILIES | {
         "norm_topk_prob": False,
     },
 }
+TIED_LAYOUTS = {
+    "only the head": lambda rest, table: rest | {HEAD: table},
+    "both, equal": lambda rest, table: rest | {EMBEDDING: table, HEAD: table.clone()},
+    "both, different": lambda rest, table: rest | {EMBEDDING: table, HEAD: table.flip(0)},
+    "no prefix": lambda rest, table: {
+        name.removeprefix("model."): each for name, each in (rest | {EMBEDDING: table}).items()
+    },
+}
 QUESTIONS = [
     "Why does bread go stale?",
     "Write a Python function that counts the vowels in a word, and explain each of its lines.",
@@ -45,7 +61,34 @@ QUESTIONS = [
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant):
-    folder, sequences = write_checkpoint(tmp_path, **VARIANTS[variant]), random_tokens(70)
+    assert_computes_as_transformers(write_checkpoint(tmp_path, **VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("layout", TIED_LAYOUTS)
+def test_tied_tables_are_read_as_transformers_reads_them(tmp_path, layout):
+    path = write_checkpoint(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    table = tensors.pop(EMBEDDING)
+    save_file(TIED_LAYOUTS[layout](tensors, table), path, {"format": "pt"})
+
+    assert_computes_as_transformers(tmp_path)
+    assert StoredWeights(Checkpoint(tmp_path)).has_own_head() == (layout == "both, different")
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_of_several_sets_of_weights_the_one_that_transformers_takes_is_read(tmp_path, named):
+    write_checkpoint(tmp_path, seed=1, shards=2)
+    write_checkpoint(tmp_path, seed=2)
+    if named:
+        (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+        write_checkpoint(tmp_path, seed=3, transformers_weights="tuned.safetensors")
+
+    assert_computes_as_transformers(tmp_path)
+
+
+def assert_computes_as_transformers(folder):
+    sequences = random_tokens(70)
+    Checkpoint(folder).check_weights()
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         expected = theirs(torch.tensor(sequences)).logits

@@ -12,7 +12,7 @@ from spectre_ray.models import foreign
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from tests.kernels.passes import load, logits_of, random_tokens
-from tests.support.checkpoints import VOCAB_SIZE, byte_tokenizer
+from tests.support.checkpoints import VOCAB_SIZE, update_json, write_tokenizer
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -37,7 +37,7 @@ def write_foreign(folder, family, **overrides):
     config = AutoConfig.for_model(family, **usual | SIZES | MODELS.get(family, {}) | overrides)
     model = AutoModelForCausalLM.from_config(config).eval()
     model.save_pretrained(folder)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder)
     return model
 
 
@@ -49,6 +49,7 @@ def test_logits_match_transformers_own_over_ragged_chunks(tmp_path, family):
             [theirs(torch.tensor([tokens])).logits[0] for tokens in sequences]
         )
 
+    Checkpoint(tmp_path).check_weights()
     assert Checkpoint(tmp_path).outline.parameters == theirs.num_parameters()
     for kernels in (CpuKernels(), TorchKernels()):
         actual = logits_of(load(tmp_path, kernels), sequences, chunk=21, shuffle=1)
@@ -84,3 +85,21 @@ def test_it_is_not_split_over_ranks(tmp_path):
 
     with pytest.raises(ModelError, match="gpt2 runs through transformers, and so on one rank only"):
         Checkpoint(tmp_path).outline.check_split(2)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "cause"),
+    [
+        ("gpt2", {"n_layer": 3}, r"lack some .* such as transformer\.h\.2"),
+        ("gpt2", {"vocab_size": 300}, r"wte.weight has shape \(259, 64\).*\(300, 64\)"),
+        ("mixtral", {"intermediate_size": 97}, "lack some .* such as .*experts"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "looks both ways"),
+        ("mixtral", {"model_type": "gpt_oss", "head_dim": 16}, "attention sinks"),
+    ],
+)
+def test_what_would_not_start_is_refused_before_loading(tmp_path, family, change, cause):
+    write_foreign(tmp_path, family)
+    update_json(tmp_path / "config.json", **change)
+
+    with pytest.raises(ModelError, match=cause):
+        Checkpoint(tmp_path).check_weights()

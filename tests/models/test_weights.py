@@ -22,6 +22,15 @@ LAYOUTS = {  # the config, the scales' suffix, and the rows and columns under on
         "_scale",
         (1, 999),
     ),
+    "blocks of compressed-tensors": (
+        {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"group_0": {"weights": {"block_structure": [64, 48]}}},
+        },
+        "_scale",
+        (64, 48),
+    ),
     "tensor": ({"quant_method": "fp8"}, "_scale", (999, 999)),
 }
 
@@ -55,6 +64,7 @@ def test_an_fp8_checkpoint_is_the_model_that_its_scales_make_it(tmp_path, layout
     )
 
     np.testing.assert_array_equal(fp8, wide)
+    Checkpoint(tmp_path / "fp8").check_weights()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -77,9 +87,18 @@ def test_scales_that_are_missing_or_do_not_fit_are_named(tmp_path):
         ModelError, match=f"{UP}_scale_inv has 4 scales for 120 values in blocks of 16"
     ):
         read()
+    with pytest.raises(ModelError, match="in blocks of 16"):
+        Checkpoint(tmp_path).check_weights()
+
+    exponents = {f"{UP}_scale": torch.ones(1, dtype=torch.uint8)}
+    save_file(
+        {UP: torch.zeros(SHAPE).to(torch.float8_e4m3fn)} | exponents, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ModelError, match=f"{UP}_scale is U8"):
+        read()
 
     save_file({UP: torch.zeros(SHAPE).to(torch.float8_e4m3fn)}, tmp_path / "model.safetensors")
-    with pytest.raises(ModelError, match=f"cannot read {UP}_scale"):
+    with pytest.raises(ModelError, match=f"lack {UP}_scale"):
         read()
 
 

@@ -67,6 +67,18 @@ def byte_tokenizer(reverse=False):
     return tokenizer
 
 
+def write_tokenizer(folder, tokenizer=None, template=TEMPLATE):
+    """Its config keeps transformers from putting a family's own rules and tokens in its place."""
+    unnamed = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"))
+    config = {"tokenizer_class": "TokenizersBackend", "chat_template": template} | unnamed
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
+
+
+def update_json(path, **keys):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | keys))
+
+
 def write_checkpoint(
     folder,
     *,
@@ -105,8 +117,7 @@ def write_checkpoint(
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
-    (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder, tokenizer, template)
     if shards == 1:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder

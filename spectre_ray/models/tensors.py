@@ -1,0 +1,107 @@
+"""The tensors that a checkpoint has, and those that it needs. Reads only the files' headers."""
+
+from collections.abc import Container, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from spectre_ray.models.architecture import Architecture
+from spectre_ray.models.fields import ModelError
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_FP8 = ("F8_E4M3", "F8_E5M2")
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply, whatever their names suggest
+
+Shape = tuple[int, ...]
+
+
+class Stored(NamedTuple):
+    name: str
+    path: Path
+    shape: Shape
+    dtype: str  # in safetensors' spelling
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype in _FP8
+
+
+def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
+    """As in transformers, a later file's tensor replaces an earlier one's."""
+    tensors = {}
+    for path in paths:
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    view = file.get_slice(name)
+                    tensors[name] = Stored(name, path, tuple(view.get_shape()), view.get_dtype())
+        except (OSError, SafetensorError) as error:
+            raise ModelError(
+                f"cannot read {path} ({error}); if it is missing or cut short, fetch it again"
+            ) from error
+    return tensors
+
+
+def stored_name(name: str, names: Container[str], is_tied: bool) -> str:
+    """As in transformers, the prefix may be left out, and either of two tied tables stored."""
+    spellings = [name, name.removeprefix("model.")] + [HEAD] * (is_tied and name == EMBEDDING)
+    for spelling in spellings:
+        if spelling in names:
+            return spelling
+    raise ModelError(f"its weights lack {name}, which config.json implies; fetch both again")
+
+
+def check_tensor(stored: Stored, shape: Shape) -> None:
+    if stored.shape != shape:
+        raise ModelError(f"{stored.name} has shape {stored.shape}; config.json implies {shape}")
+    if stored.dtype not in DTYPES and not (stored.is_fp8 and len(shape) == 2):
+        raise ModelError(
+            f"{stored.name} is {stored.dtype}; use bfloat16, float16, float32 or FP8 weights"
+        )
+
+
+def scales_of(weight: Stored, tensors: Mapping[str, Stored], block: Shape) -> Stored:
+    """An FP8 matrix has a scale for the whole, for each row or for each block."""
+    names = [weight.name + suffix for suffix in _SCALE_SUFFIXES]
+    if not (scales := next((tensors[name] for name in names if name in tensors), None)):
+        raise ModelError(f"its weights lack {names[-1]}, which an FP8 matrix needs")
+    if not scales.dtype.startswith(("F", "BF")):
+        raise ModelError(f"{scales.name} is {scales.dtype}; use floating-point scales")
+    for count, length, step in zip((*scales.shape, 1, 1), weight.shape, block, strict=False):
+        if count not in (1, length, -(-length // step)):
+            raise ModelError(
+                f"{scales.name} has {count} scales for {length} values in blocks of {step}"
+            )
+    return scales
+
+
+def needed_tensors(model: Architecture) -> dict[str, Shape]:
+    """What `Decoder` will read."""
+    hidden, head_dim = model.hidden_size, model.head_dim
+    queries, keys = model.heads * head_dim, model.kv_heads * head_dim
+    needed: dict[str, Shape] = {EMBEDDING: (model.vocab_size, hidden)}
+    if not model.tied_embeddings:
+        needed[HEAD] = needed[EMBEDDING]
+    for index in range(model.layers):
+        layer: dict[str, Shape] = {
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+            "self_attn.o_proj.weight": (hidden, queries),
+        }
+        for letter, rows in zip("qkv", (queries, keys, keys), strict=True):
+            layer[f"self_attn.{letter}_proj.weight"] = (rows, hidden)
+            if model.qkv_bias:
+                layer[f"self_attn.{letter}_proj.bias"] = (rows,)
+        if model.head_norm:
+            layer |= {f"self_attn.{letter}_norm.weight": (head_dim,) for letter in "qk"}
+        mlps = {"mlp": model.mlp_size}
+        if (mixture := model.mixture) and index in mixture.layers:
+            layer["mlp.gate.weight"] = (mixture.experts, hidden)
+            mlps = {f"mlp.experts.{each}": mixture.mlp_size for each in range(mixture.experts)}
+        for mlp, width in mlps.items():
+            layer[f"{mlp}.gate_proj.weight"] = layer[f"{mlp}.up_proj.weight"] = (width, hidden)
+            layer[f"{mlp}.down_proj.weight"] = (hidden, width)
+        needed |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return needed | {"model.norm.weight": (hidden,)}

@@ -1,0 +1,114 @@
+"""A checkpoint's tokenizer and chat templates, as transformers reads them.
+
+Its rules span five files and a class for each family, so we call it. Importing it takes seconds, so
+the result is kept on disk under a digest of all that it depends on: one process on a machine pays.
+"""
+
+import hashlib
+import os
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+from msgspec import DecodeError, Struct, convert, json
+
+from spectre_ray.models.fields import ModelError, first_line
+from spectre_ray.models.hub import hub_id
+
+TOKENIZER_FILES = (
+    "config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+"""All that transformers reads, where there is a tokenizer.json."""
+
+
+class Tokenization(Struct, frozen=True):
+    tokenizer_json: str
+    special_tokens: dict[str, str]  # such as "eos_token": "</s>"
+    templates: dict[str, str]  # by name; the usual one is "default"
+
+
+def read_tokenization(folder: Path) -> Tokenization:
+    if not (folder / "tokenizer.json").is_file():  # transformers might make up an empty one
+        raise ModelError(
+            f"{folder} has no tokenizer.json; write one with transformers: "
+            "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+        )
+    kept = Path(constants.HF_ASSETS_CACHE, "spectre-ray", "tokenizers", f"{_digest(folder)}.json")
+    with suppress(OSError, DecodeError):
+        return json.decode(kept.read_bytes(), type=Tokenization)
+    tokenization = _ask_transformers(folder)
+    with suppress(OSError):  # without a cache, each process asks
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        draft = kept.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(json.encode(tokenization))
+        draft.replace(kept)
+    return tokenization
+
+
+def _digest(folder: Path) -> str:
+    inputs = [version("transformers"), version("tokenizers"), hub_id(folder)]
+    for path in [
+        Path(__file__),
+        *sorted(path for name in TOKENIZER_FILES for path in folder.glob(name)),
+    ]:
+        try:
+            inputs += [path.name, hashlib.sha256(path.read_bytes()).hexdigest()]
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error}") from error
+    return hashlib.sha256(json.encode(inputs)).hexdigest()
+
+
+def _ask_transformers(folder: Path) -> Tokenization:
+    from transformers import AutoConfig, AutoTokenizer
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.name_or_path = hub_id(folder) or str(folder)  # some tokenizers are chosen by it
+        theirs: Any = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, mistral_format=False
+        )
+    except Exception as error:  # of as many kinds as there are tokenizers
+        raise ModelError(
+            f"transformers cannot read {folder}/tokenizer.json with the configs beside it: "
+            f"{first_line(error)}"
+        ) from error
+    if not theirs.is_fast:
+        raise ModelError(
+            f"its tokenizer is a {type(theirs).__name__}, which runs in Python; "
+            'if tokenizer.json is right, set "tokenizer_class" to "TokenizersBackend"'
+        )
+    if theirs.split_special_tokens:
+        raise ModelError(
+            "tokenizer_config.json has split_special_tokens true, "
+            "so no prompt could hold a marker; remove it"
+        )
+    theirs.backend_tokenizer.no_truncation()
+    theirs.backend_tokenizer.no_padding()
+    templates = theirs.chat_template or {}
+    try:
+        named = convert(
+            {"default": templates} if isinstance(templates, str) else templates, dict[str, str]
+        )
+    except DecodeError:
+        raise ModelError(
+            f"tokenizer_config.json has chat_template {templates!r:.100}; it must be text"
+        ) from None
+    tokenizer_json = _with_every_split(theirs.backend_tokenizer.to_str(), folder)
+    return Tokenization(tokenizer_json, theirs.special_tokens_map, named)
+
+
+def _with_every_split(tokenizer_json: str, folder: Path) -> str:
+    """Our one departure. A class may keep only its own step of the file's pre-tokenizer, as GPT-2's
+    drops SmolLM2's split of digits. The model was trained with all the steps."""
+    tokenizer = json.decode(tokenizer_json)
+    stored = json.decode((folder / "tokenizer.json").read_bytes()).get("pre_tokenizer") or {}
+    if tokenizer["pre_tokenizer"] not in stored.get("pretokenizers", ()):
+        return tokenizer_json
+    return json.encode(tokenizer | {"pre_tokenizer": stored}).decode()
