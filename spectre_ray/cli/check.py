@@ -24,12 +24,12 @@ def check(
     from spectre_ray.deployments.config import ConfigError
     from spectre_ray.deployments.preview import memory_table, pairing_lines, total_lines
     from spectre_ray.deployments.serve_file import ServeFile
-    from spectre_ray.deployments.sizing import survey
+    from spectre_ray.deployments.sizing import survey_all
 
     gpus = machine.usable_gpus() if gpus is None else gpus
     with failing_plainly(ConfigError, about=config):
         file = ServeFile.read(config)
-        fleets = {name: survey(fleet, gpus) for name, fleet in file.fleets.items()}
+        fleets = survey_all(file.fleets, gpus)
 
     surveyed, node_bytes = list(fleets.values()), machine.total_memory_bytes()
     Console().print(memory_table(surveyed, node_bytes))

@@ -1,4 +1,4 @@
-"""Decides which models run on a GPU, and how much of one each replica reserves."""
+"""Decides which models run on a GPU, how much of one each replica reserves, and if that will do."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,13 @@ from collections.abc import Sequence
 from spectre_ray.deployments.config import ModelConfig
 
 _OVERHEAD_BYTES = 4 << 30  # what a replica needs of a shared GPU beside its weights, roughly
+_BEFORE_AMPERE = ("K80", "P4", "P100", "T4", "V100")
+# By Ray's names. Where cards of several sizes share a name, this is the largest.
+_MEMORY_GIB = {
+    "A10G": 22.5, "L4": 22.5, "L40S": 45, "A100-40G": 40, "A100-80G": 80, "A100": 80, "H100": 94,
+    "H20": 141, "H200": 141, "RTX-PRO-6000": 96, "B200": 180, "GB200": 186, "B300": 270,
+    "GB300": 280,
+}  # fmt: skip
 
 
 def gpu_shares(
@@ -48,3 +55,15 @@ def gpu_shares(
 def gpus_needed(models: Sequence[ModelConfig], shares: Sequence[float]) -> float:
     each = (model.ranks * share for model, share in zip(models, shares, strict=True))
     return round(sum(each), 4)
+
+
+def accelerator_fault(kind: str | None, share: float, needed_gib: float) -> str | None:
+    """Why a rank would not start on its `share` of this `accelerator_type`, if that is known."""
+    if kind in _BEFORE_AMPERE:
+        return "use a GPU from Ampere on"
+    if kind in _MEMORY_GIB and needed_gib > (own := share * _MEMORY_GIB[kind]):
+        return (
+            f"each rank needs {needed_gib:.1f} GiB and has {own:.1f}; use a larger GPU, more "
+            "num_gpus or tensor_parallel, `quantization: int8`, or a lower max_model_len"
+        )
+    return None

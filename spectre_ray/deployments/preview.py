@@ -1,6 +1,5 @@
 """What `spectre check` says of a fleet: each model's memory, and who can draft for whom."""
 
-import math
 from collections.abc import Sequence
 
 from rich.table import Table
@@ -8,7 +7,6 @@ from rich.text import Text
 
 from spectre_ray.deployments.gpus import gpus_needed
 from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens, memory_needs
-from spectre_ray.engine.setup import GPU_FILL
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.overrides import Overrides
@@ -35,7 +33,7 @@ def _memory(model: Footprint, default_tokens: int) -> list[str]:
     tokens, weights = blocks * BLOCK_TOKENS, model.rank_weight_bytes
     kv, total = tokens * model.token_bytes, model.memory_bytes(blocks)
     if model.gpu_share:
-        total = math.ceil((weights + model.gpu_working_bytes + kv) / GPU_FILL)
+        total = model.fewest_gpu_bytes
     grows = "+" if model.gpu_share and not model.config.kv_cache_gib else ""
     figures = f"{tokens:,}", f"{kv / GIB:.1f}", f"{total / GIB:.1f}"
     return [f"{weights / GIB:.1f}", *(figure + grows for figure in figures)]

@@ -20,7 +20,7 @@ from spectre_ray.deployments.config import (
 )
 from spectre_ray.deployments.gpus import gpus_needed
 from spectre_ray.deployments.keys import read_keys, refuse_exposure, refuse_pasted_keys
-from spectre_ray.deployments.sizing import Footprint, check_memory, survey
+from spectre_ray.deployments.sizing import Footprint, check_memory, survey_all
 from spectre_ray.deployments.yaml_file import read_yaml
 from spectre_ray.engine.listener import listen
 
@@ -78,7 +78,7 @@ class ServeFile:
         models, available, gpus = [], machine.available_memory_bytes(), machine.usable_gpus()
         for fleet in self.fleets.values():
             read_keys(fleet)
-            footprints = survey(fleet, gpus)
+        for footprints in survey_all(self.fleets, gpus).values():
             available -= check_memory(footprints, machine.total_memory_bytes(), available)
             models += footprints
         needed = gpus_needed([m.config for m in models], [m.gpu_share for m in models])

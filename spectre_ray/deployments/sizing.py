@@ -1,14 +1,18 @@
-"""Fits a fleet's KV pools and context lengths to a machine's memory, without loading weights."""
+"""Checks that a fleet's models will start, and fits their KV pools to memory. Loads no weights."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 
+from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
-from spectre_ray.deployments.gpus import gpu_shares
+from spectre_ray.deployments.gpus import accelerator_fault, gpu_shares
 from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.setup import (
+    GPU_FILL,
     Device,
     Dtype,
     Setup,
@@ -34,7 +38,7 @@ _MOST_BYTES = 8 * GIB
 
 @dataclass(frozen=True)
 class Footprint:
-    config: ModelConfig
+    config: ModelConfig  # with a hub model's revision resolved to a commit
     weight_bytes: int  # over all its ranks
     token_bytes: int  # of KV, on each rank
     max_positions: int
@@ -55,6 +59,12 @@ class Footprint:
         if config.kv_cache_gib:
             return int(config.kv_cache_gib * GIB) // (self.token_bytes * BLOCK_TOKENS)
         return blocks_for(config.max_model_len or min(self.max_positions, _FEWEST_TOKENS))
+
+    @property
+    def fewest_gpu_bytes(self) -> int:
+        """The share of a GPU with which one rank can start."""
+        kv_bytes = self.fewest_kv_blocks * BLOCK_TOKENS * self.token_bytes
+        return math.ceil((self.rank_weight_bytes + self.gpu_working_bytes + kv_bytes) / GPU_FILL)
 
     def limits(self, default_tokens: int) -> Limits:
         """On a GPU the pool is an upper bound, which the engine lowers to what fits."""
@@ -112,15 +122,62 @@ class Footprint:
 
 
 def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
-    """Checks each model's small files against its config, for a cluster with `gpus`."""
-    keys = [f"models[{index}]" for index in range(len(fleet.models))]
-    opened, vocabularies = zip(*map(_open, fleet.models, keys), strict=True)
-    sizes = list(map(_weight_bytes, fleet.models, opened))
+    """Checks each model against its config, for a cluster with `gpus`. Names every bad one."""
+    faults: list[tuple[int, str]] = []
+    opened: dict[int, Checkpoint] = {}
+    for index, config in enumerate(fleet.models):
+        try:
+            opened[index] = _open(config, f"models[{index}]")
+        except ConfigError as error:
+            faults.append((index, str(error)))
+    configs = [fleet.models[index] for index in opened]
+    sizes = list(map(_weight_bytes, configs, opened.values()))
     # The application that is joined has shared out the GPUs already.
-    shares = gpu_shares(fleet.models, sizes, 0 if fleet.join else gpus)
-    models = list(map(_footprint, fleet.models, opened, vocabularies, shares, keys))
+    shares = gpu_shares(configs, sizes, 0 if fleet.join else gpus)
+    models = list(map(_footprint, configs, opened.values(), shares))
     targets = [model.profile() for model in models]
-    return [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
+    models = [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
+    for index, model in zip(opened, models, strict=True):
+        found = [*_limit_faults(model), *_partner_faults(model, models)]
+        faults += [(index, f"models[{index}]{fault}") for fault in found]
+    if faults:
+        raise ConfigError("\n".join(fault for _, fault in sorted(faults)))
+    return models
+
+
+def survey_all(fleets: Mapping[str, FleetConfig], gpus: int) -> dict[str, list[Footprint]]:
+    """The applications of one file, by name. Those that are joined may draft for one another."""
+    surveyed: dict[str, list[Footprint]] = {}
+    faults: list[tuple[str, str]] = []
+    for name, fleet in fleets.items():
+        try:
+            surveyed[name] = survey(fleet, gpus)
+        except ConfigError as error:
+            faults += [(name, line) for line in str(error).splitlines()]
+    for name, other in permutations(surveyed, 2):
+        if (fleets[name].join or name) == (fleets[other].join or other):
+            for index, model in enumerate(surveyed[name]):
+                found = _partner_faults(model, surveyed[other])
+                faults += [(name, f"models[{index}]{fault}") for fault in found]
+    if faults:
+        lines = (f"{name}: {fault}" if len(fleets) > 1 else fault for name, fault in faults)
+        raise ConfigError("\n".join(lines))
+    return surveyed
+
+
+def _partner_faults(model: Footprint, others: Sequence[Footprint]) -> Iterator[str]:
+    """Each of `others` that its config names, and that it could never pair with."""
+    own = model.profile()
+    for other in others:
+        name, profile = other.config.name, other.profile()
+        if name in (own.drafters or ()):
+            is_alone = other is model and model.config.most_replicas == 1
+            if reason := "is its only replica" if is_alone else cannot_pair(own, profile):
+                yield f".speculation.drafters has {name!r}, which {reason}; mend or remove it"
+        # A target with a list of its own has the last word.
+        is_offered = name in (own.targets or ()) and profile.drafters is None
+        if is_offered and (reason := cannot_pair(profile, own)):
+            yield f".drafting.targets has {name!r}, but {own.model!r} {reason}; mend or remove it"
 
 
 def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
@@ -133,13 +190,14 @@ def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
     return not model.gpu_share and not all(cannot_pair(target, drafter) for target in targets)
 
 
-def _open(model: ModelConfig, key: str) -> tuple[Checkpoint, str]:
-    """Also returns the digest of its vocabulary."""
+def _open(model: ModelConfig, key: str) -> Checkpoint:
     try:
         checkpoint = Checkpoint.fetch(model.source, model.revision, weights=False)
         outline = checkpoint.outline
-        vocabulary = checkpoint.vocabulary_digest()
+        _ = checkpoint.end_tokens
+        checkpoint.check_weights()
         ChatTemplate.of(checkpoint)
+        generation_defaults(checkpoint)
     except ModelError as error:
         raise ConfigError(f"{key}.source: {error}") from None
     try:
@@ -151,7 +209,7 @@ def _open(model: ModelConfig, key: str) -> tuple[Checkpoint, str]:
             f"{key}.max_model_len is {model.max_model_len}; "
             f"the model has {outline.max_positions} positions"
         )
-    return checkpoint, vocabulary
+    return checkpoint
 
 
 def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
@@ -163,33 +221,35 @@ def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
     return checkpoint.outline.parameters * itemsize
 
 
-def _footprint(
-    model: ModelConfig, checkpoint: Checkpoint, vocabulary: str, gpu_share: float, key: str
-) -> Footprint:
+def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> Footprint:
     outline, dtype = checkpoint.outline, _dtype(model, checkpoint)
-    running, tokens = model.batch_limits(on_gpu=bool(gpu_share))
-    if tokens <= running:
-        raise ConfigError(
-            f"{key}: max_batch_tokens ({tokens}) must be above max_running_requests ({running})"
-        )
+    _, tokens = model.batch_limits(on_gpu=bool(gpu_share))
     device = Device.CUDA if gpu_share else Device.CPU
-    block_bytes = kv_block_bytes(outline, device, dtype, model.tensor_parallel)
-    footprint = Footprint(
-        model,
+    return Footprint(
+        # A branch can move, and every replica and rank must hold the same weights.
+        model.model_copy(update={"revision": checkpoint.commit}),
         _weight_bytes(model, checkpoint),
-        block_bytes // BLOCK_TOKENS,
+        kv_block_bytes(outline, device, dtype, model.tensor_parallel) // BLOCK_TOKENS,
         outline.max_positions,
-        vocabulary=vocabulary,
+        vocabulary=checkpoint.vocabulary_digest(),
         gpu_share=gpu_share,
         gpu_working_bytes=gpu_working_bytes(outline, dtype, tokens),
     )
-    needed = model.max_model_len or BLOCK_TOKENS
-    if model.kv_cache_gib and footprint.fewest_kv_blocks < blocks_for(needed):
-        raise ConfigError(
-            f"{key}.kv_cache_gib is {model.kv_cache_gib:g}; "
-            f"{needed} tokens take {blocks_for(needed) * block_bytes / GIB:.3g} GiB"
-        )
-    return footprint
+
+
+def _limit_faults(model: Footprint) -> Iterator[str]:
+    """Each begins with the key at fault, below the model's own."""
+    config = model.config
+    running, tokens = config.batch_limits(on_gpu=bool(model.gpu_share))
+    if tokens <= running:
+        yield f": max_batch_tokens ({tokens}) must be above max_running_requests ({running})"
+    needed = config.max_model_len or BLOCK_TOKENS
+    if config.kv_cache_gib and model.fewest_kv_blocks < blocks_for(needed):
+        gib = blocks_for(needed) * BLOCK_TOKENS * model.token_bytes / GIB
+        yield f".kv_cache_gib is {config.kv_cache_gib:g}; {needed} tokens take {gib:.3g} GiB"
+    kind = config.accelerator_type
+    if fault := accelerator_fault(kind, model.gpu_share, model.fewest_gpu_bytes / GIB):
+        yield f".accelerator_type is {kind!r}; {fault}"
 
 
 def default_kv_tokens(fleet: Sequence[Footprint], memory_bytes: int) -> int:

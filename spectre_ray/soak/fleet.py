@@ -17,7 +17,6 @@ import yaml
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.sizing import GIB, survey
 from spectre_ray.engine.listener import listen
-from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.soak.cases import DRAFTER, TARGET, WINDOW_TOKENS
 
 RUNNING_REQUESTS = QUEUED_REQUESTS = 4
@@ -138,8 +137,6 @@ def _args(target: str, drafter: str) -> dict[str, Any]:
         usual | {"name": DRAFTER, "source": drafter, "speculation": {"drafters": []}},
     ]
     footprints = survey(FleetConfig.parse({"models": models}))
-    if obstacle := cannot_pair(*(footprint.profile() for footprint in footprints)):
-        raise SoakError(f"{drafter} cannot draft for {target}: it {obstacle}")
     for model, footprint in zip(models, footprints, strict=True):
         model["kv_cache_gib"] = (_KV_TOKENS + 1) * footprint.token_bytes / GIB
     return {"models": models}

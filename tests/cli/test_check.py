@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from pathlib import Path
 
@@ -8,24 +9,55 @@ from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.models.architecture import Architecture
+from spectre_ray.models.tensors import needed_tensors
 from spectre_ray.trial.shapes import QWEN3
-from tests.support.checkpoints import byte_tokenizer
+from tests.support.checkpoints import byte_tokenizer, write_checkpoint, write_tokenizer
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("serve_configs/*.yaml"))
 
 
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+def hollow(folder, config, **tokenizer):
+    """Its weights are a header and a hole, which takes no room on disk."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, byte_tokenizer(**tokenizer))
+    header, end = {}, 0
+    for name, shape in needed_tensors(Architecture.from_config(config)).items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return {"name": folder.name, "source": str(folder)}
+
+
+def check_applications(folder, **applications):
+    usual = {"import_path": "spectre_ray:build_fleet", "route_prefix": None}
+    listed = [usual | {"name": name, "args": args} for name, args in applications.items()]
+    listed[0]["route_prefix"] = "/"
+    file = {"http_options": {"host": "127.0.0.1"}, "applications": listed}
+    (folder / "fleet.yaml").write_text(yaml.safe_dump(file))
+    result = CliRunner().invoke(app, ["check", str(folder / "fleet.yaml"), "--gpus", "0"])
+    return result.exit_code, result.stderr.splitlines()
+
+
 @pytest.fixture
 def check(tmp_path):
-    """Of Qwen3's shapes, with no weights."""
-
-    def source(name, config, **tokenizer):
-        (folder := tmp_path / name).mkdir()
-        (folder / "config.json").write_text(json.dumps(config))
-        byte_tokenizer(**tokenizer).save(str(folder / "tokenizer.json"))
-        return {"name": name, "source": str(folder)}
-
-    models = [source("[big]", QWEN3.target), source("small", QWEN3.drafter)]
-    models.append(source("stranger", QWEN3.drafter, reverse=True))
+    models = [hollow(tmp_path / "[big]", QWEN3.target), hollow(tmp_path / "small", QWEN3.drafter)]
+    models.append(hollow(tmp_path / "stranger", QWEN3.drafter, reverse=True))
 
     def check(*options, host="127.0.0.1", **keys):
         args = {"models": [models[0] | keys, *models[1:]]}
@@ -87,6 +119,11 @@ def test_it_says_when_this_machine_is_too_small(check, monkeypatch, gib, warns):
         ({"device": "cpu", "num_gpus": 0.5}, "are for a GPU, and device is cpu"),
         ({"num_gpus": 2}, "for more, use tensor_parallel"),
         ({"num_gpus": 0.5, "tensor_parallel": 2}, "each rank needs a whole GPU"),
+        ({"speculation": {"drafters": ["stranger"]}}, "'stranger', which has another vocabulary"),
+        ({"speculation": {"drafters": ["[big]"]}}, "'[big]', which is its only replica"),
+        ({"drafting": {"targets": ["small"]}}, "has 'small', but '[big]' is not smaller"),
+        ({"accelerator_type": "T4"}, "accelerator_type is 'T4'; use a GPU from Ampere on"),
+        ({"accelerator_type": "H200", "num_gpus": 0.4}, "and has 56.4"),
     ],
 )
 def test_it_fails_with_the_cause(check, keys, cause):
@@ -94,6 +131,55 @@ def test_it_fails_with_the_cause(check, keys, cause):
 
     assert result.exit_code == 1
     assert cause in result.stderr
+
+
+def test_a_model_is_refused_on_a_gpu_that_cannot_hold_it(tmp_path):
+    model = hollow(tmp_path / "70b", LLAMA_70B) | {"accelerator_type": "L4"}
+
+    code, [line] = check_applications(tmp_path, fleet={"models": [model]})
+    split = check_applications(tmp_path, fleet={"models": [model | {"tensor_parallel": 8}]})
+
+    assert code == 1
+    assert re.search(r"'L4'; each rank needs 14\d\.\d GiB and has 22\.5.*tensor_parallel", line)
+    assert split == (0, [])
+
+
+def test_it_names_every_bad_model_of_every_application(tmp_path, tiny):
+    def without(name, file, **options):
+        (write_checkpoint(tmp_path / name, **options) / file).unlink()
+        return {"name": name, "source": str(tmp_path / name)}
+
+    models = [
+        without("a", "model.safetensors"),
+        {"name": "b", "source": str(tiny), "max_batch_tokens": 8},
+        {"name": "c", "source": str(tiny)},
+        without("d", "model-1.safetensors", shards=2),
+    ]
+    joining = {"join": "fleet", "models": [without("e", "tokenizer.json")]}
+    causes = [
+        r"fleet: models\[0\].source: .* neither model.safetensors",
+        r"fleet: models\[1\]: max_batch_tokens",
+        r"fleet: models\[3\].source: .* lacks model-1.safetensors",
+        r"more: models\[0\].source: .* no tokenizer.json",
+    ]
+
+    code, lines = check_applications(tmp_path, fleet={"models": models}, more=joining)
+
+    assert code == 1
+    for cause, line in zip(causes, lines, strict=True):
+        assert re.search(cause, line)
+
+
+def test_a_drafter_in_a_joining_application_is_checked_too(tmp_path, tiny, poor):
+    target = {"name": "a", "source": str(tiny), "speculation": {"drafters": ["b"]}}
+    drafter = {"name": "b", "source": str(poor), "drafting": {"targets": []}}
+
+    code, [line] = check_applications(
+        tmp_path, fleet={"models": [target]}, more={"join": "fleet", "models": [drafter]}
+    )
+
+    assert code == 1
+    assert "fleet: models[0].speculation.drafters has 'b', which does not have it in" in line
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)

@@ -1,5 +1,4 @@
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -78,9 +77,8 @@ def test_a_model_keeps_an_int8_copy_if_it_could_be_borrowed(tiny, poor, small, l
     assert [model.config.name for model in fleet if model.int8_copy] == copies
 
 
-def test_a_survey_needs_no_weights(tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "a", ignore=shutil.ignore_patterns("*.safetensors"))
-    footprint, on_disk = surveyed(folder), (tiny / "model.safetensors").stat().st_size
+def test_a_survey_gives_the_size_of_the_weights_and_of_kv(tiny):
+    footprint, on_disk = surveyed(tiny), (tiny / "model.safetensors").stat().st_size
     assert footprint.weight_bytes == pytest.approx(on_disk, rel=0.05)
     assert (footprint.token_bytes, footprint.max_positions) == (512, 512)
 
