@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 import threading
 import time
@@ -48,6 +49,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
         say(f"Warning: {warning}")
 
     say("Starting Ray")
+    os.umask(0o077)  # Ray opens its log folder to every user, and a traceback can quote a prompt
     cluster: Any = ray.init(
         "local",
         object_store_memory=_OBJECT_STORE_BYTES,
@@ -55,9 +57,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
         log_to_driver=False,
     )
     logging.getLogger("ray.serve").disabled = True
-    session = Path(cluster.address_info["session_dir"])
-    session.chmod(0o700)  # Ray leaves it open to every user, and a traceback can quote a prompt
-    say(f"Logs are in {session}/logs")
+    say(f"Logs are in {cluster.address_info['session_dir']}/logs")
     stop = threading.Event()
     on_stop(lambda *_: stop.set())  # only now, because Ray sets its own
     try:

@@ -31,7 +31,7 @@ def test_stopping_lets_streams_finish_and_leaves_nothing_behind(tmp_path, steady
         socket_folder = Path(psutil.Process(fleet.replica("m")["pid"]).cmdline()[3])
         assert socket_folder.is_dir()
         logs = Path(re.search(r"Logs are in (.*)", fleet.output)[1])
-        assert logs.parent.stat().st_mode & 0o077 == 0
+        assert {log.stat().st_mode & 0o077 for log in logs.glob("worker-*.err")} == {0}
 
         _, last = fleet.interrupted("m", fleet.process.terminate, max_tokens=4000)
 
