@@ -18,7 +18,7 @@ from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import page_routes
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
 from spectre_ray.api.responses import Writer
-from spectre_ray.api.resuming import run_job
+from spectre_ray.api.resuming import Losses, run_job
 from spectre_ray.api.schemas import (
     ChatRequest,
     CompletionRequest,
@@ -26,8 +26,8 @@ from spectre_ray.api.schemas import (
     ModelChange,
     PolicyChange,
     ReplicaChange,
+    Tokenize,
     TokenizeChat,
-    TokenizeText,
 )
 from spectre_ray.controller.controller import Policy
 
@@ -44,7 +44,7 @@ def create_app(
             allow_origins=cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["X-Request-ID", "Retry-After"],
+            expose_headers=["X-Request-ID", "Retry-After", "X-Should-Retry"],
         )
     app.include_router(_health_routes(backend))
     app.include_router(_generation_routes(backend, resume_timeout_s))
@@ -63,10 +63,13 @@ def _require(model: str, models: Mapping[str, bool]) -> None:
 def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
-    async def answer(body: ChatRequest | CompletionRequest, caller: bytes) -> Response:
+    async def answer(
+        body: ChatRequest | CompletionRequest, caller: bytes, losses: Losses
+    ) -> Response:
         _require(body.model, await backend.models(unless_known=body.model))
         jobs = body.jobs(caller)
-        arrivals = run_choices(jobs, partial(run_job, backend, body.model, resume_timeout_s))
+        run = partial(run_job, backend, body.model, resume_timeout_s, losses)
+        arrivals = run_choices(jobs, run)
         writer = Writer(body, jobs)
         if not body.stream:
             return Response(await writer.whole(arrivals), media_type="application/json")
@@ -74,7 +77,13 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
         return EventStream(writer.events(early, arrivals), arrivals)
 
     async def respond(body: ChatRequest | CompletionRequest, request: Request) -> Response:
-        response = await unless_hung_up(request.receive, answer(body, request.scope["caller"]))
+        losses = Losses()
+        try:
+            answering = answer(body, request.scope["caller"], losses)
+            response = await unless_hung_up(request.receive, answering)
+        except ApiError as error:
+            error.is_final = bool(losses.replicas)  # a retry would have replicas to lose anew
+            raise
         return response or Response(status_code=499)
 
     @routes.post("/chat/completions")
@@ -119,7 +128,8 @@ def _model_routes(backend: Backend) -> APIRouter:
         return await card(name, models[name])
 
     @routes.post("/tokenize")
-    async def tokenize(body: TokenizeText | TokenizeChat) -> Response:
+    async def tokenize(either: Tokenize) -> Response:
+        body = either.root
         if isinstance(body, TokenizeChat):
             return await query(body.model, "tokenize", body.chat(), False)
         return await query(body.model, "tokenize", body.prompt, body.add_special_tokens)

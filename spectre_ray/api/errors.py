@@ -13,6 +13,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(status, message, param, code)
         self.status, self.message, self.param, self.code = status, message, param, code
+        self.is_final = False  # tells a client not to send the request again
 
     @property
     def body(self) -> dict[str, Any]:

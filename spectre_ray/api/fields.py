@@ -1,27 +1,42 @@
 """What the request bodies are made of, with the limit on each part."""
 
+from functools import cache
 from itertools import chain
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Final
 
 from msgspec import json
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
-from spectre_ray.api.errors import ApiError
+from spectre_ray.api.errors import quote
+from spectre_ray.api.refusals import Refusal, Refusals, Spellings, renamed
 
 MAX_BODY_BYTES = 4 << 20
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SCHEMA_DEPTH = 64
 MAX_CHOICES = 512  # prompts times `n`
 MAX_LOGPROBS = 2_000_000  # in one response, alternatives included
+MAX_BIASES = 4096
+MAX_FIELDS = 128  # of an object whose spelling is checked, which takes 0.1 ms for each
+
+REFUSED: Final = "unsupported_parameter"
+
+_SHAPING = {"properties", "items", "$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
+_HOLDS_AN_OBJECT = {
+    *("$defs", "definitions", "default", "example", "not", "if", "then", "else", "contains"),
+    *("additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems"),
+}
 
 
 class Body(BaseModel):
-    """A null means the same as leaving the field out, and unknown fields are ignored."""
+    """A null means the same as leaving the field out. An unknown field is ignored, unless it is
+    known to ask for something."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Known fields that we cannot honour, each with the values that ask for nothing."""
+    refused: ClassVar[Refusals] = {}
+    checks_spelling: ClassVar[bool] = False  # too slow for what a request has thousands of
 
     @model_validator(mode="before")
     @classmethod
@@ -29,14 +44,52 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             return fields
         fields = {name: value for name, value in fields.items() if value is not None}
-        for name, harmless in cls.unsupported.items():
-            if name in fields and not any(_same(fields[name], value) for value in harmless):
-                raise ApiError(400, f"{name} is not supported here", name, "unsupported_parameter")
+        if cls.checks_spelling and len(fields) > MAX_FIELDS:
+            raise ValueError(f"it has over {MAX_FIELDS} fields")
+        for name, value in fields.items():
+            refusal = cls.refused.get(name) or (cls.checks_spelling and cls._misspelling(name))
+            if refusal and refusal.applies(value, fields):
+                raise _refused(name, refusal.way_out)
         return fields
 
+    @classmethod
+    def _misspelling(cls, name: str) -> Refusal | None:
+        ours, spellings = cls._names()
+        if name in ours or (meant := spellings.nearest(name)) is None:
+            return None
+        return cls.refused.get(meant) or renamed(meant, meant)[meant]
 
-def _same(a: Any, b: Any) -> bool:
-    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+    @classmethod
+    @cache
+    def _names(cls) -> tuple[set[str], Spellings]:
+        """Its own, and those that can be misspelt. A required field is missed if it is misspelt."""
+        ours = {field.alias or key: field for key, field in cls.model_fields.items()}
+        optional = [key for key, field in ours.items() if not field.is_required()]
+        return set(ours), Spellings([*cls.refused, *optional])
+
+
+def _refused(field: str, way_out: str) -> PydanticCustomError:
+    """Pydantic adds where the object is in the body."""
+    context = {"field": field, "way_out": way_out}
+    return PydanticCustomError(REFUSED, "{field} is not supported here; {way_out}", context)
+
+
+def schema_only_in(place: str, fields: Any, way_out: str) -> Any:
+    """Refuses an object that has nothing in `place`, and what looks like a schema elsewhere."""
+    if isinstance(fields, dict) and not fields.get(place):
+        for name, value in fields.items():
+            if isinstance(value, dict) and ("type" in value or value.keys() & _SHAPING):
+                raise _refused(name, way_out)
+    return fields
+
+
+def misplaced_in(schema: dict[str, Any]) -> str | None:
+    """The key under which a schema that shapes nothing has what was meant to be the schema."""
+    if schema.keys() & _SHAPING:
+        return None
+    objects = (key for key, value in schema.items() if isinstance(value, dict) and value)
+    strays = (key for key in objects if key not in _HOLDS_AN_OBJECT and not key.startswith("x-"))
+    return next(map(quote, strays), None)
 
 
 def bounded(value: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import MAX_BODY_BYTES
+from spectre_ray.api.fields import MAX_BODY_BYTES, REFUSED
 
 T = TypeVar("T")
 
@@ -95,7 +95,9 @@ async def unless_hung_up(receive: Receive, work: Awaitable[T]) -> T | None:
 def refusal(error: Exception) -> Response:
     shaped = _as_api_error(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    if shaped.status in (429, 503):
+    if shaped.is_final:
+        headers["X-Should-Retry"] = "false"  # which OpenAI's SDKs obey
+    elif shaped.status in (429, 503):
         headers["Retry-After"] = "1"
     if shaped.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
@@ -122,7 +124,12 @@ def _as_api_error(error: Exception) -> ApiError:
             # Of a union's branches, the one that got furthest is the one that was meant.
             fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
             steps = [step for step in fault["loc"][1:] if not _BRANCH.search(str(step))]
+            if fault["type"] == REFUSED:
+                steps.append(fault["ctx"]["field"])
             path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:200]
+            if fault["type"] == REFUSED:
+                message = f"{path} is not supported here; {fault['ctx']['way_out']}"
+                return ApiError(400, message, path, REFUSED)
             cause = fault["msg"].removeprefix("Value error, ")
             if fault["type"] == "model_attributes_type":
                 cause = "Input should be a JSON object"

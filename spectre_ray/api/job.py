@@ -30,7 +30,7 @@ Prompt: TypeAlias = Chat | str | list[int]
 
 class Job(Struct, frozen=True):
     prompt: Prompt
-    max_tokens: int | None  # none fills the model's window
+    max_tokens: int | None  # none takes the checkpoint's limit, or fills the model's window
     sampling: Json  # the fields of `Sampling` that the request set; the checkpoint has the rest
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
@@ -65,3 +65,4 @@ class Taken(Output, frozen=True):
     """A job's first output. It says that a replica has taken the job, and needs no token."""
 
     dialect: Dialect = Dialect()
+    replica: str = ""

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from spectre_ray.api.fields import Body, Document, bounded
+from spectre_ray.api import refusals
+from spectre_ray.api.fields import Body, Document, bounded, schema_only_in
 from spectre_ray.api.job import Json
 
 MAX_PARTS = 8192
@@ -51,7 +52,7 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    unsupported = {"function_call": (), "audio": ()}
+    refused = refusals.MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
@@ -66,6 +67,8 @@ class Message(Body):
     def _says_something(self) -> Self:
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError(f"a {self.role} message has tool_calls; give it the role assistant")
         return self
 
     def for_template(self) -> Json:
@@ -81,13 +84,22 @@ class Message(Body):
 
 
 class Function(Body):
+    refused = refusals.FUNCTION
+
     name: Name
     description: str = ""
     parameters: Document = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_schema_elsewhere(cls, fields: Any) -> Any:
+        return schema_only_in("parameters", fields, refusals.TOOL_PLACE)
+
 
 class Tool(Body):
+    refused = refusals.TOOL
+
     type: Literal["function"]
     function: Function
 

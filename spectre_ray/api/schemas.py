@@ -4,36 +4,82 @@ import hashlib
 import secrets
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    RootModel,
+    Tag,
+    model_validator,
+)
 
+from spectre_ray.api import refusals
 from spectre_ray.api.errors import ApiError, quote
-from spectre_ray.api.fields import MAX_CHOICES, MAX_LOGPROBS, Body, Document, Stops, TokenIds
+from spectre_ray.api.fields import (
+    MAX_BIASES,
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    REFUSED,
+    Body,
+    Document,
+    Stops,
+    TokenIds,
+    misplaced_in,
+    schema_only_in,
+)
 from spectre_ray.api.job import Chat, Job, Json, Prompt, Tools
 from spectre_ray.api.messages import Message, NamedTool, Tool, few_parts
 from spectre_ray.controller.controller import Policy
 from spectre_ray.engine.request import Sampling
 
-_MAX_BIASES = 4096
 _USUAL_WINDOW = 8192
 _TEMPLATE_NAMES = {"messages", "tools", "self", "raise_exception", "strftime_now"}
+_TEMPLATE_NAMES |= {"chat_template", "continue_final_message"}  # transformers' own, not variables
 
 
 def _few_biases(biases: Any) -> Any:
-    if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
-        raise ValueError(f"it has over {_MAX_BIASES} entries")
+    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+        raise ValueError(f"it has over {MAX_BIASES} entries")
     return biases
 
 
+def _check_enforceable(schema: Json, field: str) -> None:
+    """JSON Schema ignores unknown keywords, so one that is wrapped or bare would allow anything."""
+    if key := misplaced_in(schema):
+        message = (
+            f"{field} has a schema under {key}, which is no JSON Schema keyword; "
+            'write it as {"type": "object", "properties": {NAME: SCHEMA}}'
+        )
+        raise ApiError(400, message, field)
+
+
 class StreamOptions(Body):
+    checks_spelling = True
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class JsonSchema(Body):
+    refused = refusals.JSON_SCHEMA
+    checks_spelling = True
+
     schema_: Document = Field({}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_the_schema_itself(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and not fields.get("schema") and fields.get("type"):
+            raise ValueError(f"it has type but no schema; {refusals.SCHEMA_PLACE}")
+        return schema_only_in("schema", fields, refusals.SCHEMA_PLACE)
 
 
 class ResponseFormat(Body):
+    refused = refusals.RESPONSE_FORMAT
+    checks_spelling = True
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -41,6 +87,8 @@ class ResponseFormat(Body):
     def _has_its_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("type json_schema needs json_schema.schema")
+        if self.type != "json_schema" and self.json_schema and self.json_schema.schema_:
+            raise ValueError(f"type {self.type} takes no schema; use the type json_schema")
         return self
 
     @property
@@ -51,26 +99,12 @@ class ResponseFormat(Body):
 
 
 class GenerationRequest(Body):
-    unsupported = {
-        "best_of": (1,),
-        "use_beam_search": (False,),
-        "stop_token_ids": ([],),
-        "bad_words": ([],),
-        "allowed_token_ids": (),
-        "include_stop_str_in_output": (False,),
-        "skip_special_tokens": (True,),
-        "truncate_prompt_tokens": (),
-        "prompt_logprobs": (),
-        "structured_outputs": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-    }
+    checks_spelling = True
 
     model: str
     n: int = Field(1, ge=1, le=128)
     temperature: float | None = Field(None, ge=0, le=2)
+    do_sample: bool | None = None  # transformers' name, which must agree with the temperature
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
@@ -109,7 +143,12 @@ class GenerationRequest(Body):
                 )
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise ApiError(400, f"min_tokens is above the limit of {max_tokens}", "min_tokens")
+        samples = self.temperature != 0
+        if self.do_sample not in (None, samples):
+            message = "do_sample is not supported here; use temperature, of which 0 is greedy"
+            raise ApiError(400, message, "do_sample", REFUSED)
         if self.response_format.enforced is not None:
+            _check_enforceable(self.response_format.enforced, "response_format.json_schema.schema")
             self._allow_grammar("response_format")
         sampling = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
         if self.top_k == -1:
@@ -141,12 +180,7 @@ class GenerationRequest(Body):
 class Conversation(Body):
     """All that a chat's prompt is made from."""
 
-    unsupported = {
-        "chat_template": (),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "add_special_tokens": (False,),
-    }
+    refused = refusals.CONVERSATION
 
     messages: Annotated[
         list[Message],
@@ -172,20 +206,7 @@ class Conversation(Body):
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    unsupported = {
-        **GenerationRequest.unsupported,
-        **Conversation.unsupported,
-        "echo": (False,),
-        "functions": ([],),
-        "function_call": ("none",),
-        "modalities": (["text"],),
-        "audio": (),
-        "reasoning_effort": (),
-        "verbosity": ("medium",),
-        "web_search_options": (),
-        "prediction": (),
-        "store": (False,),
-    }
+    refused = refusals.CHAT
 
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
@@ -200,12 +221,18 @@ class ChatRequest(GenerationRequest, Conversation):
         tools = self._callable_tools()
         if tools and (tools.required or tools.strict):
             self._allow_grammar("tool_choice")
-        max_tokens = self.max_completion_tokens or self.max_tokens
+            for schema in tools.schemas.values():
+                _check_enforceable(schema, "tools")
+        max_tokens = min(filter(None, (self.max_completion_tokens, self.max_tokens)), default=None)
         logprobs = self.top_logprobs if self.logprobs else None
         return self._jobs([self.chat(tools)], caller, max_tokens, logprobs=logprobs)
 
     def _callable_tools(self) -> Tools | None:
         functions = [tool.function for tool in self.tools]
+        by_name = {each.name: each for each in functions}
+        if clash := next((each for each in functions if each != by_name[each.name]), None):
+            message = f"two different tools are named {clash.name}; give each a name of its own"
+            raise ApiError(400, message, "tools")
         is_named = isinstance(self.tool_choice, NamedTool)
         if isinstance(self.tool_choice, NamedTool):
             functions = [each for each in functions if each.name == self.tool_choice.function.name]
@@ -223,12 +250,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
 
 class CompletionRequest(GenerationRequest):
-    unsupported = GenerationRequest.unsupported | {
-        "suffix": ("",),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "add_special_tokens": (True,),
-    }
+    refused = refusals.COMPLETION
 
     prompt: (
         str
@@ -237,7 +259,7 @@ class CompletionRequest(GenerationRequest):
         | Annotated[list[TokenIds], Field(max_length=MAX_CHOICES, fail_fast=True)]
     )
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    max_tokens: int = Field(16, ge=0, lt=2**31)
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
@@ -245,7 +267,8 @@ class CompletionRequest(GenerationRequest):
         prompt: Any = self.prompt
         is_batch = isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
         prompts = prompt if is_batch else [prompt]
-        max_tokens = self.max_completion_tokens or self.max_tokens
+        limits = (self.max_completion_tokens, self.max_tokens)
+        max_tokens = min((limit for limit in limits if limit is not None), default=16)
         return self._jobs(prompts, caller, max_tokens, logprobs=self.logprobs, echo=self.echo)
 
 
@@ -257,6 +280,17 @@ class TokenizeText(Body):
 
 class TokenizeChat(Conversation):
     model: str
+
+
+def _kind(body: Any) -> str:
+    return "Chat" if isinstance(body, dict) and body.get("messages") else "Text"
+
+
+class Tokenize(RootModel[Any]):
+    root: Annotated[
+        Annotated[TokenizeText, Tag("Text")] | Annotated[TokenizeChat, Tag("Chat")],
+        Discriminator(_kind),
+    ]
 
 
 class Detokenize(Body):

@@ -93,6 +93,7 @@ class ModelReplica:
             followers=tuple((place.node, place.pid) for place in followers.places),
             joined_from=context.app_name if fleet.join else None,
         )
+        self._id = profile.id
         self._metrics = Metrics(config.name, profile.id)
         self._leases = LeaseKeeper(
             self._engine, profile, fleet.join or context.app_name, self._metrics
@@ -115,7 +116,7 @@ class ModelReplica:
             self._engine.check()
             request, dialect = await self._codec.request(job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
-            yield Taken(request.id, [], "", usage, dialect=dialect)
+            yield Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
             outputs = self._metrics.timed(
                 self._engine.generate(request), arrived_at, bool(job.resume)
             )

@@ -34,7 +34,8 @@ class Script:
         self.jobs.append(job)
         count, error = self._faults.pop(0) if self._faults else (3, None)
         if count is not None:
-            yield Taken("", [], "", Usage(2, completion_tokens=len(job.resume)))
+            usage = Usage(2, completion_tokens=len(job.resume))
+            yield Taken("", [], "", usage, replica=str(len(self.jobs)))
             for index in range(len(job.resume), 3)[:count]:
                 counts = {name: n * (index + 1 - len(job.resume)) for name, n in COUNTS.items()}
                 usage = Usage(2, completion_tokens=index + 1, **counts)
@@ -92,12 +93,6 @@ def test_past_the_deadline_a_stream_ends_with_an_error_event():
     assert last["error"]["code"] == "replica_unavailable"
 
 
-def test_a_request_that_keeps_killing_replicas_is_given_up():
-    script = Script(*[(0, LOST)] * 9)
-    assert serve(script).post("/v1/completions", json=COMPLETION).status_code == 500
-    assert len(script.jobs) == 3
-
-
 def test_only_a_requests_first_choice_can_be_refused_for_a_full_queue():
     body = COMPLETION | {"prompt": ["x", "y"], "n": 20, "stream": True}
     refused = serve(Script((None, FULL))).post("/v1/completions", json=body)
@@ -145,7 +140,7 @@ def test_a_client_that_hangs_up_in_mid_body_is_no_failure_of_the_gateway():
     async def send(message):
         sent.append(message)
 
-    asyncio.run(serve().app(scope | {"headers": []}, receive, send))
+    asyncio.run(serve().app(scope | {"headers": [(b"host", b"127.0.0.1")]}, receive, send))
     assert sent[0]["status"] == 499
 
 
@@ -193,8 +188,6 @@ def schema(value):
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages[0].content[0].type",
         ),
-        ({"best_of": 2}, "best_of"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"tool_choice": "required"}, "tool_choice"),
         (
             {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "x"}}},

@@ -1,0 +1,167 @@
+"""The fields that ask for something under a name that we do not obey, and what to send instead."""
+
+import re
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, NamedTuple, TypeAlias
+
+from spectre_ray.api.job import Json
+
+_EMPTY: tuple[Any, ...] = ("", [], {})
+_LIKENESS = 0.85  # one slip in a name of about seven letters
+_LONGEST_NAME = 40
+
+
+class Refusal(NamedTuple):
+    way_out: str
+    harmless: tuple[Any, ...] = _EMPTY  # the values that ask for nothing
+    ours: str | None = None  # our name for the field; a client may send both, with one value
+
+    def applies(self, value: Any, fields: Json) -> bool:
+        is_wrapper = isinstance(value, dict) and value
+        if is_wrapper and all(each in (None, fields.get(key)) for key, each in value.items()):
+            return False  # it only repeats what is in the right place
+        harmless = [*self.harmless, *([fields[self.ours]] if self.ours in fields else [])]
+        return not any(
+            value == each and isinstance(value, bool) == isinstance(each, bool) for each in harmless
+        )
+
+
+Refusals: TypeAlias = Mapping[str, Refusal]
+
+
+class Spellings:
+    """Finds the name that another misspells, in any case and with any separators."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {_letters(name): name for name in names}
+
+    def nearest(self, name: str) -> str | None:
+        if len(name) > _LONGEST_NAME:
+            return None
+        given = _letters(name)
+        # A name with a word added, such as stream_id, is another name.
+        near = [k for k in self._names if -3 <= len(given) - len(k) <= (1 if k in given else 2)]
+        swaps = (
+            given[:i] + given[i + 1] + given[i] + given[i + 2 :] for i in range(len(given) - 1)
+        )
+        matches = get_close_matches(given, near, 1, _LIKENESS) or [s for s in swaps if s in near]
+        return self._names[matches[0]] if matches else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _refuse(names: str, way_out: str, *harmless: Any, ours: str | None = None) -> Refusals:
+    return dict.fromkeys(names.split(), Refusal(way_out, _EMPTY + harmless, ours))
+
+
+def _lacking(names: str, *harmless: Any) -> Refusals:
+    return _refuse(names, "leave it out", *harmless)
+
+
+def renamed(names: str, ours: str, *harmless: Any) -> Refusals:
+    return _refuse(names, f"use {ours}", *harmless, ours=ours)
+
+
+SCHEMA_PLACE = 'send response_format: {"type": "json_schema", "json_schema": {"schema": SCHEMA}}'
+TOOL_PLACE = 'send {"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}'
+_SCHEMA_NAMES = "input_schema inputSchema args_schema parameters_schema params"
+_SCHEMA_PARTS = "properties required additionalProperties items enum anyOf oneOf allOf $ref $defs"
+_THINKING = "set the template's variable in chat_template_kwargs, such as enable_thinking"
+_CHAT_ROUTE = "use /v1/chat/completions"
+
+GENERATION: Refusals = {
+    **renamed("max_new_tokens max_output_tokens max_tokens_to_sample", "max_tokens"),
+    **renamed("max_gen_len max_length max_len max_generated_tokens", "max_tokens"),
+    **renamed("n_predict num_predict", "max_tokens", -1),
+    **renamed("min_new_tokens min_length", "min_tokens", 0),
+    **renamed("stop_sequences stop_strings stop_words stop_str stopping_strings", "stop"),
+    **renamed("repeat_penalty rep_pen", "repetition_penalty", 1),
+    **renamed("num_return_sequences candidate_count num_generations n_cmpl", "n", 1),
+    **renamed("random_seed sampling_seed sampler_seed", "seed"),
+    **renamed("temp", "temperature"),
+    **renamed("ban_eos_token", "ignore_eos", False),
+    **renamed("streaming", "stream", False),
+    **renamed("n_probs top_n_tokens return_logprob", "logprobs", 0, False),
+    **renamed("include_usage", "stream_options.include_usage", False),
+    **_refuse("stop_token_ids eos_token_id stop_regex", "put the text in stop"),
+    **_refuse("bad_words bad_words_ids banned_strings suppress_tokens", "use logit_bias"),
+    **_refuse("sequence_bias allowed_token_ids", "use logit_bias"),
+    **_refuse("json_schema schema response_schema output_schema guided_json", SCHEMA_PLACE),
+    **_refuse("structured_outputs guided_decoding output_format output_config", SCHEMA_PLACE),
+    **_refuse("format response_mime_type json_mode", SCHEMA_PLACE, False, "text", "text/plain"),
+    **_refuse("grammar ebnf regex structural_tag", f"only JSON can be enforced: {SCHEMA_PLACE}"),
+    **_refuse("guided_grammar guided_regex guided_choice", SCHEMA_PLACE),
+    **_refuse(
+        "extra_body model_kwargs options parameters sampling_params generation_config nvext",
+        "put its fields at the top of the body",
+    ),
+    **_refuse("prompt_logprobs", "use echo and logprobs on /v1/completions"),
+    **_refuse("lora_path lora lora_request adapter_id", "serve the merged weights as a model"),
+    **_refuse("truncate_prompt_tokens truncate", "shorten the prompt", False),
+    **_lacking("best_of num_beams beam_width length_penalty guidance_scale", 1),
+    **_lacking("typical_p typical tfs tfs_z", 1),
+    **_lacking("top_a epsilon_cutoff eta_cutoff penalty_alpha no_repeat_ngram_size", 0),
+    **_lacking("mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range", 0),
+    **_lacking("top_n_sigma max_time", 0, -1),
+    **_lacking("use_beam_search include_stop_str_in_output no_stop_trim token_healing", False),
+    **_lacking("skip_special_tokens", True),
+    **_lacking("logits_processors custom_logit_processor prompt_embeds moderation"),
+}
+
+CONVERSATION: Refusals = {
+    **_refuse(
+        "system system_prompt system_message system_instruction instructions preamble",
+        'put it first in messages, as {"role": "system", "content": TEXT}',
+    ),
+    **_refuse("prompt input inputs contents chat_history history", "put the text in messages"),
+    **_refuse("enable_thinking thinking think reasoning reasoning_effort", _THINKING),
+    **_refuse("documents", "put it in chat_template_kwargs"),
+    **renamed("chat_template_args template_kwargs template_vars", "chat_template_kwargs"),
+    **renamed("functions", "tools"),
+    **_lacking("chat_template images"),
+    **_lacking("add_generation_prompt", True),
+    **_lacking("continue_final_message add_special_tokens", False),
+}
+
+CHAT: Refusals = {
+    **GENERATION,
+    **CONVERSATION,
+    **renamed("function_call", "tool_choice", "none"),
+    **_refuse("echo suffix", "use /v1/completions", False),
+    **_lacking("thinking_budget thinking_token_budget reasoning_budget", -1),
+    **_lacking("include_reasoning", True),
+    **_lacking("modalities", ["text"]),
+    **_lacking("verbosity", "medium"),
+    **_lacking("audio prediction store", False),
+    "web_search_options": Refusal("leave it out", harmless=()),  # an empty one turns search on
+}
+
+COMPLETION: Refusals = {
+    **GENERATION,
+    **_refuse("messages system system_prompt tools functions chat_template_kwargs", _CHAT_ROUTE),
+    **_refuse("tool_choice reasoning_effort", _CHAT_ROUTE, "none", "auto"),
+    **renamed("top_logprobs", "logprobs", 0),
+    **renamed("return_full_text", "echo", False),
+    **_lacking("suffix images"),
+    **_lacking("add_special_tokens", True),
+}
+
+MESSAGE: Refusals = {
+    **renamed("function_call", "tool_calls"),
+    **_lacking("audio images"),
+    **_lacking("prefix partial", False),  # which ask for this message to be continued
+}
+
+RESPONSE_FORMAT = _refuse(
+    f"schema value parameters {_SCHEMA_NAMES} {_SCHEMA_PARTS} grammar regex", SCHEMA_PLACE
+)
+JSON_SCHEMA = _refuse(f"json_schema parameters {_SCHEMA_NAMES} {_SCHEMA_PARTS}", SCHEMA_PLACE)
+FUNCTION = _refuse(f"schema json_schema arguments {_SCHEMA_NAMES} {_SCHEMA_PARTS}", TOOL_PLACE)
+TOOL: Refusals = {
+    **FUNCTION,
+    **_refuse("parameters", TOOL_PLACE),
+    **_refuse("strict description", "put it in function", False),
+}

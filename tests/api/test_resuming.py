@@ -1,0 +1,86 @@
+"""How many replicas one request can cost, counting its choices and its client's retries."""
+
+import asyncio
+
+import openai
+import pytest
+
+from spectre_ray.api import resuming
+from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.job import Taken
+from spectre_ray.engine.request import Output, Usage
+from tests.api.test_routes import COMPLETION, Script, serve
+
+
+@pytest.fixture(autouse=True)
+def _no_pause(monkeypatch):
+    monkeypatch.setattr(resuming, "_RETRY_PAUSE_S", 0)
+
+
+class Doomed(Script):
+    """Each attempt reaches a replica of its own, which dies after so many tokens."""
+
+    def __init__(self, tokens=0):
+        super().__init__()
+        self._tokens = tokens
+
+    async def attempt(self, model, job):
+        self.jobs.append(job)
+        yield Taken("", [], "", Usage(2), replica=str(len(self.jobs)))
+        for _ in range(self._tokens):
+            yield Output("", [5], "a", Usage(2, completion_tokens=len(job.resume) + 1))
+        await asyncio.sleep(0.01)
+        raise ReplicaLostError("gone")
+
+
+def fail_through_the_sdk(fleet, resume_timeout_s=30, **fields):
+    """With its default retries."""
+    http = serve(fleet, resume_timeout_s=resume_timeout_s)
+    client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", http_client=http)
+    with pytest.raises(openai.InternalServerError) as failure:
+        client.post("/completions", body=COMPLETION | fields, cast_to=object)
+    return failure.value.status_code
+
+
+@pytest.mark.parametrize("tokens", [0, 1], ids=["in prefill", "in decoding"])
+@pytest.mark.parametrize("fields", [{}, {"n": 20}, {"prompt": list("abcdefgh")}], ids=str)
+def test_a_request_that_kills_each_replica_loses_three(tokens, fields):
+    fleet = Doomed(tokens)
+    assert fail_through_the_sdk(fleet, **fields) == 500
+    assert len(fleet.jobs) == 3
+
+
+def test_tokens_between_losses_buy_no_more_replicas():
+    fleet = Doomed(tokens=5)
+    assert fail_through_the_sdk(fleet) == 500
+    assert len(fleet.jobs) == 3
+
+
+def test_running_out_of_time_after_a_loss_is_not_retried_either():
+    fleet = Doomed()
+    assert fail_through_the_sdk(fleet, resume_timeout_s=0) == 503
+    assert len(fleet.jobs) == 1
+
+
+def test_a_request_that_reached_no_replica_may_be_retried():
+    client = serve(Script((None, ReplicaLostError("none"))), resume_timeout_s=0)
+    response = client.post("/v1/completions", json=COMPLETION)
+    assert (response.status_code, response.headers.get("X-Should-Retry")) == (503, None)
+
+
+def test_one_replica_lost_under_many_choices_is_one_loss():
+    class DiesOnce(Script):
+        def __init__(self):
+            super().__init__()
+            self._all_running = asyncio.Barrier(8)
+
+        async def attempt(self, model, job):
+            yield Taken("", [], "", Usage(2), replica="second" if job.resume else "first")
+            yield Output("", [5], "a", Usage(2))
+            yield Output("", [5], "b", Usage(2), "length" if job.resume else None)
+            if not job.resume:
+                await self._all_running.wait()
+                raise ReplicaLostError("gone")
+
+    answer = serve(DiesOnce()).post("/v1/completions", json=COMPLETION | {"n": 8}).json()
+    assert [choice["text"] for choice in answer["choices"]] == ["abab"] * 8
