@@ -3,27 +3,24 @@
 import asyncio
 import secrets
 
-from msgspec import ValidationError, convert
 from msgspec.structs import replace
 
 from spectre_ray.api.errors import ApiError
+from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.grammar_check import grammar_fault
 from spectre_ray.api.grammars import write_grammar
-from spectre_ray.api.job import Chat, Dialect, Job, Json
+from spectre_ray.api.job import Chat, Dialect, Job
 from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.api.spelling import Speller
 from spectre_ray.engine.request import Output, Request, Sampling
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.fields import ModelError
-
-_CHECKPOINT_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Codec:
     def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
         self.prompts = PromptEncoder(checkpoint, max_model_len)
         self._max_model_len = max_model_len
-        self._defaults = _sampling_defaults(checkpoint)
+        self._defaults = generation_defaults(checkpoint)
         self._speller = Speller(self.prompts.tokenizer)
 
     async def request(self, job: Job) -> tuple[Request, Dialect]:
@@ -38,13 +35,15 @@ class Codec:
 
     def _translate(self, job: Job) -> tuple[Request, Dialect]:
         """It can take a while, and releases the GIL for most of it."""
-        prompts = self.prompts
+        prompts, defaults = self.prompts, self._defaults
         chat = job.prompt if isinstance(job.prompt, Chat) else None
         field, tools = ("messages", chat.callable) if chat else ("prompt", None)
         prompt = prompts.encode(job.prompt)
         if not prompt:
             raise ApiError(400, "the prompt is empty", field)
-        sampling = Sampling(**self._defaults | job.sampling)
+        prompts.check_ids(prompt, field)  # a tokenizer may have tokens that its model lacks
+        sampling = Sampling(**defaults.sampling | job.sampling)
+        sampling = replace(sampling, logit_bias=defaults.logit_bias | sampling.logit_bias)
         prompts.check_ids(sampling.logit_bias, "logit_bias")
         room, needed = self._max_model_len - len(prompt), job.max_tokens
         if needed is None:
@@ -53,23 +52,40 @@ class Codec:
             raise prompts.too_long(f"{len(prompt)} and the answer needs {needed} more", field)
 
         dialect = prompts.dialect(prompt) if chat else Dialect()
+        grammar = write_grammar(job.schema, tools, dialect, prompts.added_token)
+        max_tokens = job.max_tokens
+        if max_tokens is None:
+            max_tokens = min(room, max(needed, self._usual_answer(len(prompt))))
         request = Request(
             id=secrets.token_hex(8),
             prompt=prompt,
-            max_tokens=room if job.max_tokens is None else job.max_tokens,
+            max_tokens=max_tokens,
             sampling=sampling,
-            stop=job.stop,
+            stop=job.stop if job.ignore_eos or grammar else job.stop + defaults.stop,
             ignore_eos=job.ignore_eos,
             speculation=job.speculation,
             cache_salt=job.cache_salt,
             resume=job.resume,
             logprobs=job.logprobs,
             score_prompt=job.echo and job.logprobs is not None and not job.resume,
-            grammar=write_grammar(job.schema, tools, dialect, prompts.added_token),
+            grammar=grammar,
             show_special_tokens=bool(chat) and prompts.has_special_markers,
             token_sources=job.token_sources,
         )
         return request, dialect
+
+    def _usual_answer(self, prompt_tokens: int) -> int:
+        """The limit for a request that sets none."""
+        defaults = self._defaults
+        if defaults.max_new_tokens or not defaults.max_length:
+            return defaults.max_new_tokens or self._max_model_len
+        if prompt_tokens >= defaults.max_length:
+            message = (
+                f"the prompt has {prompt_tokens} tokens, and this model's generation settings "
+                f"have max_length {defaults.max_length}; set max_tokens to go beyond that"
+            )
+            raise ApiError(400, message, "max_tokens", "context_length_exceeded")
+        return defaults.max_length - prompt_tokens
 
     def present(self, job: Job, output: Output) -> Output:
         if output.error:
@@ -85,14 +101,3 @@ class Codec:
 def _unenforceable(fault: str, field: str | None) -> ApiError:
     cause = fault.strip().partition("\n")[0][:300]
     return ApiError(400, f"the schema cannot be enforced: {cause}", field)
-
-
-def _sampling_defaults(checkpoint: Checkpoint) -> Json:
-    config = checkpoint.read_json("generation_config.json", required=False)
-    given = {key: config[key] for key in _CHECKPOINT_DEFAULTS if config.get(key) is not None}
-    defaults = {"temperature": 1.0} | given
-    try:
-        convert(defaults, Sampling)
-    except ValidationError as error:
-        raise ModelError(f"generation_config.json: {error}") from error
-    return defaults
