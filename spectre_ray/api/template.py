@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template, which is untrusted code, in a sandbox."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -19,16 +20,26 @@ _DEFAULTS: Json = {"add_generation_prompt": True, "tools": None, "documents": No
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], rewrite: Callable[[str], str] = str
+    ) -> None:
+        self._source, self._special_tokens = source, special_tokens
         # The settings and names that templates on the hub are written against.
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {"dict": _Dict(), "namespace": _Namespace}
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        sandbox.globals |= {name: rewrite(token) for name, token in special_tokens.items()}
         try:
-            self._template = sandbox.from_string(source)
+            tree = sandbox.parse(source)
+            for data in tree.find_all(nodes.TemplateData):
+                data.data = rewrite(data.data)
+            for constant in tree.find_all(nodes.Const):
+                if isinstance(constant.value, str):
+                    constant.value = rewrite(constant.value)
+            self._template = sandbox.from_string(tree)
         except TemplateError as error:
             raise ModelError(f"the chat template does not parse: {error}") from error
         self.tool_format: ToolFormat | None = None
@@ -39,21 +50,16 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
-        config = checkpoint.read_json("tokenizer_config.json", required=False)
-        file = checkpoint.folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.exists() else config.get("chat_template")
-        if isinstance(source, list):
-            named = {entry["name"]: entry["template"] for entry in source}
-            source = named.get("default")
-            if source and "tool_use" in named:
-                uses = "tools or messages | selectattr('tool_calls') | first"
-                source = f"{{% if {uses} %}}{named['tool_use']}{{% else %}}{source}{{% endif %}}"
-        special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        return cls(source, special_tokens) if source else None
+        named = checkpoint.tokenization.templates
+        source = named.get("default")
+        if source and "tool_use" in named:
+            uses = "tools or messages | selectattr('tool_calls') | first"
+            source = f"{{% if {uses} %}}{named['tool_use']}{{% else %}}{source}{{% endif %}}"
+        return cls(source, checkpoint.tokenization.special_tokens) if source else None
+
+    def with_literals(self, rewrite: Callable[[str], str]) -> "ChatTemplate":
+        """A copy in which all of the template's own text has gone through `rewrite`."""
+        return ChatTemplate(self._source, self._special_tokens, rewrite)
 
     def render(self, messages: list[Json], variables: Json) -> str:
         has_used_tools = any(each["role"] == "tool" or "tool_calls" in each for each in messages)
