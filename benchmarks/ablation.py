@@ -9,13 +9,14 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
+from spectre_ray.speculation.borrower import Terms
+
 from benchmarks.bare import Decoded, Models, Solo, compare
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.machine import this_machine
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine import sampler
 from spectre_ray.speculation import auto
-from spectre_ray.speculation.borrower import Terms
 from spectre_ray.speculation.copying import Copier
 
 TOKENS = 48

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.bench.intervals import speed_up_interval, spell
 from spectre_ray.bench.prompts import Prompt
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes

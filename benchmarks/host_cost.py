@@ -10,7 +10,7 @@ from collections.abc import Callable
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.plan import Outcome, Pick, Plan
 from spectre_ray.engine.setup import GPU_FREE_TOKENS

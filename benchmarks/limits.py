@@ -16,12 +16,12 @@ import numba
 import numpy as np
 
 from spectre_ray.bench.machine import this_machine
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Draft, Pick, Row
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.cpu.matmul import PANEL, TILE_ROWS, multiply
 from spectre_ray.kernels.cpu.packing import Arena

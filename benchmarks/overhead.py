@@ -18,7 +18,7 @@ from benchmarks.bare import Decoded, Models, Solo, compare
 from benchmarks.driver import TARGET, Driver
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.waves import rotated
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 
 PROMPTS, TOKENS = 8, 24
 BURSTS, BURST_TOKENS = 12, 6  # short, or health checks would take the fleet for dead

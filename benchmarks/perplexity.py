@@ -11,8 +11,8 @@ import torch
 
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.intervals import mean_interval, spell
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint

@@ -14,7 +14,7 @@ from statistics import mean
 from spectre_ray.bench import saved
 from spectre_ray.bench.result import PLAIN, Wave, rows_of
 from spectre_ray.bench.stats import Summary, summarise
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.sim.scenario.pair import rehearse_lengths
 from spectre_ray.sim.scenario.setup import Setup
 

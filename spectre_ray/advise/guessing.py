@@ -3,9 +3,9 @@
 import numpy as np
 
 from spectre_ray.advise.examples import Example
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.sampler import pick_with_confidence
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.models.decoder import Model
 from spectre_ray.sim.script import Script

@@ -7,15 +7,15 @@ from pathlib import Path
 from spectre_ray.advise.timing import CONTEXT_TOKENS, Subject, measure, stand_in
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.machine import this_machine
+from spectre_ray.emulation.costs import CostError, Costs, parse_timings, typed
+from spectre_ray.emulation.roofline import Gpu, gpu_named, kv_tokens, roofline
 from spectre_ray.engine.setup import Dtype
 from spectre_ray.kernels.interface import Kernels
 from spectre_ray.models.architecture import Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.decoder import Model
 from spectre_ray.models.fields import ModelError
-from spectre_ray.sim.costs import CostError, Costs, parse_timings, typed
 from spectre_ray.sim.profile import read_profile
-from spectre_ray.sim.roofline import Gpu, gpu_named, kv_tokens, roofline
 
 Advance = Callable[[float], None]  # by a share of the whole
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from spectre_ray.advise.hardware import on_this_machine
 from spectre_ray.advise.run import Stage, open_model
 from spectre_ray.advise.timing import CONTEXT_TOKENS, Subject, measure
+from spectre_ray.emulation.costs import Costs
 from spectre_ray.engine.loading import load_model
 from spectre_ray.kernels.cpu import CpuKernels
-from spectre_ray.sim.costs import Costs
 from spectre_ray.sim.profile import Profile
 
 

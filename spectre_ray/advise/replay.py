@@ -6,8 +6,8 @@ from itertools import accumulate, cycle, islice
 
 from spectre_ray.advise.result import Finding, Gain, Verdict
 from spectre_ray.bench.stats import Summary, ratio
-from spectre_ray.controller.controller import Policy
-from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.controller.policy import Policy
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
 from spectre_ray.sim.script import Script
 from spectre_ray.speculation.settings import Borrowing

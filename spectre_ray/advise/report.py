@@ -12,7 +12,7 @@ from spectre_ray.advise.selection import listed
 from spectre_ray.bench.render import say, show
 from spectre_ray.bench.tables import Table
 from spectre_ray.bench.text import printable
-from spectre_ray.controller.cost import Shape
+from spectre_ray.engine.plan import Shape
 from spectre_ray.sim.profile import Profile
 
 _SKIPPED_SHOWN = 10

@@ -15,12 +15,12 @@ from spectre_ray.advise.selection import check_varied, split_by_model
 from spectre_ray.advise.timing import CONTEXT_TOKENS
 from spectre_ray.bench.dataset import Skipped
 from spectre_ray.bench.errors import BenchError
-from spectre_ray.controller.cost import Shape
+from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.plan import Shape
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from spectre_ray.sim.costs import Costs, Host, PassCosts
 from spectre_ray.sim.rehearsal import Replica, Rig
 from spectre_ray.sim.script import Script
 

@@ -11,18 +11,18 @@ import numpy as np
 
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.deployments.machine import available_memory_bytes
-from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.emulation.costs import PassCosts
+from spectre_ray.emulation.roofline import head_share, weights_read
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Draft, Pick, Row
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.runner import Runner
 from spectre_ray.engine.setup import Dtype
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch
 from spectre_ray.kernels.interface import Array, Kernels, LayerCache
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.decoder import Decoder, Model
-from spectre_ray.sim.costs import PassCosts
-from spectre_ray.sim.roofline import head_share, weights_read
 from spectre_ray.trial.shapes import RandomWeights
 
 CONTEXT_TOKENS = 2048

@@ -29,7 +29,7 @@ from spectre_ray.api.schemas import (
     Tokenize,
     TokenizeChat,
 )
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 
 
 def create_app(

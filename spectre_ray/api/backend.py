@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Literal, Protocol
 
 from spectre_ray.api.job import Job
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Output
 
 Question = Literal["describe", "tokenize", "detokenize"]

@@ -31,7 +31,7 @@ from spectre_ray.api.fields import (
 )
 from spectre_ray.api.job import Chat, Job, Json, Prompt, Tools
 from spectre_ray.api.messages import Message, NamedTool, Tool, few_parts
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 
 _USUAL_WINDOW = 8192

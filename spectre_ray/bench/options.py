@@ -11,7 +11,7 @@ from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.policy import ADMIN_KEY_ENV
 from spectre_ray.bench.result import Settings
 from spectre_ray.bench.run import Keys
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 
 MAX_TOKENS = 96
 

@@ -15,7 +15,7 @@ from spectre_ray.bench.result import PEER, PLAIN, Cell, Place, Result
 from spectre_ray.bench.series import Series, series_of
 from spectre_ray.bench.stats import decode_work, ratio
 from spectre_ray.bench.tables import SPEEDS
-from spectre_ray.controller.controller import Policy, rollback_threshold
+from spectre_ray.controller.policy import Policy, rollback_threshold
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and a marker each for print.
 _LOOKS: dict[str, tuple[str, str]] = {

@@ -9,7 +9,7 @@ from spectre_ray.bench import stats
 from spectre_ray.bench.equation import Equation, solve
 from spectre_ray.bench.intervals import Work, speed_up_interval
 from spectre_ray.bench.result import PEER, PLAIN, Cell, Wave, rows_of
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 
 EXCERPT_CHARS = 24
 FIXED = (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)

@@ -102,8 +102,8 @@ def profile(
 
 
 def _plain_errors() -> tuple[type[Exception], ...]:
+    from spectre_ray.emulation.costs import CostError
     from spectre_ray.kernels.interface import KernelCacheError
     from spectre_ray.models.fields import ModelError
-    from spectre_ray.sim.costs import CostError
 
     return BenchError, CostError, KernelCacheError, ModelError

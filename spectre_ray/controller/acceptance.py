@@ -1,81 +1,92 @@
 """Learns how likely a draft token is to be accepted, given that those before it were.
 
-A token's log-odds are the sum of three beliefs: about its grade (how sure its source was), about
-the source as a whole, and about the request. A surprise moves each in proportion to its doubt, so
+A token's log-odds are the sum of three beliefs: about its source as a whole, about its grade (how
+sure the source was), and about the request. A surprise moves each in proportion to its doubt, so
 a useless drafter is found out in a few tokens, and one hard request does not spoil the next.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from spectre_ray.controller.estimate import Estimate
+from spectre_ray.engine.slots import Grades, Ints, Mask, Reals
 
 # Where learning starts, by grade: what SmolLM2-135M and copying achieve for SmolLM2-1.7B.
 DRAFTED_CHANCES = (0.25, 0.5, 0.63, 0.72, 0.87, 0.95, 0.98, 0.995)
 COPIED_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 _AGEING = 0.004  # of a belief's first variance comes back with each token
-_GRADE_MEMORY = 256
-_MOST_LOG_ODDS = 8.0
+_MEMORY = 256
+_MOST_LOG_ODDS, _LONGEST_STEP = 8.0, 3.0
 
 
-class Belief:
-    def __init__(self, log_odds: float = 0.0, variance: float = 0.15) -> None:
-        """By default, about a new request."""
-        self.log_odds = log_odds
-        self.variance = self._first_variance = variance
+class _Beliefs:
+    def __init__(self, log_odds: Reals, variance: float) -> None:
+        self.log_odds, self.variance = log_odds, np.full_like(log_odds, variance)
+        self.first_variance = variance
 
-    def update(self, surprise: float, information: float) -> None:
-        moved = self.log_odds + self.variance * surprise
-        self.log_odds = min(max(moved, -_MOST_LOG_ODDS), _MOST_LOG_ODDS)
-        self.variance *= 1 - self.variance * information
-        self.variance += _AGEING * max(0.0, self._first_variance - self.variance)
-
-
-@dataclass(frozen=True)
-class Odds:
-    """Of a request's next draft token, by grade."""
-
-    chances: list[float]  # of being accepted
-    shares: list[float]  # of having that grade
-
-    @cached_property
-    def mean(self) -> float:
-        return sum(chance * share for chance, share in zip(self.chances, self.shares, strict=True))
+    def update(self, which: Any, chances: Reals, accepted: Mask) -> Reals:
+        """One Newton step for each belief, on the tokens that name it. Returns their changes."""
+        size = len(self.log_odds)
+        tokens, surprise, information = (
+            np.bincount(which, weights, size)
+            for weights in (None, accepted - chances, chances * (1 - chances))
+        )
+        self.variance /= 1 + self.variance * information
+        step = np.minimum(np.maximum(self.variance * surprise, -_LONGEST_STEP), _LONGEST_STEP)
+        moved = np.minimum(np.maximum(self.log_odds + step, -_MOST_LOG_ODDS), _MOST_LOG_ODDS)
+        change: Reals = (moved - self.log_odds)[which]
+        self.log_odds = moved
+        regained = 1 - (1 - _AGEING) ** np.minimum(tokens, 8)
+        self.variance += regained * np.maximum(0, self.first_variance - self.variance)
+        return change
 
 
 class Acceptance:
     """Of one source of drafts."""
 
-    def __init__(self, chances: Sequence[float]) -> None:
-        self._grades = [Belief(math.log(chance / (1 - chance)), 0.5) for chance in chances]
-        self._source = Belief(variance=0.5)
-        self._shares = [1 / len(chances)] * len(chances)
-        self.rate = Estimate(memory=_GRADE_MEMORY)  # over all grades and requests
+    def __init__(self, chances: Sequence[float], slots: int) -> None:
+        first = np.array(chances)
+        self.shares = np.full(len(first), 1 / len(first))  # of tokens that have each grade
+        self.rate = Estimate(memory=_MEMORY)  # over all grades and requests
+        self._source = _Beliefs(np.zeros(1), 0.5)
+        self._grades = _Beliefs(np.log(first / (1 - first)), 0.5)
+        self._requests = _Beliefs(np.zeros(slots), 0.15)
 
-    def odds(self, request: Belief) -> Odds:
-        shift = self._source.log_odds + request.log_odds
-        return Odds([_chance(grade.log_odds + shift) for grade in self._grades], self._shares)
+    def chances(self, rows: Ints, grades: Grades) -> Reals:
+        """For a table of tokens, with a row for each of these requests."""
+        shift = self._requests.log_odds[rows] + self._source.log_odds
+        return _chance(self._grades.log_odds[grades] + shift[:, None])
+
+    def by_grade(self, rows: Ints) -> Reals:
+        """For the mean of these requests."""
+        shift = self._requests.log_odds[rows].sum() / max(1, len(rows))
+        return _chance(self._grades.log_odds + (self._source.log_odds + shift))
+
+    def forget(self, rows: Ints) -> None:
+        """Their slots have new requests."""
+        self._requests.log_odds[rows] = 0
+        self._requests.variance[rows] = self._requests.first_variance
 
     def doubt(self) -> None:
         """Lets the next token outweigh what the source has done so far."""
-        self._source.variance = 3.0
+        self._source.variance[:] = 3.0
 
-    def observe(self, request: Belief, grade: int, accepted: bool) -> None:
-        beliefs = self._grades[grade], self._source, request
-        chance = _chance(sum(belief.log_odds for belief in beliefs))
-        information = chance * (1 - chance)
-        damping = 1 + information * sum(belief.variance for belief in beliefs)
-        for belief in beliefs:
-            belief.update((accepted - chance) / damping, information / damping)
-        self.rate.add(accepted)
-        memory = min(len(self._shares) + self.rate.samples, _GRADE_MEMORY)
-        self._shares = [
-            share + ((index == grade) - share) / memory for index, share in enumerate(self._shares)
-        ]
+    def observe(self, rows: Ints, grades: Grades, accepted: Mask) -> None:
+        """Each has an entry for each token."""
+        if not (count := len(rows)):
+            return
+        named = (self._source, np.zeros_like(rows)), (self._grades, grades), (self._requests, rows)
+        log_odds = np.sum([beliefs.log_odds[which] for beliefs, which in named], axis=0)
+        for beliefs, which in named:
+            log_odds += beliefs.update(which, _chance(log_odds), accepted)
+        self.rate.add(np.count_nonzero(accepted) / count, count)
+        weight = count / min(len(self.shares) + self.rate.samples, max(_MEMORY, 2 * count))
+        self.shares += weight * (np.bincount(grades, None, len(self.shares)) / count - self.shares)
 
 
-def _chance(log_odds: float) -> float:
-    return 1 / (1 + math.exp(-log_odds))
+def _chance(log_odds: Reals) -> Reals:
+    chances: Reals = 1 / (1 + np.exp(-log_odds))
+    return chances

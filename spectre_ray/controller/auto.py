@@ -1,157 +1,157 @@
-"""The `auto` policy's decisions: puts a price on time, and buys the drafting that is worth it."""
+"""The `auto` policy: finds the drafting that commits the most tokens a second.
 
-from collections import defaultdict
-from dataclasses import dataclass
+A token's reach is the chance that it and all before it are accepted, and so the tokens that it is
+expected to add. A price is time, counted in the tokens that the target would commit in that time.
+"""
 
-from spectre_ray.controller.acceptance import Odds
-from spectre_ray.controller.controller import MAX_GAMMA
-from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, CostCurve, Shape
-from spectre_ray.controller.deadline import GRACE_S
-from spectre_ray.controller.estimate import Estimate
-from spectre_ray.controller.lengths import NO_OUTLOOK, Outlook, outlook
-from spectre_ray.controller.payoff import SpeedUp
+from typing import Any, NamedTuple
 
-MAX_DRAFT = MAX_GAMMA - 1
-PROBE_SHARE = 0.015
+import numpy as np
+
+from spectre_ray.channel.messages import Cutoff
+from spectre_ray.controller.breaker import grace_s
+from spectre_ray.controller.estimates import DrafterEstimates, Estimates
+from spectre_ray.controller.policy import MAX_DRAFT
+from spectre_ray.controller.rounds import BatchState, Drafting
+from spectre_ray.engine.plan import Shape
+from spectre_ray.engine.slots import Ints, Mask, Reals
+
+PROBE_SHARE = 0.01
 """Of the time in which a drafter is left unused may go to finding out if that is still right."""
 
-_STEP_NOISE = 0.25
-_HOPELESS_PRICE = 0.8  # at which even a good drafter would not pay, so no probe is needed
+HOPELESS_PRICE = 0.8
+"""For a place in the pass. Even a good drafter would not pay at it, so no probe is needed."""
+
 # Near break-even, the errors of the estimates are larger than the gain. So ask for a margin.
-_MARKUP = 1.1
-_SESSION_MARKUP = 1.5
-_DEPOSIT = 0.25  # of a probe's cost, which rises with the backlog and could outrun the savings
+_MARKUP, _SESSION_MARKUP, _LEAST_SPEED_UP = 1.1, 1.5, 1.03
+_OVERRUN = 1.1  # of a look-ahead, which must still end before the pass does
+_LOOK_AHEAD_RENT = 0.02  # of the drafter's time, which its own users could have had
 _USUAL_ANSWER_TOKENS = 256
 _FIRST_STEPS = 4  # until a step has been timed
-_GUESS_OVERHEAD = 1.3  # a look-ahead has one step more than its draft has tokens
+_COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
+
+# The choices that are compared, as the axes of one array.
+_FLOORS = np.array([0.01, 0.04, 0.08, 0.13, 0.2, 0.28, 0.38, 0.5, 0.65, 0.8])  # of reach, to verify
+_AHEAD = np.array([0, 1, 2, 3, 4, 6, 8, 11, 15])  # drafts to make during a pass
+_WAIT = np.arange(MAX_DRAFT + 1)  # drafts to wait for
+
+# Drafts to average over. Each column has every quantile of the drafter's grades once.
+_QUANTILES = np.random.default_rng(0).permuted(
+    np.tile((np.arange(48) + 0.5)[:, None] / 48, MAX_DRAFT + 1), axis=0
+)
 
 
-@dataclass(frozen=True)
-class Prices:
-    """For one round."""
+class Strategy(NamedTuple):
+    """It holds for as long as the batch and the estimates stay much the same."""
 
-    per_second: float  # the tokens that it is worth
-    pass_s: float  # with no drafts
-    plain_token_s: float  # of one token without speculation
-    per_token: list[float]  # for each further draft token in the pass
-
-    @property
-    def rule_out_drafts(self) -> bool:
-        return self.per_token[0] >= 1
+    rows: int
+    plain_s: float  # of a round
+    drafting: dict[str, Drafting]
+    prices: Reals  # of a token, by how many the pass has before it
 
 
-class Auto:
-    def __init__(self, free_tokens: int) -> None:
-        """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
-        self._free_tokens = free_tokens
-        self.pass_cost = CostCurve(PASS_NOISE, free_tokens)
-        self.steps = CostCurve(_STEP_NOISE, free_tokens)  # as the target waits for one, by rows
-        self._known_steps_s: dict[int, float] = {}  # every row of a round asks the same
-        self._shares_cores = False  # with a drafter
-        self._speed_ups: defaultdict[int, SpeedUp] = defaultdict(SpeedUp)  # by size of batch
-        self._steps_ahead = Estimate(memory=16)
-        self._savings_s = 0.0
-        self._last_wait_failed = False
-
-    def meet_drafters(self, shares_cores: bool) -> None:
-        """What was learnt of the last ones need not hold for these."""
-        self._shares_cores, self._savings_s = shares_cores, 0.0
-        self.steps, self._known_steps_s = CostCurve(_STEP_NOISE, self._free_tokens), {}
-
-    def prices(self, requests: int, context: int, tokens: int) -> Prices:
-        """For a pass of `tokens` before any draft, with `context` over all the `requests`."""
-        plain_s = self.pass_cost.seconds(Shape(requests, context, context))
-        rate = max(1.0, self._speed_ups[requests.bit_length()].value or 1.0) * requests / plain_s
-        costs = self.pass_cost.token_seconds(tokens, requests * MAX_DRAFT, context / requests)
-        return Prices(rate, plain_s, plain_s / requests, [_MARKUP * rate * cost for cost in costs])
-
-    def wait(self, prices: Prices, odds: Odds, rows: int) -> Outlook:
-        """The draft worth waiting for, for one of `rows` rolled-back rows."""
-        step_s = self._step_s(rows)
-        most = _steps_within(prices.pass_s + GRACE_S / 2, step_s)
-        waiting = outlook(odds, prices.per_token, [prices.per_second * step_s] * most, rows)
-        # A row that goes on bare needs only one right guess to have its next draft for nothing.
-        forgone = self.look_ahead(prices, odds, rows, 1.0).gain - waiting.gain
-        return waiting if waiting.gain > odds.mean / 2 * forgone else NO_OUTLOOK
-
-    def look_ahead(self, prices: Prices, odds: Odds, rows: int, reach: float) -> Outlook:
-        """The draft worth making during a pass that accepts all of a row's draft with `reach`."""
-        step_s, hit = self._step_s(rows), reach * odds.mean
-        drag = self._drag(optimism=1) * _GUESS_OVERHEAD
-        if drag >= hit or not step_s:  # drafting after the pass would be cheaper
-            return NO_OUTLOOK
-        # Steps that outlast the pass are waited for, like any others.
-        hidden = _steps_within(prices.pass_s - step_s, step_s)
-        most = _steps_within(prices.pass_s - step_s + GRACE_S / 2, step_s)
-        shares = [drag / hit] * hidden + [1.0] * (most - hidden)
-        return outlook(
-            odds, prices.per_token, [prices.per_second * step_s * s for s in shares], rows
-        )
-
-    def session_gain(self, prices: Prices, odds: Odds, rows: int) -> float:
-        """The tokens that a round of one request would gain, net, by having a drafter."""
-        return max(
-            self.wait(prices, odds, rows).gain,
-            self.look_ahead(prices, odds, rows, 1.0).gain * odds.mean / (1 + odds.mean),
-        )
-
-    def session_worth_s(self, prices: Prices, gain: float, room: int) -> float:
-        """What a drafter's prefill may cost, for a request with `room` for that many tokens."""
-        plain_s = min(room, _USUAL_ANSWER_TOKENS) * prices.plain_token_s
-        return plain_s * gain / (1 + gain) / _SESSION_MARKUP
-
-    def background_s(self, drafter_s: float) -> float:
-        """What the target loses while its drafter works for `drafter_s` beside it."""
-        return drafter_s * self._drag(optimism=-1)
-
-    def pay_for_probe(self, prefill_s: float) -> bool:
-        """Buys the drafter's prefill and one step from the savings, partly on credit."""
-        cost_s = prefill_s + self._step_s(1)
-        if self._savings_s <= _DEPOSIT * cost_s:
-            return False
-        self._savings_s -= cost_s
-        return True
-
-    def observe_wait(self, waited_s: float, steps: int, tokens: int) -> None:
-        """No `steps` means that nothing came. Once, that may be a lost frame and not slowness."""
-        is_excused = not steps and not self._last_wait_failed
-        self._last_wait_failed, steps = not steps, max(1, steps)
-        if is_excused:
-            return
-        self.steps.observe(Shape(max(1, tokens / steps)), waited_s / steps)
-        self._known_steps_s = {}
-
-    def observe_look_ahead(self, steps: int, latency_s: float, rows: int) -> None:
-        self._steps_ahead.add(steps)
-        self.observe_wait(latency_s, steps, steps * max(1, rows))
-
-    def observe_pass(
-        self, shape: Shape, pass_s: float, rows_ahead: int, is_disturbed: bool
-    ) -> None:
-        if rows_ahead:
-            overlap_s = (self._steps_ahead.value or _FIRST_STEPS) * self._step_s(rows_ahead)
-            shape = shape._replace(overlap_s=overlap_s)
-        self.pass_cost.observe(shape, pass_s, trust=DISTURBED_TRUST if is_disturbed else 1)
-
-    def observe_round(self, prices: Prices, requests: int, tokens: int, round_s: float) -> None:
-        """Of a round without prefill, which committed `tokens`."""
-        self._speed_ups[requests.bit_length()].add(tokens / requests, round_s / prices.pass_s)
-
-    def observe_unused_drafter(self, prices: Prices, round_s: float) -> None:
-        if prices.per_token[0] < _HOPELESS_PRICE:
-            self._savings_s += PROBE_SHARE * round_s
-
-    def observe_used_drafter(self) -> None:
-        self._savings_s = min(0.0, self._savings_s)
-
-    def _drag(self, optimism: float) -> float:
-        return 1.0 if self._shares_cores else self.pass_cost.drag(optimism)
-
-    def _step_s(self, rows: int) -> float:
-        if rows not in self._known_steps_s and self.steps.is_measured:
-            self._known_steps_s[rows] = self.steps.seconds(Shape(rows))
-        return self._known_steps_s.get(rows, 0.0)
+def strategy(estimates: Estimates, state: BatchState, max_batch_tokens: int) -> Strategy:
+    rows, cost = len(state.rows), estimates.pass_cost
+    plain_s = cost.seconds(Shape(rows, state.context, state.context))
+    plain_s += estimates.plain_host_s.value or 0.0
+    costs_s = cost.token_seconds(0, max_batch_tokens + 1, state.context / rows)
+    prices = _MARKUP * rows / plain_s * costs_s
+    drafting = {
+        lease_id: _best_drafting(estimates, drafter, state, plain_s, max_batch_tokens - rows)
+        if prices[rows] < 1
+        else Drafting()
+        for lease_id, drafter in estimates.drafters.items()
+    }
+    speed_up = max((each.speed_up for each in drafting.values()), default=1.0)
+    return Strategy(rows, plain_s, drafting, speed_up * prices)
 
 
-def _steps_within(seconds: float, step_s: float) -> int:
-    return min(MAX_DRAFT, max(0, round(seconds / step_s))) if step_s else _FIRST_STEPS
+def _best_drafting(
+    estimates: Estimates, drafter: DrafterEstimates, state: BatchState, plain_s: float, budget: int
+) -> Drafting:
+    """Compares the steady states of every floor, look-ahead and wait: [floors, ahead, wait]."""
+    rows, context = len(state.rows), state.context
+    chances, shares = drafter.acceptance.by_grade(state.rows), drafter.acceptance.shares
+    width, gain, hit = _outlook(chances, shares)
+    ahead = _AHEAD[: 1 if drafter.shares_cores or not drafter.step_cost.is_measured else None]
+    looks = (ahead > 0)[:, None]
+
+    # A row keeps its look-ahead if its draft is accepted whole and the bonus was guessed.
+    kept = looks * hit[:, None] / (1 - hit[:, ahead, None] + hit[:, None])
+    accepted, verified = (
+        kept * each[:, ahead, None] + (1 - kept) * each[:, None] for each in (gain, width)
+    )
+    size: Any = rows * (1 + verified)
+    pass_s = estimates.pass_cost.seconds(Shape(size, context, size * (context / rows)))
+
+    served = max(1.0, rows / len(estimates.drafters))
+    overhead_s = drafter.overhead_s.value or 0.0
+    ahead_s = looks * (1 + ahead[:, None]) * _step_s(drafter, served)
+    late_s = np.maximum(looks * _OVERRUN * (overhead_s + ahead_s) - pass_s, 0)
+    step_s = _step_s(drafter, np.maximum(served * (1 - kept), 1))
+    wait_s = (_WAIT > 0) * (overhead_s + _WAIT * step_s)
+    drag = _LOOK_AHEAD_RENT + estimates.pass_cost.drag(optimism=1)
+    host_s = max(estimates.drafting_host_s.value or 0.0, estimates.plain_host_s.value or 0.0)
+    round_s = pass_s + host_s + drag * ahead_s + late_s + (1 - kept**served) * wait_s
+
+    longest_s = plain_s + grace_s(plain_s) / 2  # or the reply would risk its deadline
+    is_possible = (size <= rows + budget) & (np.maximum(wait_s, ahead_s) <= longest_s)
+    if not drafter.step_cost.is_measured:
+        is_possible &= _WAIT <= _FIRST_STEPS
+    speed_ups = is_possible * (1 + accepted) * plain_s / round_s
+    best = floor, index, wait = np.unravel_index(speed_ups.argmax(), speed_ups.shape)
+    if (speed_up := float(speed_ups[best])) < _LEAST_SPEED_UP:
+        return Drafting()
+
+    look_ahead = int(ahead[index] and 1 + ahead[index])
+    if not wait:
+        return Drafting(0, look_ahead, None, speed_up)
+    # A drafter that sees each step's confidences may go on for longer where it is sure.
+    one_step_s, rate = float(np.broadcast_to(step_s, size.shape)[best]), speed_up * rows / plain_s
+    most = int((longest_s - overhead_s) / one_step_s) if one_step_s else 0
+    token_s = estimates.pass_cost.token_seconds(int(size[best]), 1, context / rows)[0]
+    token_price = float(min(rate * token_s, _FLOORS[floor]))
+    cutoff = Cutoff(
+        int(wait), chances, shares.copy(), token_price, rate * one_step_s * served / rows
+    )
+    return Drafting(min(max(int(wait), most), MAX_DRAFT), look_ahead, cutoff, speed_up)
+
+
+def _outlook(chances: Reals, shares: Reals) -> tuple[Reals, Reals, Reals]:
+    """By floor and a draft's length: the tokens verified, the tokens accepted, and the chance that
+    the drafter's next token after the verified ones is reached and right."""
+    grades = np.minimum(shares.cumsum().searchsorted(_QUANTILES), len(shares) - 1)
+    reach = chances[grades].cumprod(axis=1)
+    each = np.array([np.ones_like(reach[:, 1:]), reach[:, :-1], reach[:, 1:] - reach[:, :-1]])
+    is_verified = reach[:, :-1] > _FLOORS[:, None, None]
+    sums = np.zeros((3, len(_FLOORS), MAX_DRAFT + 1))
+    sums[..., 1:] = (each.transpose(2, 0, 1) @ is_verified.T).transpose(1, 2, 0).cumsum(axis=2)
+    width, gain, lost = sums / len(reach)
+    return width, gain, reach[:, 0].mean() + lost
+
+
+def _step_s(drafter: DrafterEstimates, rows: Any) -> Any:
+    return drafter.step_cost.seconds(Shape(rows)) if drafter.step_cost.is_measured else 0.0
+
+
+def probe_savings_s(drafter: DrafterEstimates) -> float:
+    """What is left for a probe's prefill, after its one step. Below zero, none is due."""
+    cost_s: float = _step_s(drafter, 1) + (drafter.overhead_s.value or 0.0)
+    return PROBE_SHARE * drafter.unused_s - cost_s
+
+
+def probe(drafter: DrafterEstimates) -> Drafting:
+    return Drafting(wait=1, is_probe=True) if probe_savings_s(drafter) > 0 else Drafting()
+
+
+def worth_prefill(
+    drafting: Drafting, token_s: float, room: Ints, whole_s: Reals, compressed_s: Reals
+) -> tuple[Mask, Reals, Reals]:
+    """For some requests: whether to compress, what the prefill then costs, and what it is worth.
+
+    `token_s` is the target's time for one plain token, and the last two what it would lose.
+    """
+    saved = (1 - 1 / drafting.speed_up) / _SESSION_MARKUP
+    worth_s = np.minimum(room, _USUAL_ANSWER_TOKENS) * (token_s * saved)
+    compress = whole_s > _COMPRESS_AT * worth_s
+    return compress, np.where(compress, compressed_s, whole_s), worth_s

@@ -1,4 +1,4 @@
-"""Stops a target from waiting on a drafter that keeps missing its deadlines."""
+"""How long a target waits for a drafter, and when it stops asking one that keeps being late."""
 
 from enum import StrEnum
 
@@ -11,6 +11,7 @@ class BreakerState(StrEnum):
 
 class Breaker:
     def __init__(self, max_misses: int, hold_rounds: int) -> None:
+        self.missed_deadlines = self.trips = 0  # over its life
         self._max_misses = max_misses  # C_max
         self._hold_rounds = hold_rounds  # H
         self._misses = 0
@@ -30,5 +31,22 @@ class Breaker:
 
     def count_miss(self) -> None:
         self._misses += 1
+        self.missed_deadlines += 1
         if self._misses >= self._max_misses:
+            self.trips += 1
             self._rounds_left = self._hold_rounds
+
+
+def grace_s(pass_s: float) -> float:
+    """The delay that is put down to chance. Its floor allows for a process losing its core."""
+    return min(max(2 * pass_s, 0.03), 0.2)
+
+
+def patience_s(expected_s: float | None, pass_s: float) -> float:
+    """A few times what a reply is expected to take, but never much more than a pass.
+
+    A round waits at most twice, once behind the pass before it. So a silent drafter stretches the
+    gap between two tokens to two passes and twice the grace, at worst.
+    """
+    grace = grace_s(pass_s)
+    return pass_s + grace if expected_s is None else min(pass_s + grace, 4 * expected_s + grace / 2)

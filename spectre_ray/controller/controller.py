@@ -1,77 +1,138 @@
-"""The paper's controller: decides each round whether to wait for drafts or go straight on."""
+"""Makes every choice about drafting: from the batch's state to the round's plan."""
 
-from enum import StrEnum
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from spectre_ray.controller.estimate import Estimate
+import numpy as np
 
-MAX_GAMMA = 16
+from spectre_ray.channel.lease import Lease
+from spectre_ray.controller import auto
+from spectre_ray.controller.estimates import Estimates
+from spectre_ray.controller.policy import Mode, Policy, rollback_threshold
+from spectre_ray.controller.rounds import BatchState, Drafting, Round, RoundPlan
+from spectre_ray.engine.engine import Limits
+from spectre_ray.engine.slots import Ints, Mask
 
-
-class Policy(StrEnum):
-    OFF = "off"
-    ORDINARY = "ordinary"
-    PARALLEL = "parallel"
-    HYBRID = "hybrid"
-    AUTO = "auto"
-
-
-class Mode(StrEnum):
-    ORDINARY = "ordinary"  # wait until every row has a draft
-    PARALLEL = "parallel"  # go straight on, with rolled-back rows bare
-    OFF = "off"  # leave the drafter alone
+_RETHINK_S = 0.15  # `auto` keeps a strategy this long, once it has had it for some rounds
+_SETTLING_ROUNDS = 8
+_SAME_BATCH = 0.15  # a change in its size that calls for no new strategy
 
 
-def rollback_threshold(gamma: float, pass_s: float, draft_step_s: float, length: float) -> float:
-    """r*: the share of rolled-back rows at which waiting and going on are equally fast.
+class Prefills(NamedTuple):
+    """For some requests that a drafter has not read, or has fallen far behind on."""
 
-    It solves L / (T_T + (γ−1)·T_D) = (r + (1−r)·L) / T_T for r. At 1, waiting never pays.
-    """
-    if length <= 1:
-        return 1.0
-    drafting_s = (gamma - 1) * draft_step_s
-    return min(1.0, drafting_s * length / ((pass_s + drafting_s) * (length - 1)))
+    room: Ints  # for more of the answer
+    unseen: Ints  # the tokens that it would have to run
+    compressed: Ints  # likewise, if it were given only the context's two ends
+    token_s: float | None  # what it takes for each
+    is_under_way: bool  # another prefill
+    has_rows: bool  # to draft for
 
 
 class Controller:
-    def __init__(self, policy: Policy, gamma: int) -> None:
-        self.adopt(policy)
-        self.gamma = gamma
-        self.off_reason: str | None = None  # for the last time that the mode was off
-        self.pass_s = Estimate(memory=16)  # T_T
-        self.draft_step_s = Estimate(memory=16)  # T_D
-        self.accepted_length = Estimate(memory=64)  # L
-        self.draft_length = Estimate(memory=64)  # γ−1, as it turns out
-        self.rollback_ratio = Estimate(memory=32)  # r
+    """`plan` and `prefill` may be asked at any time. `learn` is told of each round."""
 
-    def adopt(self, policy: Policy) -> None:
-        self.policy = policy
-        self.mode = Mode.PARALLEL if policy is Policy.PARALLEL else Mode.ORDINARY
+    def __init__(self, policy: Policy, gamma: int, limits: Limits) -> None:
+        self.policy, self.gamma = policy, gamma
+        self.estimates = Estimates(limits.max_running_requests, limits.free_tokens)
+        self._max_batch_tokens = limits.max_batch_tokens
+        self._strategy: auto.Strategy | None = None
+        self._age_rounds, self._age_s = 0, 0.0
 
     @property
     def r_star(self) -> float | None:
         """`auto` has no use for it and no fixed γ, so there it is for the drafts that it chose."""
-        pass_s, step_s, length = (
-            self.pass_s.value,
-            self.draft_step_s.value,
-            self.accepted_length.value,
-        )
-        if not (pass_s and step_s and length):
+        known = self.estimates
+        pass_s, step_s = known.pass_s.value, known.draft_step_s.value
+        if not (pass_s and step_s and (length := known.accepted_length.value)):
             return None
-        gamma = 1 + (self.draft_length.value or 0) if self.policy is Policy.AUTO else self.gamma
+        gamma = 1 + (known.draft_length.value or 0) if self.policy is Policy.AUTO else self.gamma
         return rollback_threshold(gamma, pass_s, step_s, length)
 
-    @property
-    def drafting_is_critical(self) -> bool:
-        """Whether a look-ahead is too slow to hide behind a pass."""
-        pass_s, step_s = self.pass_s.value, self.draft_step_s.value
-        return bool(pass_s and step_s and self.gamma * step_s > pass_s)
+    def set_leases(self, leases: Sequence[Lease]) -> None:
+        self.estimates.set_leases(leases)
+        self._strategy = None
 
-    def decide(self, rollback_ratio: float) -> Mode:
-        self.rollback_ratio.add(rollback_ratio)
+    def plan(self, state: BatchState) -> RoundPlan:
+        if self.policy is Policy.AUTO:
+            return self._auto_plan(state)
+        if self.policy is Policy.OFF or not state.ready_rows:
+            return RoundPlan()
+        # The paper's: one mode for the whole batch, and γ tokens for every row.
         if self.policy is Policy.HYBRID:
             # Until r* is known, wait: drafted rows are what it is estimated from.
-            goes_on = rollback_ratio <= (self.r_star or 0.0)
+            goes_on = state.rolled_back / state.ready_rows <= (self.r_star or 0.0)
         else:
             goes_on = self.policy is Policy.PARALLEL
-        self.mode = Mode.PARALLEL if goes_on else Mode.ORDINARY
-        return self.mode
+        ahead = 0 if self.policy is Policy.ORDINARY else self.gamma
+        drafting = Drafting(0 if goes_on else self.gamma - 1, ahead)
+        mode = Mode.PARALLEL if goes_on else Mode.ORDINARY
+        return RoundPlan(dict.fromkeys(self.estimates.drafters, drafting), mode=mode)
+
+    def prefill(self, lease_id: str, state: BatchState, of: Prefills) -> tuple[Mask, Mask]:
+        """Which of the requests the drafter should read, and which only the two ends of."""
+        known, everyone = self.estimates, np.ones(len(of.room), np.bool_)
+        pass_s, step_s = known.pass_s.value, known.draft_step_s.value
+        # Where a look-ahead is too slow to hide behind a pass, a shorter context speeds it up.
+        is_slow = bool(pass_s and step_s and self.gamma * step_s > pass_s)
+        if self.policy is not Policy.AUTO:
+            return everyone, everyone & is_slow
+
+        strategy, drafter = self._strategy_for(state), known.drafters[lease_id]
+        lost_s = (of.token_s or 0.0) * (1 if drafter.shares_cores else known.pass_cost.drag(-1))
+        compress, cost_s, worth_s = auto.worth_prefill(
+            strategy.drafting[lease_id],
+            strategy.plain_s / strategy.rows,
+            of.room,
+            lost_s * of.unseen,
+            lost_s * of.compressed,
+        )
+        chosen = cost_s < worth_s
+        if drafter.shares_cores and of.token_s is None:  # one first, to learn what they cost
+            chosen &= (chosen.cumsum() == 1) & (not of.is_under_way)
+        is_idle = not (chosen.any() or of.has_rows or of.is_under_way)
+        if is_idle and strategy.prices[len(state.rows)] < auto.HOPELESS_PRICE:
+            cheapest = cost_s.argmin()
+            chosen[cheapest] = cost_s[cheapest] < auto.probe_savings_s(drafter)
+        return chosen, compress | is_slow
+
+    def learn(self, round_: Round) -> None:
+        """Also thinks ahead for `plan`, since a pass may hide this call and never that one."""
+        self.estimates.observe(round_)
+        self._age_rounds += 1
+        self._age_s += round_.round_s
+        if any(each.is_probe for each in round_.choice.drafting.values()) and round_.exchanges:
+            self._age_s = _RETHINK_S
+        is_stale = self._age_rounds <= _SETTLING_ROUNDS or self._age_s >= _RETHINK_S
+        if self.policy is not Policy.AUTO:
+            self._strategy = None
+        elif is_stale and round_.could_draft:
+            self._rethink(round_.state)
+        elif is_stale:
+            self._strategy = None
+
+    def _auto_plan(self, state: BatchState) -> RoundPlan:
+        strategy = self._strategy_for(state)
+        prices = strategy.prices[state.tokens :][: state.draft_budget]
+        if not len(prices) or prices[0] >= 1:
+            return RoundPlan(prices=prices[:0])
+        drafting = strategy.drafting
+        if prices[0] < auto.HOPELESS_PRICE:
+            drafting = {
+                lease_id: each if each.wait or each.ahead else auto.probe(drafter)
+                for lease_id, drafter in self.estimates.drafters.items()
+                for each in [drafting[lease_id]]
+            }
+        return RoundPlan(drafting, prices, copies=True)
+
+    def _strategy_for(self, state: BatchState) -> auto.Strategy:
+        strategy = self._strategy
+        if strategy and abs(len(state.rows) - strategy.rows) <= _SAME_BATCH * strategy.rows:
+            return strategy
+        self._age_rounds = 0
+        return self._rethink(state)
+
+    def _rethink(self, state: BatchState) -> auto.Strategy:
+        self._strategy = auto.strategy(self.estimates, state, self._max_batch_tokens)
+        self._age_s = 0.0
+        return self._strategy

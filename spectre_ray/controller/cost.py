@@ -7,17 +7,19 @@ fits the terms to the logarithm of each timing, and lets them drift as a machine
 """
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from spectre_ray.engine.plan import Shape
+from spectre_ray.engine.slots import Reals
 
 PASS_NOISE = 0.08
 DISTURBED_TRUST = 0.3  # in a pass that had a drafter in prefill beside it, for who knows how long
 
 # Each term's first mean and standard deviation. All but the drag are logarithms.
 _READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _DRAG = range(6)
-_MEANS = np.array([0, 0, math.log(3.5), math.log(5e-5), math.log(3e-5), 0.3])
+_MEANS = np.array([0, 0, math.log(3.5), math.log(3e-4), math.log(3e-5), 0.3])
 _DEVIATIONS = np.array([0.4, 0.4, 0.4, 1, 1, 0.3])
 _LOWEST = np.array([-20, -30, 0, -20, -20, 0])
 _HIGHEST = np.array([10, 10, math.log(12), -4, -4, 1.2])
@@ -27,32 +29,26 @@ _OUTLIER_SIGMAS = 2.5
 _SHORTEST_S = 1e-7
 
 
-class Shape(NamedTuple):
-    tokens: float
-    context: float = 0  # tokens of KV that are read
-    attention: float = 0  # pairs of a token and a token of its context
-    overlap_s: float = 0  # that a drafter works meanwhile
-
-
 class CostCurve:
     def __init__(self, noise: float, free_tokens: int) -> None:
         """`noise` is the relative scatter of one timing, and `free_tokens` a guess at the knee."""
         self.is_measured = False
         self._noise = noise
         self._terms = _MEANS.copy()
-        self._terms[_TOKEN] = -math.log(free_tokens)
+        self._terms[[_TOKEN, _CONTEXT]] -= math.log(free_tokens)
         self._covariance = np.diag(_DEVIATIONS**2) + 100 * _SPEED
 
-    def seconds(self, shape: Shape) -> float:
-        return self._predict(shape)[0]
+    def seconds(self, shape: Shape) -> Any:
+        """The shape's fields may be arrays, to price many passes at once."""
+        read_s, token_s, sharpness, context, attention, _ = np.exp(self._terms).tolist()
+        weights = (1 + (shape.tokens * (token_s / read_s)) ** sharpness) ** (1 / sharpness)
+        return read_s * (weights + context * shape.context) + token_s * attention * shape.attention
 
-    def token_seconds(self, after: int, count: int, context: float) -> list[float]:
+    def token_seconds(self, after: int, count: int, context: float) -> Reals:
         """What each of `count` more tokens adds to a pass of `after`, given each one's context."""
-        read_s, token_s, sharpness, _, attention, _ = np.exp(self._terms)
-        sizes = np.arange(after, after + count + 1) * (token_s / read_s)
-        passes_s = read_s * (1 + sizes**sharpness) ** (1 / sharpness)
-        costs: list[float] = (np.diff(passes_s) + token_s * attention * context).tolist()
-        return costs
+        sizes: Any = np.arange(after, after + count + 1)
+        passes_s: Reals = self.seconds(Shape(sizes, 0, sizes * context))
+        return passes_s[1:] - passes_s[:-1]
 
     def drag(self, optimism: float = 0) -> float:
         """The share of a drafter's time that a pass loses: to the memory bus, say."""
@@ -63,12 +59,13 @@ class CostCurve:
         """Lets the next timing set the level of the whole curve."""
         self._covariance += _SPEED
 
-    def observe(self, shape: Shape, seconds: float, trust: float = 1) -> None:
+    def observe(self, shape: Shape, seconds: float, trust: float = 1, overlap_s: float = 0) -> None:
+        """`overlap_s` is how long a drafter worked meanwhile."""
         self.is_measured = True
         is_young = self._covariance.diagonal() < _DEVIATIONS**2
         self._covariance += (self._noise / 3) ** 2 * _SPEED + np.diag(is_young * _WANDER**2)
 
-        expected_s, gradient = self._predict(shape)
+        expected_s, gradient = self._predict(shape, overlap_s)
         spread = self._covariance @ gradient
         variance = gradient @ spread + (self._noise / trust) ** 2
         surprise = math.log(max(seconds, _SHORTEST_S) / expected_s)
@@ -78,20 +75,20 @@ class CostCurve:
         self._terms = np.clip(self._terms + gain * surprise, _LOWEST, _HIGHEST)
         self._covariance -= weight * np.outer(gain, spread)
 
-    def _predict(self, shape: Shape) -> tuple[float, NDArray[np.float64]]:
+    def _predict(self, shape: Shape, overlap_s: float) -> tuple[float, Reals]:
         """The seconds, and the gradient of their logarithm in the terms."""
         read_s, token_s, sharpness, context, attention, _ = np.exp(self._terms).tolist()
         excess = math.log(shape.tokens * token_s / read_s)
         bend = float(np.logaddexp(0, sharpness * excess)) / sharpness
         weights_s, bound = read_s * math.exp(bend), math.exp(sharpness * (excess - bend))
         kv_s, attention_s = read_s * context * shape.context, token_s * attention * shape.attention
-        seconds = weights_s + kv_s + attention_s + self.drag() * shape.overlap_s
+        seconds = weights_s + kv_s + attention_s + self.drag() * overlap_s
         slopes = [
             weights_s * (1 - bound) + kv_s,  # `bound` is how far the multipliers set the pace
             weights_s * bound + attention_s,
             weights_s * (bound * excess - bend),
             kv_s,
             attention_s,
-            shape.overlap_s,
+            overlap_s,
         ]
         return seconds, np.array(slopes) / seconds

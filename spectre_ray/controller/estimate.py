@@ -9,7 +9,8 @@ class Estimate:
         self.samples = 0
         self._memory = memory
 
-    def add(self, sample: float) -> None:
-        self.samples += 1
+    def add(self, sample: float, count: int = 1) -> None:
+        """`sample` may be the mean of `count`."""
+        self.samples += count
         mean = self.value or 0.0
-        self.value = mean + (sample - mean) / min(self.samples, self._memory)
+        self.value = mean + (sample - mean) * min(1, count / min(self.samples, self._memory))

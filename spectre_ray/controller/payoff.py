@@ -2,8 +2,9 @@
 
 import math
 
-from spectre_ray.controller.cost import CostCurve, Shape
+from spectre_ray.controller.cost import CostCurve
 from spectre_ray.controller.estimate import Estimate
+from spectre_ray.engine.plan import Shape
 
 _HOPELESS_COST = 0.7  # of a plain token; a draft token that costs more cannot be right often enough
 _MEMORY_S = 20.0
@@ -42,7 +43,7 @@ class Payoff:
         plain_s = pass_cost.seconds(Shape(requests, context, context))
         (draft_token_s,) = pass_cost.token_seconds(requests, 1, context / requests)
         self.speed_up.add(committed / requests, round_s / plain_s)
-        self._spend(round_s, is_helpable=draft_token_s < _HOPELESS_COST * plain_s / requests)
+        self._spend(round_s, is_helpable=bool(draft_token_s < _HOPELESS_COST * plain_s / requests))
 
     def observe_unhelpable(self, round_s: float) -> None:
         """Of a round with prefill, or one whose requests all refuse speculation."""

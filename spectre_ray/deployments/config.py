@@ -17,11 +17,11 @@ from pydantic import (
     model_validator,
 )
 
-from spectre_ray.controller.controller import MAX_GAMMA, Policy
+from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.engine.setup import batch_limits
 from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS
-from spectre_ray.speculation.commands import CHANNEL_PORTS
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
+from spectre_ray.worker.commands import CHANNEL_PORTS
 
 _MOST_REPLICAS = 1000
 _MOST_FAULTS = 20

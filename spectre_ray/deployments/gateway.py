@@ -14,7 +14,7 @@ from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Action, Question, ReplicaLostError
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.keys import read_keys, refuse_exposure_on_cluster

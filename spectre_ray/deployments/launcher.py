@@ -25,7 +25,7 @@ from spectre_ray.deployments.signals import on_stop
 from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from spectre_ray.speculation import socket_folder
+from spectre_ray.worker import socket_folder
 
 _START_TIMEOUT_S = 1800
 _REMINDER_S = 20

@@ -18,8 +18,8 @@ from spectre_ray.router.reports import (
     Profile,
     Report,
 )
-from spectre_ray.speculation.client import EngineClient
-from spectre_ray.speculation.commands import Assign
+from spectre_ray.worker.client import EngineClient
+from spectre_ray.worker.commands import Assign
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from ray.util import metrics
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.deployments.names import model_of_replica
 from spectre_ray.engine.request import Output
-from spectre_ray.speculation.status import Borrowed, Status
+from spectre_ray.worker.status import Borrowed, Status
 
 _FIRST_TOKEN_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120]
 _INTER_TOKEN_S = [0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5]

@@ -10,7 +10,7 @@ from ray import serve
 
 from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments import bulletin
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.pairing_actors import PairingActors

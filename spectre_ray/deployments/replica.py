@@ -27,8 +27,8 @@ from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
 from spectre_ray.engine.request import Output, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from spectre_ray.speculation.client import EngineClient, EngineDiedError
-from spectre_ray.speculation.commands import EngineSpec
+from spectre_ray.worker.client import EngineClient, EngineDiedError
+from spectre_ray.worker.commands import EngineSpec
 
 _MAX_QUERIES = 256
 _INLINE_SCORES = 64  # more are a prompt's, and spelling them all would hold up other streams

@@ -9,7 +9,6 @@ from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.deployments.gpus import accelerator_fault, gpu_shares
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.setup import (
     GPU_FILL,
@@ -20,12 +19,12 @@ from spectre_ray.engine.setup import (
     gpu_working_bytes,
     kv_block_bytes,
 )
+from spectre_ray.engine.slots import MAX_SESSIONS, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.reports import Profile
-from spectre_ray.speculation.lender import MAX_SESSIONS
 
 GIB = 1 << 30
 _PROCESS_BYTES = GIB // 2  # a replica's two Python processes

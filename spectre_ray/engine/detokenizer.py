@@ -47,6 +47,15 @@ class Detokenizer:
         self._context, self._unread = self._unread, []
         return self._release(text, may_stop)
 
+    def extend(self, tokens: list[int]) -> str:
+        """As `push` for each in turn, and many times faster. For an answer with no stop strings."""
+        self._unread += tokens
+        if (text := self._read()) and _INCOMPLETE not in text:
+            self._context, self._unread = self._unread, []
+            return text
+        del self._unread[-len(tokens) :]
+        return "".join(map(self.push, tokens))
+
     def flush(self) -> str:
         """The held text, once no token will follow. A character cut short is dropped."""
         if self.stopped:

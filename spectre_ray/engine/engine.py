@@ -1,6 +1,6 @@
-"""One model's requests, KV pool and runner, behind admit, plan, step and commit."""
+"""One model's requests, KV pool and runner. A turn is admit, plan, launch, finish and commit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
@@ -9,9 +9,11 @@ from tokenizers import Tokenizer
 from spectre_ray.engine.blocks import BlockPool
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.grammar import Grammar, GrammarCompiler
-from spectre_ray.engine.plan import Outcome, Plan
+from spectre_ray.engine.outbox import Outbox
+from spectre_ray.engine.plan import Picks, Plan, Runner
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.engine.scheduler import Scheduler
+from spectre_ray.engine.slots import Slots
 
 _COMPILE_WAIT_S = 0.005
 
@@ -28,22 +30,25 @@ class Limits:
 class Engine:
     def __init__(
         self,
-        step: Callable[[Plan], list[Outcome]],
+        runner: Runner,
         tokenizer: Tokenizer,
         end_tokens: frozenset[int],
         limits: Limits,
         fallbacks: Mapping[str, str] | None = None,
     ) -> None:
         self.fallbacks = dict(fallbacks or {})  # why each of these GPU kernels is not in use
-        self.step = step
+        self.runner = runner
         self.limits = limits
-        self.pool = BlockPool(limits.kv_blocks)
-        self.scheduler = Scheduler(self.pool, limits.max_running_requests)
-        self.generations: dict[str, Generation] = {}
+        self.slots = Slots(limits.max_running_requests, limits.max_model_len)
+        self.pool = BlockPool(limits.kv_blocks, self.slots)
+        self._outbox = Outbox(self.slots)
+        self.scheduler = Scheduler(self.slots, self.pool, self._outbox.retire)
+        self.generations: dict[str, Generation] = {}  # until their last output is collected
+        self.compiler = GrammarCompiler(tokenizer, end_tokens)
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
-        self.compiler = GrammarCompiler(tokenizer, end_tokens)
         self._compiling: dict[str, Future[Grammar]] = {}
+        self._stopped: list[Generation] = []  # by their text, while a pass may have held them
 
     def add(self, request: Request) -> None:
         generation = Generation(request, self._tokenizer, self._end_tokens)
@@ -54,37 +59,65 @@ class Engine:
             self._compiling[request.id] = self.compiler.compile(request.grammar, request.resume)
 
     def remove(self, request_id: str) -> None:
+        """Never during a pass."""
         generation = self.generations.pop(request_id, None)
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
-        elif generation:
+        elif generation and not generation.finish_reason:
+            generation.finish_reason = "error"  # so that it has nothing more to say
             self.scheduler.remove(generation)
 
-    def collect_grammars(self, may_wait: bool) -> list[Output]:
-        """Queues the requests whose grammar has compiled, and ends those whose grammar failed."""
-        if may_wait and 0 < len(self._compiling) == len(self.generations):  # nothing else to do
-            wait(self._compiling.values(), _COMPILE_WAIT_S, FIRST_COMPLETED)
-        failures = []
-        for request_id in [key for key, future in self._compiling.items() if future.done()]:
-            future, generation = self._compiling[request_id], self.generations[request_id]
-            if error := future.exception() or future.result().error:
-                failures.append(
-                    Output(request_id, [], "", generation.usage, "error", [], str(error))
-                )
-                self.remove(request_id)
-            else:
-                generation.grammar = self._compiling.pop(request_id).result()
-                self.scheduler.waiting.append(generation)
-        return failures
+    def admit(self, may_wait: bool = False) -> None:
+        """If it `may_wait`, and has nothing else to do, it waits briefly for a grammar."""
+        if self._compiling:
+            self._collect_grammars(may_wait)
+        self.scheduler.admit()
 
-    def commit(self, plan: Plan, outcomes: list[Outcome]) -> list[Output]:
-        """Applies a finished pass to the requests in it."""
-        outputs = []
-        for row, outcome in zip(plan, outcomes, strict=True):
-            generation = self.generations[row.sequence]
-            if output := generation.advance(row, outcome):
-                outputs.append(output)
-            self.pool.publish(generation, len(generation.tokens))
-            if generation.finish_reason:
-                self.remove(generation.id)
+    def commit(self, plan: Plan, picks: Picks) -> None:
+        """Applies a finished pass to the requests in it, and lets go of those that have ended."""
+        scheduler, rows = self.scheduler, plan.slots
+        length = plan.advance(self.slots, picks)
+        self._outbox.note(plan, picks)
+        for row, scores in picks.scores.items():
+            scheduler.running[int(rows[row])].add_scores(int(plan.starts[row]), scores)
+
+        may_end = length >= scheduler.limit[rows]
+        for token in self._end_tokens:
+            may_end[(picks.tokens == token).nonzero()[0]] = True
+        for slot in [*scheduler.watched, *rows[may_end & (picks.counts > 0)].tolist()]:
+            if generation := scheduler.running.get(slot):
+                self._outbox.flush(generation)
+                if generation.finish_reason:
+                    scheduler.remove(generation)
+
+    def collect(self, now: float) -> list[Output]:
+        """The outputs that are due. This is the slow part of a turn, and may overlap a pass."""
+        outbox, scheduler = self._outbox, self.scheduler
+        outbox.flush_due(scheduler.running, now)
+        rows = scheduler.length.nonzero()[0]
+        self.pool.publish(rows, scheduler.length[rows])
+        outputs, outbox.outputs = outbox.outputs, []
+        for output in outputs:
+            if output.finish_reason and (ended := self.generations.pop(output.id, None)):
+                self._stopped.append(ended)
         return outputs
+
+    def reap(self) -> None:
+        """Frees the slots of the requests that `collect` found stopped. Never during a pass."""
+        while self._stopped:
+            if (generation := self._stopped.pop()).slot is not None:
+                self.scheduler.remove(generation)
+
+    def _collect_grammars(self, may_wait: bool) -> None:
+        """Queues the requests whose grammar has compiled, and ends those whose grammar failed."""
+        if may_wait and len(self._compiling) == len(self.generations):
+            wait(self._compiling.values(), _COMPILE_WAIT_S, FIRST_COMPLETED)
+        for request_id in [key for key, future in self._compiling.items() if future.done()]:
+            future, generation = self._compiling.pop(request_id), self.generations[request_id]
+            if error := future.exception() or future.result().error:
+                generation.finish_reason = "error"
+                failure = Output(request_id, [], "", generation.usage, "error", [], str(error))
+                self._outbox.outputs.append(failure)
+            else:
+                generation.grammar = future.result()
+                self.scheduler.waiting.append(generation)

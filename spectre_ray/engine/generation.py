@@ -1,25 +1,31 @@
-"""A request in progress: its sequence, its text and its stop rules."""
+"""A request as its client sees it: its text, its stop rules and its usage."""
 
+import zlib
+from array import array
 from copy import copy
+from typing import get_args
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from spectre_ray.engine.detokenizer import Detokenizer
 from spectre_ray.engine.grammar import Grammar
-from spectre_ray.engine.plan import NO_DRAFT, Draft, Outcome, Pick, Row
 from spectre_ray.engine.request import FinishReason, Output, Piece, Request, Score, Source, Usage
-from spectre_ray.engine.sequence import Sequence
+
+SOURCES: tuple[Source, ...] = get_args(Source)
+DRAFTER, COPY = SOURCES.index("drafter"), SOURCES.index("copy")
 
 
-class Generation(Sequence):
+class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: frozenset[int]) -> None:
-        super().__init__(request.id, list(request.prompt), b"own" + request.cache_salt)
         self.request = request
+        self.slot: int | None = None
+        self.tokens = list(request.prompt)  # as far as it has taken them; its slot may be ahead
         self.sampling = replace(
             request.sampling,
             answer_start=len(request.prompt),
             end_tokens=frozenset() if request.ignore_eos else end_tokens,
+            fingerprint=_fingerprint(request),
         )
         self.usage = Usage(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = None
@@ -33,61 +39,49 @@ class Generation(Sequence):
             self._append(token)  # the client has this text already
 
     @property
-    def draft_room(self) -> int:
-        """The longest draft that, with its bonus, stays within `max_tokens`."""
-        return self.request.max_tokens - self.usage.completion_tokens - 1
+    def is_scoring_prompt(self) -> bool:
+        return self.request.score_prompt and not self.usage.completion_tokens
 
     @property
     def reusable(self) -> int:
-        return len(self._scores) - 1 if self._is_scoring_prompt else super().reusable
+        """Tokens whose KV may come from the prefix cache, which holds no logits."""
+        return len(self._scores if self.is_scoring_prompt else self.tokens) - 1
 
-    def next_row(self, count: int, draft: Draft = NO_DRAFT) -> Row:
-        pick = None
-        if count == self.pending and self.request.max_tokens:
-            history = list(self.tokens) if self.sampling.penalises else []
-            masks = self.grammar.masks(draft.tokens) if self.grammar else []
-            pick = Pick(self.sampling, len(self.tokens), draft, history=history, masks=masks)
-        row = self.row(count, pick)
-        if self.request.logprobs is None:
-            return row
-        following = self.tokens[row.start + 1 : row.start + count + 1] * self._is_scoring_prompt
-        return replace(row, logprobs=self.request.logprobs, following=following)
+    def add_scores(self, start: int, scores: list[Score]) -> None:
+        """Of a run from `start`. A preempted prompt is scored again from where it restarts."""
+        if self.is_scoring_prompt:
+            del self._scores[start + 1 :]
+        self._scores += scores
 
-    def advance(self, row: Row, outcome: Outcome) -> Output | None:
-        """Applies a finished row. A chunk that leaves some of the prompt has nothing to say."""
-        self.computed += len(row.tokens)
-        if row.following:  # a preempted prompt is scored again from where it restarts
-            del self._scores[row.start + 1 :]
-        self._scores += outcome.scores
-        return None if self.pending else self.commit(outcome.tokens, row.draft)
-
-    def commit(self, tokens: list[int], draft: Draft = NO_DRAFT) -> Output:
-        """Takes a round's tokens as if they had come one by one, up to the first that ends it."""
-        start, texts = len(self.tokens), []
-        if not self.request.max_tokens:
+    def take(self, tokens: list[int], sources: list[int]) -> Output:
+        """Takes tokens as if they had come one by one, up to the first that ends the answer."""
+        request, usage, start = self.request, self.usage, len(self.tokens)
+        allowed, texts = tokens[: request.max_tokens - usage.completion_tokens], []
+        if not allowed:
             self.finish_reason = "length"
-        for token in tokens:
+        is_plain = not (request.stop or request.token_sources or self.grammar)
+        if is_plain and len(run := allowed[:-1]) > 1 and self.sampling.end_tokens.isdisjoint(run):
+            self.tokens += run
+            usage.completion_tokens += len(run)
+            texts, allowed = [self._detokenizer.extend(run)], allowed[-1:]
+        for token in allowed:
             texts.append(self._append(token))
             if self.finish_reason:
                 break
+
         kept = self.tokens[start:]
-        self.computed = len(self.tokens) - 1  # discards the KV of rejected drafts
-        accepted = draft and draft[: min(len(kept), len(tokens) - 1)]
-        if draft:
-            self.usage.rounds += 1
-            self.usage.drafted += draft.drafted
-            self.usage.accepted += accepted.drafted
-            self.usage.copied += draft.copied
-            self.usage.copied_accepted += accepted.copied
+        sources = sources[: len(kept)]
+        usage.accepted += sources.count(DRAFTER)
+        usage.copied_accepted += sources.count(COPY)
         scores, self._scores = self._scores[: len(self._scores) - len(tokens) + len(kept)], []
         error = self.grammar.error if self.grammar else None
-        pieces = _pieces(texts, accepted) if self.request.token_sources else []
-        text, usage = "".join(texts), copy(self.usage)
-        return Output(self.id, kept, text, usage, self.finish_reason, scores, error, pieces)
-
-    @property
-    def _is_scoring_prompt(self) -> bool:
-        return self.request.score_prompt and not self.usage.completion_tokens
+        pieces = []
+        if request.token_sources:
+            pieces = [Piece(text, SOURCES[each]) for text, each in zip(texts, sources, strict=True)]
+        text = "".join(texts)
+        return Output(
+            request.id, kept, text, copy(usage), self.finish_reason, scores, error, pieces
+        )
 
     def _append(self, token: int) -> str:
         self.tokens.append(token)
@@ -95,7 +89,8 @@ class Generation(Sequence):
         ends = token in self.sampling.end_tokens
         may_stop = self.usage.completion_tokens >= self.sampling.min_tokens
         text = "" if ends else self._detokenizer.push(token, may_stop)
-        if ends or self._detokenizer.stopped or self.draft_room < 0:
+        is_full = self.usage.completion_tokens >= self.request.max_tokens
+        if ends or self._detokenizer.stopped or is_full:
             text += self._detokenizer.flush()
             self.finish_reason = "stop" if ends or self._detokenizer.stopped else "length"
         elif self.grammar:
@@ -104,10 +99,7 @@ class Generation(Sequence):
         return text
 
 
-def _pieces(texts: list[str], accepted: Draft) -> list[Piece]:
-    def source(index: int) -> Source:
-        if index < accepted.drafted:
-            return "drafter"
-        return "copy" if index < len(accepted) else "target"
-
-    return [Piece(text, source(index)) for index, text in enumerate(texts)]
+def _fingerprint(request: Request) -> int:
+    sampling = request.sampling
+    noise = b"" if sampling.greedy else f"{sampling.seed},{sampling.choice}".encode()
+    return zlib.crc32(array("i", request.prompt).tobytes() + noise)

@@ -1,22 +1,21 @@
 """Puts a model on a GPU: checks the kernels, loads it, fills the rest with KV, records graphs."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
-from spectre_ray.engine.gpu_concluding import conclude_on_gpu
+from spectre_ray.engine.gpu_runner import GpuRunner
 from spectre_ray.engine.passes import Passes
-from spectre_ray.engine.plan import Outcome, Plan
+from spectre_ray.engine.plan import Runner
 from spectre_ray.engine.setup import GPU_FILL, Device, Setup, gpu_working_bytes, kv_block_bytes
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Extent
 from spectre_ray.kernels.gpu.checks import GRAPHS, Vetting, vetted_ops
 from spectre_ray.kernels.gpu.device import Gpu, Memory
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
-from spectre_ray.kernels.interface import Array, Kernels
+from spectre_ray.kernels.interface import Kernels
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.decoder import Model
@@ -29,7 +28,7 @@ _WAITING_OPS = {"rotate_and_cache", "attend", "mix_experts"}  # whose stand-ins 
 
 class Loaded(NamedTuple):
     passes: Passes
-    conclude: Callable[[Plan, Array], list[Outcome]]
+    runner: Runner
     fallbacks: dict[str, str]
 
 
@@ -74,7 +73,7 @@ def load_on_gpu(
         width = min(blocks_for(limits.max_model_len), passes.kv_blocks)
         largest = Extent(limits.max_batch_tokens, _MOST_SEQUENCES, width, limits.max_batch_tokens)
         passes.record_graphs(gpu, largest, vetting)
-    return Loaded(passes, partial(conclude_on_gpu, gpu, kernels.ops), vetting.fallbacks)
+    return Loaded(passes, GpuRunner(passes, gpu, kernels.ops), vetting.fallbacks)
 
 
 def kv_room(memory: Memory, share: float) -> int:

@@ -4,12 +4,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from spectre_ray.engine.concluding import conclude
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.gpu_loading import Loaded, load_on_gpu
 from spectre_ray.engine.group import Group
 from spectre_ray.engine.passes import Passes
-from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.engine.setup import Device, Dtype, Rank, Setup
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.kernels.cpu import CpuKernels
@@ -28,13 +27,12 @@ def load_engine(
 ) -> Engine:
     """On a GPU, the engine's limits may be less than these: its KV pool is what fits."""
     loaded = _load(checkpoint, setup, limits, rank)
-    runner = Runner(loaded.passes, loaded.conclude)
-    runner.warm_up()
+    warm_up(loaded.runner)
     blocks = loaded.passes.kv_blocks
     window = min(limits.max_model_len, blocks * BLOCK_TOKENS)
     limits = replace(limits, kv_blocks=blocks, max_model_len=window)
     return Engine(
-        runner.step, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks
+        loaded.runner, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks
     )
 
 
@@ -80,4 +78,5 @@ def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | Non
         setup = replace(setup, dtype=setup.dtype or Dtype(checkpoint.dtype))
         return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks)
     model, copy = build(backend, setup.int8), build(backend, True) if setup.int8_copy else None
-    return Loaded(Passes(model, ranks.least(limits.kv_blocks), copy, ranks), conclude, {})
+    passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks)
+    return Loaded(passes, CpuRunner(passes), {})

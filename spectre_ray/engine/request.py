@@ -30,6 +30,7 @@ class Sampling(Struct, frozen=True):
     # The engine fills these in, so that a drafter can apply the rules above as the target does.
     answer_start: Count = 0
     end_tokens: frozenset[Token] = frozenset()
+    fingerprint: Annotated[int, Meta(ge=0, lt=2**32)] = 0  # names an emulated model's answer
 
     @property
     def greedy(self) -> bool:
@@ -55,6 +56,7 @@ class Request(Struct, frozen=True):
     grammar: str | None = None  # in llguidance's Lark
     show_special_tokens: bool = False
     token_sources: bool = False
+    interval_s: float = 0.0  # tokens may be held back this long, to go out together
 
 
 SPECULATION_COUNTS = ("drafted", "accepted", "rounds", "copied", "copied_accepted")
@@ -88,7 +90,7 @@ class Piece(Struct, frozen=True):
 
 
 class Output(Struct, frozen=True):
-    """What one round added to a request. `usage` is the total so far."""
+    """What some rounds added to a request. `usage` is the total so far."""
 
     id: str
     tokens: list[int]

@@ -1,77 +1,68 @@
-"""Picks a token from logits, with randomness that depends only on the seed and the position."""
-
-import hashlib
-import math
-from enum import Enum
+"""Picks a batch's tokens from its logits and verifies its drafts, on the host."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from spectre_ray.engine.plan import Proposal
-from spectre_ray.engine.request import Sampling
+from spectre_ray.engine import sampling as draw
+from spectre_ray.engine.logits_processors import adjust
+from spectre_ray.engine.plan import Picks, Plan, Proposals
+from spectre_ray.engine.request import Score
+from spectre_ray.engine.slots import Slots
 from spectre_ray.kernels.interface import Floats
-from spectre_ray.kernels.noise import gumbel_argmax, lead
-
-PROPOSAL_TOKENS = 32
-"""How many of its best tokens a drafter chooses among under rejection sampling."""
 
 
-class Draw(Enum):
-    """Independent streams of randomness. Sharing one among them would bias rejection sampling."""
-
-    PICK = 0
-    ACCEPT = 1
-    RESIDUAL = 2
-
-
-def noise_key(sampling: Sampling, position: int, draw: Draw) -> np.uint64:
-    counter = f"{sampling.seed},{sampling.choice},{position},{draw.value}".encode()
-    return np.uint64(int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()))
+def sample(slots: Slots, plan: Plan, logits: Floats) -> Picks:
+    """`logits` has `plan.logits` rows for each of the plan's."""
+    picks, scores, end = empty_picks(slots, plan), {}, 0
+    for row, count in enumerate(plan.logits.tolist()):
+        start, end = end, end + count
+        if count and (scored := sample_row(slots, plan, row, logits[start:end], picks)):
+            scores[row] = scored
+    return picks._replace(scores=scores)
 
 
-def process(logits: Floats, sampling: Sampling) -> Floats:
-    """Applies temperature, then top-k, top-p and min-p. Ties at a cut are all kept."""
-    scores: Floats = (logits - logits.max()) / np.float32(sampling.temperature)
-    if 0 < sampling.top_k < len(scores):
-        scores[scores < np.partition(scores, -sampling.top_k)[-sampling.top_k]] = -np.inf
-    if sampling.top_p < 1:
-        ranked = np.sort(scores)[::-1]
-        mass = np.cumsum(softmax(ranked))
-        last = min(int(np.searchsorted(mass, sampling.top_p)), len(ranked) - 1)
-        scores[scores < ranked[last]] = -np.inf
-    if sampling.min_p:
-        scores[scores < math.log(sampling.min_p)] = -np.inf
-    return scores
+def empty_picks(slots: Slots, plan: Plan) -> Picks:
+    shape = rows, _ = len(plan.slots), int(max(plan.picks.max(), plan.steps.max()))
+    return Picks(
+        np.zeros(shape, np.int32),
+        np.zeros(rows, np.int64),
+        np.zeros(shape) if plan.with_confidence else None,
+        Proposals.empty(rows, 1) if slots.proposes[plan.slots].any() else None,
+    )
 
 
-def softmax(scores: Floats) -> NDArray[np.float64]:
-    """Of processed scores, whose largest is 0."""
-    weights: NDArray[np.float64] = np.exp(scores, dtype=np.float64)
-    weights /= weights.sum()
-    return weights
+def sample_row(slots: Slots, plan: Plan, row: int, logits: Floats, picks: Picks) -> list[Score]:
+    """Fills in one row of `picks`. Returns its scores, if its request wants them."""
+    slot, count = int(plan.slots[row]), int(plan.picks[row])
+    sampling, sequence = slots.sampling[slot], slots.tokens[slot]
+    length, skipped = int(slots.length[slot]), int(slots.skipped[slot])
+    masks, in_prompt = plan.masks.get(row), len(logits) - count
+    # For a copy, whose q is one-hot, rejection sampling comes to the same as picking.
+    proposed = plan.drafted[row] if plan.proposals and not sampling.greedy else 0
 
+    for index in range(count):
+        position, guess = skipped + length + index, int(sequence[length + index])
+        history, mask = sequence[: length + index], masks[index] if masks else None
+        values = adjust(logits[in_prompt + index], sampling, position, history, mask)
+        if plan.proposals and index < proposed:
+            proposal = plan.proposals.tokens[row, index], plan.proposals.chances[row, index]
+            token = draw.accept_or_resample(values, sampling, position, guess, proposal)
+        elif picks.proposals and slots.proposes[slot]:
+            token, best, chances = draw.propose(values, sampling, position)
+            picks.proposals.tokens[row, 0, : len(best)] = best
+            picks.proposals.chances[row, 0, : len(best)] = chances
+            if picks.confidences is not None:  # not the token's: it must not decide its own fate
+                picks.confidences[row, 0] = chances.max()
+        elif picks.confidences is not None and slot >= slots.requests:
+            token, picks.confidences[row, 0] = draw.pick_with_confidence(values, sampling, position)
+        else:
+            token = draw.pick(values, sampling, position)
+        picks.tokens[row, index], picks.counts[row] = token, index + 1
+        if token != guess:
+            break
 
-def pick(logits: Floats, sampling: Sampling, position: int) -> int:
-    if sampling.greedy:
-        return int(logits.argmax())
-    return gumbel_argmax(process(logits, sampling), noise_key(sampling, position, Draw.PICK))
-
-
-def pick_with_confidence(logits: Floats, sampling: Sampling, position: int) -> tuple[int, float]:
-    """The token of `pick`, and how far it is ahead of the others, from 0 to 1."""
-    if sampling.greedy:
-        token = int(logits.argmax())
-        return token, lead(logits, token, np.uint64(0), 0.0)
-    scores, key = process(logits, sampling), noise_key(sampling, position, Draw.PICK)
-    token = gumbel_argmax(scores, key)
-    return token, lead(scores * np.float32(sampling.temperature), token, key, sampling.temperature)
-
-
-def propose(logits: Floats, sampling: Sampling, position: int) -> tuple[int, Proposal]:
-    """Picks among the best few tokens only, so that their distribution is small enough to send."""
-    scores = process(logits, sampling)
-    best = np.argpartition(scores, -min(PROPOSAL_TOKENS, len(scores)))[-PROPOSAL_TOKENS:]
-    truncated = np.full_like(scores, -np.inf)
-    truncated[best] = scores[best]
-    token = gumbel_argmax(truncated, noise_key(sampling, position, Draw.PICK))
-    return token, Proposal(best.tolist(), softmax(scores[best]).tolist())
+    if (alternatives := slots.logprobs[slot]) is None:
+        return []
+    scored = sequence[plan.starts[row] + 1 :][:in_prompt].tolist()
+    scored += picks.tokens[row, : picks.counts[row]].tolist()
+    pairs = zip(logits, scored, strict=False)
+    return [draw.score(values, token, alternatives) for values, token in pairs]

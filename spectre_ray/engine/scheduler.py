@@ -1,98 +1,171 @@
 """Fills each pass from one token budget: decodes first, then their drafts, then prefill."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from spectre_ray.engine.blocks import BlockPool, blocks_for
+import numpy as np
+
+from spectre_ray.engine.blocks import BlockPool
 from spectre_ray.engine.generation import Generation
-from spectre_ray.engine.plan import NO_DRAFT, Draft, Plan
+from spectre_ray.engine.plan import Drafts, Plan
+from spectre_ray.engine.slots import COLUMNS, Ints, Slots, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, max_running: int) -> None:
+    """Its arrays are by request slot."""
+
+    def __init__(self, slots: Slots, pool: BlockPool, retire: Callable[[Generation], None]) -> None:
+        """`retire` is told of a request just before it loses its slot."""
         self.waiting: deque[Generation] = deque()
-        self.running: list[Generation] = []  # oldest first
+        self.running: dict[int, Generation] = {}  # by slot, oldest first
+        self.watched: dict[int, Generation] = {}  # those of them whose every row is made by hand
+        self.length = slots.length[: slots.requests]
+        self.limit = np.zeros_like(self.length)  # the length at which each must end
+        self.speculates = np.zeros(slots.requests, np.bool_)
         self.reclaim: Callable[[], bool] = lambda: False
         """Frees some KV held outside the scheduler, and says whether there was any."""
-        self._pool = pool
-        self._max_running = max_running
+        self._slots, self._pool, self._retire = slots, pool, retire
+        self._all = np.arange(slots.requests)
 
     @property
-    def decoding(self) -> list[Generation]:
-        return [generation for generation in self.running if generation.pending == 1]
+    def pending(self) -> Ints:
+        """Tokens to run before the next can be picked: 1 when decoding, more in prefill."""
+        return self.length - self._slots.computed[: len(self.length)]
 
     @property
-    def prefilling(self) -> list[Generation]:
-        return [generation for generation in self.running if generation.pending > 1]
+    def room(self) -> Ints:
+        """The longest draft that, with its bonus, stays within `max_tokens`."""
+        return self.limit - self.length - 1
 
     def remove(self, generation: Generation) -> None:
-        (self.running if generation in self.running else self.waiting).remove(generation)
-        self._pool.release(generation)
+        if (slot := generation.slot) is None:
+            self.waiting.remove(generation)
+            return
+        self._retire(generation)
+        del self.running[slot]
+        self.watched.pop(slot, None)
+        self._pool.publish(self._all[slot : slot + 1], self.length[slot : slot + 1])
+        self._pool.release(slot)
+        generation.slot, self.limit[slot], self.speculates[slot] = None, 0, False
 
     def admit(self) -> None:
         """Finds KV for every running request's next token, then for as many waiting as fit."""
-        for generation in list(self.running):
-            while generation in self.running and not self._pool.reserve(
-                generation, len(generation.tokens)
-            ):
-                if not self.reclaim():
-                    self._preempt(self.running[-1])
+        while self._pool.reserve(self._all, self.length):
+            if not self.reclaim():
+                self._preempt(next(reversed(self.running.values())))
 
-        while self.waiting and len(self.running) < self._max_running:
-            if self._pool.admit(self.waiting[0]):
-                generation = self.waiting.popleft()
-                if not (generation.usage.completion_tokens or generation.was_preempted):
-                    generation.usage.cached_tokens = generation.computed
-                self.running.append(generation)
+        while self.waiting and len(self.running) < len(self._all):
+            if self._start(self.waiting[0]):
+                self.waiting.popleft()
             elif not self._could_fit(self.waiting[0]) or not self.reclaim():
                 break
 
     def draft_budget(self, budget: int) -> int:
         """The draft tokens that a pass of `budget` has room for."""
-        for_prefill = min(budget // 4, sum(generation.pending for generation in self.prefilling))
-        return max(0, budget - len(self.decoding) - for_prefill)
+        pending = self.pending
+        decodes = int(np.count_nonzero(pending == 1))
+        for_prefill = min(budget // 4, int(pending.sum()) - decodes)
+        return max(0, budget - decodes - for_prefill)
 
-    def draft_slots(self, generation: Generation) -> int:
-        """The draft tokens that it is sure of KV for, whatever the others take."""
-        has_spare = self._pool.size - self._pool.used >= len(self.running)
-        return (len(generation.blocks) + has_spare) * BLOCK_TOKENS - len(generation.tokens)
+    def draft_room(self) -> Ints:
+        """The draft that each is sure of room for, whatever KV the others take."""
+        has_spare = self._pool.free >= len(self.running)
+        capacity = (self._slots.block_count[: len(self.length)] + has_spare) * BLOCK_TOKENS
+        room = np.minimum(self.limit - 1, capacity) - self.length
+        return np.maximum(room, 0) * (self.pending == 1)
 
-    def plan(self, budget: int, drafts: Mapping[str, Draft]) -> Plan:
-        """Every decoding request gets its row, even past `budget`. Call `admit` first."""
-        decoding, prefilling = self.decoding, self.prefilling
-        for_drafts = self.draft_budget(budget)
-        all_fit = sum(map(len, drafts.values())) <= for_drafts
-        budget -= len(decoding)
+    def plan(self, budget: int, drafts: Drafts | None = None) -> Plan:
+        """Every decoding request gets its row, even past `budget`. Call `admit` first.
 
-        plan: Plan = []
-        for index, generation in enumerate(decoding):
-            draft = drafts.get(generation.id, NO_DRAFT)
-            if draft:
-                share = for_drafts if all_fit else for_drafts // (len(decoding) - index)
-                draft = draft[: max(0, min(share, generation.draft_room))]
-                if not self._pool.reserve(generation, len(generation.tokens) + len(draft)):
-                    draft = NO_DRAFT
-            plan.append(generation.next_row(1, draft))
-            budget, for_drafts = budget - len(draft), for_drafts - len(draft)
+        Drafts must be within `draft_room`.
+        """
+        pending = self.pending
+        counts = (pending == 1).astype(np.int64)
+        kept = self._place(drafts, self.draft_budget(budget)) if drafts else None
+        if len(prefilling := (pending > 1).nonzero()[0]):
+            used = int(counts.sum()) + (0 if kept is None else int(kept.sum()))
+            counts[prefilling] = self._share_prefill(prefilling, budget - used)
 
-        # The oldest prompt is sure of half, and the shortest go next: none waits out a long one.
-        counts = dict.fromkeys(prefilling, 0)
-        turns = [(oldest, (budget + 1) // 2) for oldest in prefilling[:1]]
-        turns += [(each, budget) for each in sorted(prefilling, key=lambda each: each.pending)]
-        for generation, limit in turns:
-            count = max(0, min(generation.pending - counts[generation], limit, budget))
-            counts[generation] += count
+        rows = counts.nonzero()[0]
+        plan = Plan.of(self._slots, rows, counts[rows])
+        if drafts and kept is not None:
+            picks = plan.picks + (kept := kept[rows])
+            plan = plan._replace(
+                counts=plan.counts + kept,
+                picks=picks,
+                logits=picks,
+                drafted=np.minimum(drafts.drafted[rows], kept),
+                proposals=drafts.proposals and drafts.proposals.part(rows),
+            )
+        return self._with_watched_rows(plan) if self.watched else plan
+
+    def chain(self, plan: Plan, steps: int) -> Plan:
+        """Has decoding rows take up to `steps` tokens in a row, as far as they have room."""
+        more = np.minimum(steps - 1, self.draft_room()[plan.slots])
+        self._pool.reserve(plan.slots, self.length[plan.slots] + more)
+        return plan._replace(steps=1 + more)
+
+    def _start(self, generation: Generation) -> bool:
+        slot, request = int(self.length.argmin()), generation.request
+        self._slots.occupy(slot, generation.tokens, generation.sampling, logprobs=request.logprobs)
+        if not self._pool.admit(slot, b"own" + request.cache_salt, generation.reusable):
+            return False
+        if not (generation.usage.completion_tokens or generation.was_preempted):
+            generation.usage.cached_tokens = int(self._slots.computed[slot])
+        generation.slot, self.running[slot] = slot, generation
+        self.limit[slot] = len(request.prompt) + request.max_tokens
+        self.speculates[slot] = request.speculation
+        if generation.grammar or request.score_prompt:
+            self.watched[slot] = generation
+        return True
+
+    def _place(self, drafts: Drafts, budget: int) -> Ints:
+        """Writes the drafts into their slots, the first of every row before the second of any."""
+        kept = drafts.counts
+        if kept.sum() > budget:
+            by_depth = COLUMNS[: drafts.tokens.shape[1], None] < kept
+            kept = (by_depth & (by_depth.cumsum().reshape(by_depth.shape) <= budget)).sum(axis=0)
+        rows = kept.nonzero()[0]
+        self._slots.write_ahead(rows, drafts.tokens[rows])
+        refused = self._pool.reserve(self._all, self.length + kept)
+        assert not refused, "a draft is beyond its room"
+        return kept
+
+    def _share_prefill(self, rows: Ints, budget: int) -> list[int]:
+        """The oldest prompt is sure of half and the shortest go next: none waits out a long one."""
+        pending, counts = self.pending[rows].tolist(), [0] * len(rows)
+        turns = [(int(self._slots.serial[rows].argmin()), (budget + 1) // 2)]
+        turns += [(row, budget) for row in sorted(range(len(rows)), key=pending.__getitem__)]
+        for row, limit in turns:
+            count = max(0, min(pending[row] - counts[row], limit, budget))
+            counts[row] += count
             budget -= count
-        return plan + [each.next_row(count) for each, count in counts.items() if count]
+        return counts
+
+    def _with_watched_rows(self, plan: Plan) -> Plan:
+        masks, logits = {}, plan.logits.copy()
+        for row, slot in enumerate(plan.slots.tolist()):
+            if generation := self.watched.get(slot):
+                if generation.is_scoring_prompt:
+                    logits[row] = plan.counts[row]
+                if generation.grammar and plan.picks[row]:
+                    draft = self._slots.tokens[slot, self.length[slot] :][: plan.picks[row] - 1]
+                    masks[row] = generation.grammar.masks(draft.tolist())
+        return plan._replace(masks=masks, logits=logits)
 
     def _could_fit(self, generation: Generation) -> bool:
         """If all the KV held outside the scheduler were freed."""
-        held = {block for other in self.running for block in other.blocks}
-        return len(held) + blocks_for(len(generation.tokens)) <= self._pool.size
+        slots = self._slots
+        if not slots.length[slots.requests :].any():
+            return False
+        tables = [slots.blocks[slot, : slots.block_count[slot]] for slot in self.running]
+        held = len(np.unique(np.concatenate(tables))) if tables else 0
+        return bool(held + blocks_for(len(generation.tokens)) <= self._pool.size)
 
     def _preempt(self, generation: Generation) -> None:
         """It will recompute its KV, less whatever the prefix cache still has by then."""
         self.remove(generation)
         generation.was_preempted = True
-        self.waiting.appendleft(generation)
+        if not generation.finish_reason:
+            self.waiting.appendleft(generation)

@@ -25,6 +25,10 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     return pinned(values, device).to(device, non_blocking=True)
 
 
+def staged(batch: Batch, device: torch.device) -> Batch:
+    return Batch.view(upload(batch.flatten(batch.extent), device), batch.extent)
+
+
 class TorchKernels:
     def __init__(
         self,
@@ -56,9 +60,7 @@ class TorchKernels:
         return LayerCache(*torch.zeros(shape, device=self.device, dtype=self.dtype))
 
     def stage(self, batch: Batch) -> Batch:
-        if isinstance(batch.tokens, Tensor):
-            return batch
-        return Batch.view(upload(batch.flatten(batch.extent), self.device), batch.extent)
+        return batch if isinstance(batch.tokens, Tensor) else staged(batch, self.device)
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return table.rows(tokens).to(self.dtype)

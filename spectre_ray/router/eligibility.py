@@ -1,6 +1,6 @@
 """Who may draft for whom. Each check returns the reason against, or nothing."""
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.reports import Load, Profile
 

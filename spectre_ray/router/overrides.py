@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 
 
 class Overrides(Struct, frozen=True):

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.router.journal import Journal, why_ended
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import Placement, place
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Profile, Report
 from spectre_ray.router.scaling import Demand, Patience, Pool, demands
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot, expected_length
-from spectre_ray.speculation.commands import Assign
+from spectre_ray.worker.commands import Assign
 
 SETTLE_S = 4 * REPORT_PERIOD_S
 """A router that is new, or has stalled, only listens for this long: its picture is partial."""

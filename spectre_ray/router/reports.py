@@ -4,9 +4,9 @@ from msgspec import Struct
 
 from spectre_ray.channel.messages import PROTOCOL_VERSION
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.speculation.commands import Assign
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.speculation.status import Status
+from spectre_ray.worker.commands import Assign
+from spectre_ray.worker.status import Status
 
 REPORT_PERIOD_S = 0.5
 REPORT_TTL_S = 3.0

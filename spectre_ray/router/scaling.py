@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
 from spectre_ray.router.market import INCUMBENCY, MAX_LENT_SHARE
 from spectre_ray.router.reports import Profile

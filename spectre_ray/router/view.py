@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from spectre_ray.controller.controller import MAX_GAMMA, Policy
+from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import Registry
 from spectre_ray.router.reports import Profile, Report
 from spectre_ray.router.snapshot import Pair
-from spectre_ray.speculation.status import Borrowed
+from spectre_ray.worker.status import Borrowed
 
 
 def fleet_status(registry: Registry, now: float) -> dict[str, Any]:

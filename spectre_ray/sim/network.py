@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Message
+from spectre_ray.emulation.runners import PacedRunner
 from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.plan import Outcome, Plan
+from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.request import Output, Request
-from spectre_ray.speculation.commands import Assign, Submit
 from spectre_ray.speculation.settings import Borrowing, Lending
-from spectre_ray.speculation.worker import Worker
+from spectre_ray.worker.commands import Assign, Submit
+from spectre_ray.worker.worker import Worker
 
 _TICK_S = 1e-4
 _IDLE_S = 0.05
@@ -36,6 +37,7 @@ class Node:
         borrowing: Borrowing,
         lending: Lending,
         host_s: Callable[[Plan], float] = lambda plan: 0.0,
+        is_async: bool = False,
     ) -> None:
         self.name, self.engine = name, engine
         self.now, self.frozen, self.passes = 0.0, False, 0
@@ -44,10 +46,12 @@ class Node:
             _Port(network, self, True),
             _Port(network, self, False),
         )
-        self.worker = Worker(
-            engine, borrowing, lending, self.target_port, self.drafter_port, lambda: self.now
+        ports = self.target_port, self.drafter_port
+        self.worker = Worker(engine, borrowing, lending, *ports, lambda: self.now, self._emit)
+        self.runner = PacedRunner(
+            engine.runner, self._price, lambda: self.now, self._pass, is_async
         )
-        self.run_plan, engine.step = engine.step, self._step
+        engine.runner = self.runner
         self._network, self._pass_s, self._host_s = network, pass_s, host_s
         self._owed_s = 0.0
         network.nodes[name] = self
@@ -58,25 +62,29 @@ class Node:
 
     def turn(self, idle_until: float) -> None:
         started = self.now
-        outputs = self.worker.turn()
+        self.worker.turn()
         self.now, self._owed_s = self.now + self._owed_s, 0.0
-        for output in outputs:
-            self._network.outputs[output.id].append(output)
-            self._network.output_times[output.id].append(self.now)
         if self.now == started:
             arrival = min((each.at for each in self.drafter_port.inbox), default=idle_until)
             self.now = max(min(idle_until, arrival), started + _TICK_S)
 
-    def _step(self, plan: Plan) -> list[Outcome]:
+    def _emit(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            self._network.outputs[output.id].append(output)
+            self._network.output_times[output.id].append(self.now)
+
+    def _price(self, plan: Plan) -> float:
         self.passes += 1
-        self.now += self._pass_s(plan)
         self._owed_s += self._host_s(plan)
+        return self._pass_s(plan)
+
+    def _pass(self, seconds: float) -> None:
+        self.now += seconds
         while (neighbour := self.neighbour) and neighbour.now < self.now:
             started, passes = neighbour.now, neighbour.passes
             neighbour.turn(idle_until=self.now)
             if neighbour.passes > passes:
                 self.now += neighbour.now - started
-        return self.run_plan(plan)
 
 
 class Network:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from spectre_ray.bench import files
-from spectre_ray.sim.costs import CostError, Costs
+from spectre_ray.emulation.costs import CostError, Costs
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 16 << 20

@@ -9,13 +9,13 @@ from tokenizers import Tokenizer
 
 from spectre_ray.bench.stats import Summary, summarise
 from spectre_ray.bench.stream import Chunk, Reply, Speculation
-from spectre_ray.controller.controller import MAX_GAMMA, Policy
-from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.controller.policy import MAX_GAMMA, Policy
+from spectre_ray.emulation.costs import CostError, Costs, Host
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.plan import Outcome, Pick, Plan
 from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Request, Sampling
 from spectre_ray.engine.setup import batch_limits, free_tokens
-from spectre_ray.sim.costs import CostError, Costs, Host
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.sim.network import Network, Node
 from spectre_ray.sim.script import Script
 from spectre_ray.speculation.settings import Borrowing, Lending

@@ -12,7 +12,7 @@ from itertools import product
 import httpx
 import psutil
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.soak.cases import DRAFTER, TARGET, draw_cases
 from spectre_ray.soak.fleet import QUEUED_REQUESTS, RUNNING_REQUESTS, Fleet, SoakError, Status
 from spectre_ray.soak.reckoning import Rest, bad_answers, leaks, unrest

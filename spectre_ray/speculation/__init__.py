@@ -1,1 +1,1 @@
-"""The loop around the engine, in its own process: a target's rounds and a drafter's steps."""
+"""A target's round and a drafter's sessions: the two ends of speculation."""

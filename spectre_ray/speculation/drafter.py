@@ -1,16 +1,19 @@
 """A lent replica's step: its own decodes, joined by whichever other work is due."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.port import Port
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Plan
-from spectre_ray.engine.request import Output
+from spectre_ray.engine.slots import Ints
 from spectre_ray.speculation.fairness import StepBudget, Valve, Work
-from spectre_ray.speculation.lender import Lender, Session
+from spectre_ray.speculation.sessions import Sessions
 from spectre_ray.speculation.settings import Lending
+
+_SWEEP_PERIOD_S = 0.25
 
 
 class Drafter:
@@ -18,93 +21,102 @@ class Drafter:
         self, engine: Engine, port: Port, settings: Lending, clock: Callable[[], float]
     ) -> None:
         self.leases: dict[str, Lease] = {}
-        self.lender = Lender(engine.pool, engine.limits.max_model_len, port.send)
+        self.sessions = Sessions(engine.slots, engine.pool, engine.limits.max_model_len, port.send)
         self.lent_s = 0.0  # in steps that had work for a target
         self.own_s = 0.0  # in the others
-        self._engine = engine
-        self._port = port
-        self._settings = settings
-        self._clock = clock
+        self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
         self._valve = Valve(settings.fairness_steps)
         self._budget = StepBudget(settings.max_step_s, engine.limits.free_tokens)
-        self._steps = 0
-        self._served_at: Counter[str] = Counter()  # the last step of each lease, for taking turns
-        engine.scheduler.reclaim = self.lender.evict
-
-    @property
-    def has_work(self) -> bool:
-        return any(session.ask for session in self.lender.sessions.values())
+        self._turns = 0  # of targets at the head of a step that is too small for them all
+        self._sweep_at = 0.0
+        engine.scheduler.reclaim = self.sessions.evict
 
     def set_leases(self, leases: Sequence[Lease]) -> None:
         self.leases = {lease.id: lease for lease in leases}
-        self._served_at = Counter({key: self._served_at[key] for key in self.leases})
-        self._drop_stale_sessions()  # first, while their targets can still be told
+        self._sweep()  # first, while their targets can still be told
         self._port.set_leases(leases)
 
     def listen(self) -> None:
         """Between steps, so a newer ask stops a draft that a commit has made useless."""
         for lease_id, message in self._port.receive():
-            self.lender.receive(lease_id, message, self._clock())
-        self._drop_stale_sessions()
+            self.sessions.receive(lease_id, message, self._clock())
+        if self.leases and self._clock() >= self._sweep_at:
+            self._sweep()
 
-    def step(self) -> list[Output]:
+    def step(self, meanwhile: Callable[[], None]) -> bool:
+        """Says whether there was anything to run. `meanwhile` is called while the device works."""
         engine = self._engine
-        engine.scheduler.admit()
         own, lent = self._plan()
-        if not own and not lent:
-            return []
+        if not (plan := own.join(lent) if own and lent else own or lent):
+            self.sessions.review(self._clock())
+            return False
 
         started = self._clock()
-        outcomes = engine.step(own + lent)
+        finish = engine.runner.launch(engine.slots, plan)
+        self.sessions.review(started)
+        self.sessions.publish()
+        steps, tokens = int(plan.steps.max()), int((plan.counts + plan.steps - 1).sum())
+        meanwhile()
+        own_picks, lent_picks = finish().split(len(own.slots) if own else 0)
         now = self._clock()
-        tokens = sum(len(row.tokens) for row in own + lent)
-        self._budget.observe(tokens, now - started)
+
+        if lent:
+            self.sessions.commit(lent, lent_picks, now - started, tokens, now)
+        if own:
+            engine.commit(own, own_picks)
+        self._budget.observe(tokens / steps, (now - started) / steps, bool(lent and lent.picks[0]))
         self.lent_s += (now - started) * bool(lent)
         self.own_s += (now - started) * (not lent)
-        for row, outcome in zip(lent, outcomes[len(own) :], strict=True):
-            self.lender.commit(row, outcome, now - started, tokens, now)
-        return engine.commit(own, outcomes[: len(own)])
+        return True
 
-    def _plan(self) -> tuple[Plan, Plan]:
-        """Returns the own rows and the lent ones."""
-        scheduler, sessions = self._engine.scheduler, self.lender.sessions.values()
-        drafting = [session for session in sessions if session.is_drafting]
-        opening = [session for session in sessions if session.ask and not session.is_drafting]
+    def _plan(self) -> tuple[Plan | None, Plan | None]:
+        """Returns its own rows and the lent ones."""
+        engine, scheduler, sessions = self._engine, self._engine.scheduler, self.sessions
+        pending = engine.slots.length - engine.slots.computed
+        decodes = int(np.count_nonzero(pending[: engine.slots.requests] == 1))
+        drafting, opening = sessions.drafting, sessions.prefilling
         queues = {
-            Work.DRAFT: drafting,
-            Work.SESSION_PREFILL: opening,
-            Work.OWN_PREFILL: scheduler.prefilling,
+            Work.DRAFT: len(drafting),
+            Work.SESSION_PREFILL: len(opening),
+            Work.OWN_PREFILL: len(scheduler.running) - decodes,
         }
-        work = self._valve.choose([work for work, queue in queues.items() if queue])
+        work = self._valve.choose([work for work, length in queues.items() if length])
 
         # A step is never cut short. So keep it brief if own users decode, and keep prefill
         # brief if an ask may arrive behind it.
-        decodes = len(scheduler.decoding)
-        spare = max(1, self._engine.limits.max_batch_tokens - decodes)
+        spare = max(1, engine.limits.max_batch_tokens - decodes)
         if decodes or (work is not Work.DRAFT and len(sessions) > len(opening)):
             spare = min(spare, self._budget.spare_tokens(decodes))
 
         if work is Work.OWN_PREFILL:
-            return scheduler.plan(decodes + spare, {}), []
-        lent = self._share(drafting if work is Work.DRAFT else opening, spare)
-        return scheduler.plan(decodes, {}), lent
+            return scheduler.plan(decodes + spare), None
+        own = scheduler.plan(decodes) if decodes else None
+        if work is Work.SESSION_PREFILL:  # the last token waits for the first ask
+            return own, sessions.plan(*self._share(opening, pending - 1, spare))
+        if work is None:
+            return own, None
 
-    def _share(self, sessions: list[Session], budget: int) -> Plan:
-        """Targets take turns, a session each, starting with the one that has waited longest."""
-        turns: Counter[str] = Counter()
-        order = {}
-        for session in sorted(sessions, key=lambda session: session.heard_at):
-            order[session] = turns[session.lease_id], self._served_at[session.lease_id]
-            turns[session.lease_id] += 1
+        lent = sessions.plan(*self._share(drafting, pending, spare))
+        if all(engine.runner.can_chain(engine.slots, each) for each in (own, lent) if each):
+            lent = sessions.chain(lent, self._budget.most_steps)
+            own = own and scheduler.chain(own, int(lent.steps.max()))
+        return own, lent
 
-        rows: Plan = []
-        for session in sorted(order, key=order.__getitem__):
-            if budget > 0:
-                rows.append(session.next_row(budget))
-                budget -= len(rows[-1].tokens)
-                self._steps += 1
-                self._served_at[session.lease_id] = self._steps
-        return rows
+    def _share(self, slots: Ints, pending: Ints, budget: int) -> tuple[Ints, Ints]:
+        """If not all fit, targets take turns, a session each, and take turns at being first."""
+        if (counts := pending[slots]).sum() <= budget:
+            return slots, counts
+        queues = [each for each in self.sessions.by_lease(slots).values() if len(each)]
+        self._turns += 1
+        turns = [
+            np.arange(len(each)) * len(queues) + (index + self._turns) % len(queues)
+            for index, each in enumerate(queues)
+        ]
+        slots = np.concatenate(queues)[np.concatenate(turns).argsort()]
+        counts = np.minimum(pending[slots], budget - pending[slots].cumsum() + pending[slots])
+        return slots[counts > 0], counts[counts > 0]
 
-    def _drop_stale_sessions(self) -> None:
-        self.lender.keep_only(self.leases, self._clock() - self._settings.session_idle_s)
+    def _sweep(self) -> None:
+        now = self._clock()
+        self.sessions.keep_only(self.leases, now - self._settings.session_idle_s)
+        self._sweep_at = now + _SWEEP_PERIOD_S

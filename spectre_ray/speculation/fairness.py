@@ -39,8 +39,16 @@ class StepBudget:
         self._free_tokens = free_tokens
         self._max_step_s = max_step_s
         self._token_s = Estimate(memory=8)
+        self._last_step_s = 0.0
 
-    def observe(self, tokens: int, step_s: float) -> None:
+    @property
+    def most_steps(self) -> int:
+        """To run back to back, with no token going out between them."""
+        return max(1, int(self._max_step_s / max(self._last_step_s, 1e-6)))
+
+    def observe(self, tokens: float, step_s: float, is_draft: bool) -> None:
+        if is_draft:
+            self._last_step_s = step_s
         if tokens >= self._free_tokens:
             self._token_s.add(step_s / tokens)
 

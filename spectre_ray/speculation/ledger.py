@@ -1,71 +1,110 @@
-"""Keeps a target's books: after each round, its estimates, its totals and each drafter's tally."""
+"""Keeps a target's books for its operators: totals, each drafter's tally, and what it all earns."""
 
-from spectre_ray.controller.controller import Controller, Mode
-from spectre_ray.controller.cost import CostCurve
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct, field
+
+from spectre_ray.channel.lease import Lease
+from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.payoff import Payoff
-from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.generation import Generation
-from spectre_ray.engine.plan import Outcome, Plan, Row
-from spectre_ray.speculation.drafts import RemoteDrafts
-from spectre_ray.speculation.stopwatch import Timing
+from spectre_ray.controller.policy import Mode, Policy
+from spectre_ray.controller.rounds import Round
+
+
+class Totals(Struct):
+    """Sums over the rounds that speculated: a difference of two gives T_T, T_D, L and r."""
+
+    rounds: int = 0
+    pass_s: float = 0.0
+    rows: int = 0
+    rollbacks: int = 0
+    drafted_rows: int = 0
+    accepted: int = 0
+    draft_steps: int = 0
+    draft_s: float = 0.0
+    copied: int = 0
+    copied_accepted: int = 0
+
+
+class Tally(Struct):
+    """Counts over one lease's life."""
+
+    drafted: int = 0  # tokens that were verified
+    accepted: int = 0
+    rounds: dict[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
+    missed_deadlines: int = 0
+    breaker_trips: int = 0
 
 
 class Ledger:
-    def __init__(self, engine: Engine, remote: RemoteDrafts, controller: Controller) -> None:
-        self.payoff = Payoff()
-        self.busy_s = 0.0
-        self._engine = engine
-        self._remote = remote
+    """It judges the drafter, so unlike a response's counts it goes on past an answer's end."""
+
+    def __init__(self, controller: Controller) -> None:
+        self.totals, self.payoff, self.busy_s = Totals(), Payoff(), 0.0
+        self.tallies: dict[str, Tally] = {}  # by lease id
+        self.mode = Mode.PARALLEL if controller.policy is Policy.PARALLEL else Mode.ORDINARY
+        self.off_reason: str | None = None  # for the last time that the mode was off
         self._controller = controller
 
-    def record(
-        self,
-        plan: Plan,
-        outcomes: list[Outcome],
-        timing: Timing,
-        pass_cost: CostCurve,
-        ready: list[Generation],
-        rollbacks: int,
-    ) -> None:
-        """Before the round is committed. `ready` are the rows that had a drafter to ask."""
-        scheduler, remote, totals = self._engine.scheduler, self._remote, self._remote.totals
-        self.busy_s += sum(timing)
-        for row, outcome in zip(plan, outcomes, strict=True):
-            if row.draft:
-                self._record_draft(row, outcome)
+    def set_leases(self, leases: Sequence[Lease]) -> None:
+        self.tallies = {lease.id: self.tallies.get(lease.id) or Tally() for lease in leases}
 
-        could_draft = any(row.request.speculation for row in scheduler.decoding)
-        for borrower in remote.borrowers.values():
-            mode = self._controller.mode if ready and borrower.sessions else Mode.OFF
-            borrower.tally.rounds[mode] += could_draft
-
-        is_pure_decoding = not scheduler.prefilling  # a prefill chunk is no part of T_T
-        if ready and is_pure_decoding:
-            self._controller.pass_s.add(timing.pass_s)
+    def record(self, round_: Round) -> None:
+        state, totals = round_.state, self.totals
+        self.busy_s += round_.round_s
+        self._record_drafts(round_)
+        self._record_mode(round_)
+        if state.ready_rows and round_.is_pure_decoding:
             totals.rounds += 1
-            totals.pass_s += timing.pass_s
-            totals.rows += len(ready)
-            totals.rollbacks += rollbacks
-        if could_draft and is_pure_decoding:
-            context = sum(row.start + 1 for row in plan)
-            committed = sum(len(outcome.tokens) for outcome in outcomes)
-            self.payoff.observe_decoding(pass_cost, len(plan), context, committed, sum(timing))
+            totals.pass_s += round_.pass_s
+            totals.rows += state.ready_rows
+            totals.rollbacks += state.rolled_back
+        if round_.could_draft and round_.is_pure_decoding:
+            cost, committed = self._controller.estimates.pass_cost, int(round_.picks.counts.sum())
+            rows = len(state.rows)
+            self.payoff.observe_decoding(cost, rows, state.context, committed, round_.round_s)
         else:
-            self.payoff.observe_unhelpable(sum(timing))
+            self.payoff.observe_unhelpable(round_.round_s)
 
-    def _record_draft(self, row: Row, outcome: Outcome) -> None:
-        """It judges the drafter, so unlike a response's counts it goes on past an answer's end."""
-        totals, draft = self._remote.totals, row.draft
-        accepted = draft[: len(outcome.tokens) - 1]
-        totals.copied += draft.copied
-        totals.copied_accepted += accepted.copied
-        if not draft.drafted:
-            return
-        totals.drafted_rows += 1
-        totals.accepted += accepted.drafted
-        self._controller.draft_length.add(draft.drafted)
-        self._controller.accepted_length.add(1 + accepted.drafted)
-        if source := self._remote.borrower_of(self._engine.generations[row.sequence]):
-            source.accepted_length.add(1 + accepted.drafted)
-            source.tally.drafted += draft.drafted
-            source.tally.accepted += accepted.drafted
+    def _record_drafts(self, round_: Round) -> None:
+        plan, totals = round_.plan, self.totals
+        accepted = np.maximum(round_.picks.counts - 1, 0)
+        from_drafters = np.minimum(accepted, plan.drafted)
+        totals.copied += int((plan.draft_counts - plan.drafted).sum())
+        totals.copied_accepted += int((accepted - from_drafters).sum())
+        for exchange in round_.exchanges:
+            totals.draft_steps += exchange.steps
+            totals.draft_s += exchange.busy_s
+            if not exchange.draft:
+                continue
+            places = plan.slots.searchsorted(exchange.draft.rows)
+            if rows := int(np.count_nonzero(plan.drafted[places])):
+                drafted, right = int(plan.drafted[places].sum()), int(from_drafters[places].sum())
+                totals.drafted_rows += rows
+                totals.accepted += right
+                self.tallies[exchange.lease_id].drafted += drafted
+                self.tallies[exchange.lease_id].accepted += right
+                self._controller.estimates.observe_verified(exchange.lease_id, rows, drafted, right)
+
+    def _record_mode(self, round_: Round) -> None:
+        if mode := round_.choice.mode:
+            self.mode = mode
+        elif self._controller.policy is Policy.AUTO:
+            if round_.waited:
+                self.mode = Mode.ORDINARY
+            elif round_.ahead or round_.plan.drafted.any():
+                self.mode = Mode.PARALLEL
+            elif round_.could_draft:
+                self.mode, self.off_reason = Mode.OFF, _off_reason(round_)
+        for lease_id, tally in self.tallies.items():
+            is_in_use = round_.state.ready.get(lease_id)
+            tally.rounds[self.mode if is_in_use else Mode.OFF] += round_.could_draft
+
+
+def _off_reason(round_: Round) -> str:
+    if not round_.choice.copies:
+        return "in a pass of this size, a draft token costs more than it can save"
+    if not round_.state.ready_rows:
+        return "the drafter has not read the prompts: it is still at it, or that would not pay"
+    return "a draft step costs more than its token is likely to save"

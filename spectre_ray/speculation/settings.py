@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 
 
 class Verification(StrEnum):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.concluding import conclude
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.gpu_loading import Loaded, kv_room, load_on_gpu
@@ -20,6 +19,7 @@ from spectre_ray.engine.setup import (
     gpu_working_bytes,
     kv_block_bytes,
 )
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.gpu.device import Gpu
 from spectre_ray.kernels.interface import Kernels

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.gpu_loading import proportions
 from spectre_ray.kernels.gpu.checks import Vetting, vetted_ops
 from spectre_ray.kernels.gpu.device import Gpu

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
-from spectre_ray.controller.controller import MAX_GAMMA, Policy
+from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Outcome
 from spectre_ray.engine.request import Request, Sampling

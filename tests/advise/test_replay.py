@@ -1,21 +1,21 @@
 from dataclasses import replace
 
 import pytest
+from spectre_ray.sim.script import Script, synthetic
 
 from spectre_ray.advise import timing
 from spectre_ray.advise.examples import Example
 from spectre_ray.advise.guessing import Guesser
 from spectre_ray.advise.replay import MIN_ANSWERS, Replay, judge
 from spectre_ray.advise.result import Verdict
-from spectre_ray.controller.controller import Policy
-from spectre_ray.controller.cost import Shape
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import Host, typed
 from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.setup import Dtype
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.sim.costs import Host, typed
 from spectre_ray.sim.rehearsal import Replica, Rig, rehearse
-from spectre_ray.sim.script import Script, synthetic
 from spectre_ray.speculation.settings import Borrowing
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 

@@ -1,9 +1,9 @@
 """The threshold r*, and the decisions that follow from it."""
 
 import pytest
+from spectre_ray.controller.deadline import patience_s
 
 from spectre_ray.controller.controller import Controller, Mode, Policy, rollback_threshold
-from spectre_ray.controller.deadline import patience_s
 from spectre_ray.controller.estimate import Estimate
 
 

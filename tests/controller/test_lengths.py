@@ -6,9 +6,9 @@ from math import prod
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from spectre_ray.controller.lengths import NO_OUTLOOK, lengths, outlook
 
 from spectre_ray.controller.acceptance import Odds
-from spectre_ray.controller.lengths import NO_OUTLOOK, lengths, outlook
 
 chance = st.floats(0, 1)
 rows = st.lists(st.lists(chance, max_size=4), min_size=1, max_size=3)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.serve_file import ServeFile

@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from spectre_ray.engine.sequence import Sequence
 
 from spectre_ray.engine.blocks import BlockPool
-from spectre_ray.engine.sequence import Sequence
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 

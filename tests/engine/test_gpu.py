@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
-
 from spectre_ray.engine.concluding import conclude
 from spectre_ray.engine.gpu_concluding import conclude_on_gpu
+from torch.overrides import TorchFunctionMode
+
 from spectre_ray.engine.gpu_loading import kv_room
 from spectre_ray.engine.plan import Draft, Pick, Proposal, Row
 from spectre_ray.engine.request import Sampling

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from numba.core import event
 
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.isa import HOST

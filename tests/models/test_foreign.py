@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models import foreign

@@ -1,6 +1,6 @@
 import pytest
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.router.overrides import Overrides
 
 

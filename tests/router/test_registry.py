@@ -5,16 +5,16 @@ import pytest
 
 from spectre_ray.channel.lease import Address
 from spectre_ray.controller.breaker import BreakerState
-from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.router.meter import Meter
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import SETTLE_S, Registry
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Load, Orders, Profile, Report
 from spectre_ray.router.scaling import Demand, Pool
 from spectre_ray.router.view import fleet_status
-from spectre_ray.speculation.commands import Assign
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.speculation.status import Borrowed, Status, Tally, Totals
+from spectre_ray.worker.commands import Assign
+from spectre_ray.worker.status import Borrowed, Status, Tally, Totals
 from tests.router.profiles import profile
 
 

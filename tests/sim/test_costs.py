@@ -1,12 +1,11 @@
 import pytest
 
-from spectre_ray.controller.cost import Shape
-from spectre_ray.engine.plan import Draft, Pick, Row
+from spectre_ray.emulation.costs import CostError, Costs, PassCosts, parse_timings, typed
+from spectre_ray.emulation.roofline import gpu_named, kv_tokens, roofline, weights_read
+from spectre_ray.engine.plan import Draft, Pick, Row, Shape
 from spectre_ray.engine.request import Sampling
 from spectre_ray.models.architecture import Architecture
-from spectre_ray.sim.costs import CostError, Costs, PassCosts, parse_timings, typed
 from spectre_ray.sim.profile import Profile, read_profile
-from spectre_ray.sim.roofline import gpu_named, kv_tokens, roofline, weights_read
 
 QWEN3 = {"vocab_size": 151_936, "num_attention_heads": 64}
 DENSE = Architecture.from_config(

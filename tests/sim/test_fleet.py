@@ -2,19 +2,19 @@ from dataclasses import replace
 from statistics import mean
 
 import pytest
+from spectre_ray.sim.script import synthetic
 
 from spectre_ray.bench.traffic.figures import figures_of
 from spectre_ray.bench.traffic.result import Outcome, Run, Settings
 from spectre_ray.bench.traffic.schedule import Arrival, Poisson, Traffic, schedule
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import Host
 from spectre_ray.router.snapshot import expected_length
-from spectre_ray.sim.costs import Host
 from spectre_ray.sim.fleet.paces import Paces
 from spectre_ray.sim.fleet.run import simulate
 from spectre_ray.sim.rehearsal import Rig, rehearse
 from spectre_ray.sim.scenario.models import models_of
 from spectre_ray.sim.scenario.schema import Scenario
-from spectre_ray.sim.script import synthetic
 
 NO_HOST = Host(0, 0, 0, 0)
 FLAT = {1: 80, 4096: 80}

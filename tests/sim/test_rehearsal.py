@@ -2,12 +2,12 @@ from dataclasses import replace
 
 import pytest
 from msgspec import structs
-
-from spectre_ray.controller.controller import Policy
-from spectre_ray.deployments.config import ModelConfig
-from spectre_ray.sim.costs import CostError, Host, typed
-from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
 from spectre_ray.sim.script import Script, synthetic
+
+from spectre_ray.controller.policy import Policy
+from spectre_ray.deployments.config import ModelConfig
+from spectre_ray.emulation.costs import CostError, Host, typed
+from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
 from spectre_ray.speculation.settings import Borrowing
 
 TARGET, DRAFTER = (typed({1: ms, 512: ms}, on_gpu=False) for ms in (100, 10))

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from spectre_ray.bench.traffic import saved
 from spectre_ray.cli import app
-from spectre_ray.sim.costs import typed
+from spectre_ray.emulation.costs import typed
 from spectre_ray.sim.profile import Profile
 from spectre_ray.sim.scenario.setup import Setup
 

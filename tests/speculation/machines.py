@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.memory_fleet import make_engine, make_request, paired

@@ -7,7 +7,7 @@ import pytest
 
 from spectre_ray.channel.messages import Ask, Reply
 from spectre_ray.controller.auto import Auto, Prices
-from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.engine.setup import GPU_FREE_TOKENS
 from tests.speculation.machines import Machine, Pair, unrepetitive
 from tests.support.memory_fleet import make_engine, make_request

@@ -6,14 +6,14 @@ from itertools import cycle
 import pytest
 from msgspec.structs import replace
 from scipy.stats import chisquare
+from spectre_ray.controller.lengths import lengths
+from spectre_ray.speculation.auto import AutoTactics
 
 from spectre_ray.channel.messages import Ask, Reply
 from spectre_ray.controller.auto import Auto, Prices
-from spectre_ray.controller.controller import Policy
-from spectre_ray.controller.lengths import lengths
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.plan import Pick, Row
 from spectre_ray.engine.request import Request, Sampling
-from spectre_ray.speculation.auto import AutoTactics
 from spectre_ray.speculation.settings import Verification
 from tests.speculation.distributions import opening_chances
 from tests.support.memory_fleet import make_engine, paired

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from spectre_ray.api.grammars import write_grammar
 from spectre_ray.api.job import Dialect
-from spectre_ray.controller.controller import Policy
-from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.settings import Lending
 from tests.support.checkpoints import END_TOKEN
 from tests.support.memory_fleet import Faults, MemoryFleet, make_engine, make_request, paired

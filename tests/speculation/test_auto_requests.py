@@ -5,10 +5,10 @@ import weakref
 import pytest
 
 from spectre_ray.channel.messages import Open
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
-from spectre_ray.speculation.commands import Cancel
 from spectre_ray.speculation.settings import Borrowing
+from spectre_ray.worker.commands import Cancel
 from tests.support.memory_fleet import make_engine, make_request, paired
 
 LOOPING = Sampling(1.0, logit_bias={50: 30.0, 51: 30.0})

@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from spectre_ray.channel.messages import Ask, Reply
-from spectre_ray.controller.controller import Policy
-from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.settings import Verification
 from tests.support.checkpoints import VOCAB_SIZE, byte_tokenizer, write_checkpoint
 from tests.support.memory_fleet import make_engine, make_request, paired, plain

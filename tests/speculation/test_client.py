@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.request import merged
-from spectre_ray.speculation.client import EngineClient, EngineDiedError
-from spectre_ray.speculation.commands import EngineSpec
+from spectre_ray.engine.slots import blocks_for
+from spectre_ray.worker.client import EngineClient, EngineDiedError
+from spectre_ray.worker.commands import EngineSpec
 from tests.support.checkpoints import write_checkpoint
 from tests.support.memory_fleet import make_request
 
@@ -25,8 +25,8 @@ ENDLESS = make_request(1, max_tokens=WINDOW - 10)
 PARENT = """
 import asyncio, sys
 from spectre_ray.engine.engine import Limits
-from spectre_ray.speculation.client import EngineClient
-from spectre_ray.speculation.commands import EngineSpec
+from spectre_ray.worker.client import EngineClient
+from spectre_ray.worker.commands import EngineSpec
 
 async def main():
     client = EngineClient(EngineSpec(sys.argv[1], Limits(64, 4)))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 

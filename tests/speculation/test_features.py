@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from spectre_ray.api.grammars import write_grammar
 from spectre_ray.api.job import Dialect
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.settings import Verification
 from tests.support.checkpoints import END_TOKEN

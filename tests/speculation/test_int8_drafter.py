@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 from tests.support.memory_fleet import make_engine, make_request, paired
 

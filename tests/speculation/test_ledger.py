@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.controller.policy import Mode, Policy
 from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired, plain
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Request, Sampling
 from tests.support.memory_fleet import make_engine, paired
 

@@ -4,16 +4,16 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from spectre_ray.speculation.borrower import Order
 
 from spectre_ray.channel.messages import Ask, Close, Cutoff, Lost, Open, Reply
 from spectre_ray.controller.breaker import BreakerState
-from spectre_ray.controller.controller import Policy
-from spectre_ray.engine.blocks import blocks_for
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.plan import Draft, Proposal
 from spectre_ray.engine.request import Sampling
-from spectre_ray.speculation.borrower import Order
-from spectre_ray.speculation.commands import Cancel
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.settings import Lending, Verification
+from spectre_ray.worker.commands import Cancel
 from tests.support.memory_fleet import Faults, MemoryFleet, make_engine, make_request, paired
 
 POLICIES = [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID]

@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import chisquare
 
 from spectre_ray.channel.messages import Ask, Open, Reply
-from spectre_ray.controller.controller import Mode, Policy
+from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.engine import verifier
 from spectre_ray.engine.plan import Draft
 from spectre_ray.engine.request import Request, Sampling

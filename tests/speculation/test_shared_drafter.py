@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from spectre_ray.channel.messages import Ask, Lost, Open
-from spectre_ray.engine.blocks import blocks_for
 from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.settings import Compression, Lending
 from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired

@@ -1,7 +1,7 @@
 import os
 from pathlib import Path
 
-from spectre_ray.speculation.socket_folder import SocketFolder
+from spectre_ray.worker.socket_folder import SocketFolder
 
 
 def test_a_new_folder_sweeps_away_a_dead_owners_and_no_other():

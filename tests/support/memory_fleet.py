@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.messages import FrameError, decode, encode
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.loading import load_engine
 from spectre_ray.engine.request import Request, merged
@@ -48,8 +50,8 @@ class Faults:
 class Node(network.Node):
     """Its every pass takes `step_s`, plus `token_s` for each token past `free_tokens`."""
 
-    def __init__(self, fleet, name, engine, step_s, token_s, borrowing, lending):
-        super().__init__(fleet, name, engine, self._seconds, borrowing, lending)
+    def __init__(self, fleet, name, engine, step_s, token_s, borrowing, lending, is_async):
+        super().__init__(fleet, name, engine, self._seconds, borrowing, lending, is_async=is_async)
         self.step_s, self.token_s, self.free_tokens = step_s, token_s, 0
         self.plans = []  # every pass that it ran
 
@@ -59,8 +61,9 @@ class Node(network.Node):
 
     def _seconds(self, plan):
         self.plans.append(plan)
-        tokens = sum(len(row.tokens) + len(row.draft) for row in plan)
-        return self.step_s + self.token_s * max(0, tokens - self.free_tokens)
+        further = [np.count_nonzero(plan.steps > step) for step in range(1, plan.steps.max())]
+        sizes = [plan.counts.sum(), *further]
+        return float(sum(self.step_s + self.token_s * max(0, n - self.free_tokens) for n in sizes))
 
 
 class MemoryFleet(network.Network):
@@ -70,9 +73,9 @@ class MemoryFleet(network.Network):
         self.faults = faults or Faults()
         self._random = random.Random(self.faults.seed)
 
-    def add(self, name, engine, step_s=0.1, token_s=0.0, lending=None, **borrowing):
+    def add(self, name, engine, step_s=0.1, token_s=0.0, lending=None, is_async=False, **borrowing):
         settings = Borrowing(**{"policy": Policy.HYBRID} | borrowing), lending or Lending()
-        return Node(self, name, engine, step_s, token_s, *settings)
+        return Node(self, name, engine, step_s, token_s, *settings, is_async)
 
     def run(self, until=None):
         """Runs until `until()` holds, or else until every request has finished."""
@@ -132,5 +135,5 @@ def plain(engine, request):
     fleet = MemoryFleet()
     fleet.add("plain", engine, policy=Policy.OFF).submit(request)
     fleet.run()
-    engine.step = fleet.nodes["plain"].run_plan
+    engine.runner = fleet.nodes["plain"].runner.runner
     return fleet.answer(request.id)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Extent, Run
 from spectre_ray.kernels.gpu.device import Gpu
-from spectre_ray.kernels.torch_backend import pinned
+from spectre_ray.kernels.torch_backend import pinned, staged
 
 # Up to some 200 tokens a pass is bound by reading the weights, and padding is nearly free.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64))
@@ -35,11 +35,15 @@ class Graphs:
         self._output = torch.empty(0)
         self._replays: dict[Extent, Callable[[], None]] = {}
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The logits are valid until the next call."""
+    def __call__(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
+        """The logits are valid until the next call. `tokens` stand in for the batch's."""
         if (extent := self._extent_for(batch.extent)) is None:
+            if tokens is not None:
+                batch = staged(batch, self._gpu.device)._replace(tokens=tokens)
             return self._forward(batch)
         self._load(batch, extent)
+        if tokens is not None:
+            self._input[: len(tokens)] = tokens  # the first field
         self._replays[extent]()
         return self._output[: len(batch.scored)]
 

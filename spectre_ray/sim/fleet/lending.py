@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from spectre_ray.controller.cost import Shape
+from spectre_ray.emulation.costs import Host
+from spectre_ray.engine.plan import Shape
 from spectre_ray.router.snapshot import Experience, Pair, expected_length
-from spectre_ray.sim.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import step_seconds
 from spectre_ray.sim.fleet.replica import Burden, Replica, Supply

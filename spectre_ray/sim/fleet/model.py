@@ -5,11 +5,11 @@ from functools import cached_property
 
 import msgspec
 
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments.config import ScalingConfig
+from spectre_ray.emulation.costs import Costs
 from spectre_ray.engine.engine import Limits
 from spectre_ray.router.reports import Profile
-from spectre_ray.sim.costs import Costs
 from spectre_ray.sim.rehearsal import Replica
 from spectre_ray.speculation.settings import Lending
 

@@ -8,9 +8,8 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from spectre_ray.controller.cost import Shape
-from spectre_ray.engine.plan import Plan
-from spectre_ray.sim.costs import Costs, Host, PassCosts
+from spectre_ray.emulation.costs import Costs, Host, PassCosts
+from spectre_ray.engine.plan import Plan, Shape
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
 from spectre_ray.sim.script import synthetic

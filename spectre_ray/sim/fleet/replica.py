@@ -11,9 +11,9 @@ from spectre_ray.bench.traffic.result import Request
 from spectre_ray.bench.traffic.schedule import Arrival
 from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
 from spectre_ray.controller.payoff import Payoff
+from spectre_ray.emulation.costs import PassCosts
 from spectre_ray.router.meter import Meter
 from spectre_ray.router.reports import SUSTAINED_S, Load
-from spectre_ray.sim.costs import PassCosts
 from spectre_ray.sim.fleet.batch import Batch, Rates
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import PLAIN, Paces, step_seconds

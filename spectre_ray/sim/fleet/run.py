@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from spectre_ray.bench.traffic import result
 from spectre_ray.bench.traffic.result import Pairings, Request, Run, Settings
 from spectre_ray.bench.traffic.schedule import Arrival, duration_of
+from spectre_ray.emulation.costs import CostError
 from spectre_ray.router.placement import place
 from spectre_ray.router.scaling import Demand, Patience, Pool, demands
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot
-from spectre_ray.sim.costs import CostError
 from spectre_ray.sim.fleet.lending import settle
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces

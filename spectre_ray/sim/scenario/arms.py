@@ -10,10 +10,10 @@ from spectre_ray.bench.traffic.economics import Economics, economics_of
 from spectre_ray.bench.traffic.figures import Figures, figures_of
 from spectre_ray.bench.traffic.result import Run, Settings
 from spectre_ray.bench.traffic.schedule import Arrival
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import Host
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.scaling import usual_target_requests
-from spectre_ray.sim.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
 from spectre_ray.sim.fleet.run import simulate

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from spectre_ray.controller.cost import Shape
 from spectre_ray.deployments.config import ConfigError
+from spectre_ray.emulation.costs import CostError, typed
+from spectre_ray.emulation.roofline import gpu_named, kv_tokens, roofline
+from spectre_ray.engine.plan import Shape
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.router import reports
-from spectre_ray.sim.costs import CostError, typed
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.profile import Profile
 from spectre_ray.sim.rehearsal import Replica
-from spectre_ray.sim.roofline import gpu_named, kv_tokens, roofline
 from spectre_ray.sim.scenario.schema import ModelEntry, Scenario
 
 _ANY_LENGTH = 400_000

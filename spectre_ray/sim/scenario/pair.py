@@ -6,8 +6,8 @@ from dataclasses import replace
 from msgspec import Struct
 
 from spectre_ray.bench.stats import Summary
-from spectre_ray.controller.controller import Policy
-from spectre_ray.sim.costs import Host
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.rehearsal import Rehearsal, Rig, rehearse
 from spectre_ray.sim.scenario.schema import PairStudy

@@ -11,7 +11,7 @@ from spectre_ray.bench.traffic.schedule import Poisson, Replay, duration_of, fit
 from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.yaml_file import read_yaml
-from spectre_ray.sim.costs import Host
+from spectre_ray.emulation.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.scenario.arms import Arms

@@ -6,8 +6,8 @@ from spectre_ray.bench.stats import ratio
 from spectre_ray.bench.tables import Table
 from spectre_ray.bench.traffic.figures import service_of
 from spectre_ray.bench.traffic.tables import number, share
-from spectre_ray.controller.controller import Policy
-from spectre_ray.sim.costs import Host
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.scenario.arms import MOST_CAPACITY, TITLES, Result
 from spectre_ray.sim.scenario.pair import Cell

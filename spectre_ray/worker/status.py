@@ -1,35 +1,11 @@
 """What an engine process tells its replica about itself."""
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from spectre_ray.channel.lease import Address, Lease
 from spectre_ray.controller.breaker import BreakerState
-from spectre_ray.controller.controller import Mode, Policy
-
-
-class Totals(Struct):
-    """Sums over the rounds that speculated: a difference of two gives T_T, T_D, L and r."""
-
-    rounds: int = 0
-    pass_s: float = 0.0
-    rows: int = 0
-    rollbacks: int = 0
-    drafted_rows: int = 0
-    accepted: int = 0
-    draft_steps: int = 0
-    draft_s: float = 0.0
-    copied: int = 0
-    copied_accepted: int = 0
-
-
-class Tally(Struct):
-    """Counts over one lease's life."""
-
-    drafted: int = 0  # tokens that were verified
-    accepted: int = 0
-    rounds: dict[Mode, int] = field(default_factory=lambda: dict.fromkeys(Mode, 0))
-    missed_deadlines: int = 0
-    breaker_trips: int = 0
+from spectre_ray.controller.policy import Mode, Policy
+from spectre_ray.speculation.ledger import Tally, Totals
 
 
 class Borrowed(Struct, frozen=True):

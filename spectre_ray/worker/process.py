@@ -1,6 +1,6 @@
 """The engine process: loads a model, then turns its worker between commands and sockets.
 
-`EngineClient` starts it as `python -m spectre_ray.speculation.process FOLDER SPEC`.
+`EngineClient` starts it as `python -m spectre_ray.worker.process FOLDER SPEC`.
 """
 
 import contextlib
@@ -24,13 +24,15 @@ from spectre_ray.channel.transport import (
     Socket,
     TargetPort,
 )
+from spectre_ray.emulation.loading import emulated_engine
+from spectre_ray.engine.engine import Engine
 from spectre_ray.kernels.interface import KernelCacheError
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from spectre_ray.speculation.commands import Command, EngineSpec, Event, Failed, Outputs
-from spectre_ray.speculation.worker import Worker
+from spectre_ray.worker.commands import Command, EngineSpec, Event, Failed, Outputs
+from spectre_ray.worker.worker import Worker
 
-logger = logging.getLogger("spectre_ray.speculation.process")
+logger = logging.getLogger("spectre_ray.worker.process")
 
 _STATUS_PERIOD_S = 0.2
 _IDLE_WAKE_MS = 1000  # to expire sessions
@@ -45,28 +47,36 @@ def _hold_lifeline(folder: Path) -> NoReturn:
     os._exit(0)
 
 
-def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
+def _load(spec: EngineSpec) -> Engine:
+    checkpoint = Checkpoint(Path(spec.checkpoint))
+    if spec.emulation:
+        tokenizer, end_tokens = checkpoint.tokenizer(), checkpoint.end_tokens
+        return emulated_engine(tokenizer, end_tokens, spec.emulation, spec.limits)
     # Imported only now that the lifeline is held: torch and Numba take seconds.
     from spectre_ray.engine.loading import load_engine
 
-    engine = load_engine(Checkpoint(Path(spec.checkpoint)), spec.setup, spec.limits, spec.rank)
+    return load_engine(checkpoint, spec.setup, spec.limits, spec.rank)
+
+
+def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
+    engine = _load(spec)
     engine.compiler.warm_up()
     keys = KeyPair.generate()
     target_port = TargetPort(replica.context, keys)
     drafter_port = DrafterPort(replica.context, keys, folder, spec.host, spec.ports)
-    worker = Worker(engine, spec.borrowing, spec.lending, target_port, drafter_port, time.monotonic)
+    ports, settings = (target_port, drafter_port), (spec.borrowing, spec.lending)
+    worker = Worker(engine, *settings, *ports, time.monotonic, lambda o: _tell(replica, Outputs(o)))
     commands: msgpack.Decoder[Command] = msgpack.Decoder(Command)
     gc.freeze()  # or a full collection would walk torch's modules in the middle of a round
 
     reported_at = 0.0
     while True:
         for _ in range(MAX_QUEUED_FRAMES):
-            if not replica.poll(0):
+            if not replica.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
                 break
             worker.obey(commands.decode(replica.recv()))
         was_busy = worker.has_work
-        if outputs := worker.turn():
-            _tell(replica, Outputs(outputs))
+        worker.turn()
 
         due_s = reported_at + _STATUS_PERIOD_S - time.monotonic()
         if due_s <= 0:

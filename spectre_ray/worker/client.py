@@ -14,7 +14,7 @@ import zmq.asyncio
 from msgspec import json, msgpack
 
 from spectre_ray.engine.request import Output, Request
-from spectre_ray.speculation.commands import (
+from spectre_ray.worker.commands import (
     Cancel,
     Command,
     EngineSpec,
@@ -23,8 +23,8 @@ from spectre_ray.speculation.commands import (
     Outputs,
     Submit,
 )
-from spectre_ray.speculation.socket_folder import SocketFolder
-from spectre_ray.speculation.status import Status
+from spectre_ray.worker.socket_folder import SocketFolder
+from spectre_ray.worker.status import Status
 
 _PING_PERIOD_S = 0.25
 _PING_TIMEOUT_S = 3.0
@@ -65,7 +65,7 @@ class EngineClient:
                 [
                     sys.executable,
                     "-m",
-                    "spectre_ray.speculation.process",
+                    "spectre_ray.worker.process",
                     self._folder.path,
                     json.encode(spec).decode(),
                 ],

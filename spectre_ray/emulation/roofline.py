@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from spectre_ray.emulation.costs import CostError, Costs, PassCosts
 from spectre_ray.models.architecture import Architecture, Outline
-from spectre_ray.sim.costs import CostError, Costs, PassCosts
 
 BANDWIDTH_SHARE = 0.75
 COMPUTE_SHARE = 0.6

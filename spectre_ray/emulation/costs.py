@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated
 
+import numpy as np
 from msgspec import Meta, Struct
 
-from spectre_ray.controller.cost import Shape
-from spectre_ray.engine.plan import Plan
+from spectre_ray.engine.plan import Plan, Shape
 
 SHORTEST_PASS_S, LONGEST_PASS_S = 1e-6, 600
 MOST_PASS_TOKENS = 1_000_000
@@ -53,13 +53,16 @@ class PassCosts(Struct, frozen=True, forbid_unknown_fields=True):
         return weights_s + self.context_s * shape.context + self.attention_s * shape.attention
 
     def plan_seconds(self, plan: Plan) -> float:
-        tokens, context, attention = 0.0, 0, 0.0
-        for row in plan:
-            count = len(row.tokens) + len(row.draft)
-            tokens += count - self.head_share * (len(row.tokens) - bool(row.pick))
-            context += row.start + count
-            attention += count * (row.start + (count + 1) / 2)
-        return self.seconds(Shape(tokens, context, attention))
+        """Of its first pass, and of each further step of its chains."""
+        counts, ends = plan.counts, plan.starts + plan.counts
+        tokens = float(counts.sum() - self.head_share * (counts - plan.picks).sum())
+        first = Shape(tokens, int(ends.sum()), float(counts @ (plan.starts + (counts + 1) / 2)))
+        further = np.arange(1, plan.steps.max())[:, None]
+        is_going = plan.steps > further
+        steps = zip(
+            is_going.sum(1).tolist(), (is_going * (ends + further)).sum(1).tolist(), strict=True
+        )
+        return self.seconds(first) + sum(self.seconds(Shape(rows, kv, kv)) for rows, kv in steps)
 
 
 class Costs(Struct, frozen=True, forbid_unknown_fields=True):
@@ -71,8 +74,7 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
     int8: PassCosts | None = None  # of a drafter's copy, if it keeps one
 
     def seconds(self, plan: Plan) -> float:
-        """As in the runner, int8 rows ride in an exact pass if there is one."""
-        copy = self.int8 if all(row.int8 for row in plan) else None
+        copy = self.int8 if plan.int8 else None
         return (copy or self.exact).plan_seconds(plan)
 
 
@@ -93,8 +95,8 @@ class Host(Struct, frozen=True, forbid_unknown_fields=True):
         )
 
     def seconds(self, plan: Plan) -> float:
-        drafted = sum(bool(row.draft) for row in plan)
-        return self.round_s + self.row_s * len(plan) + self.drafted_row_s * drafted
+        drafted = int(np.count_nonzero(plan.picks > 1))
+        return self.round_s + self.row_s * len(plan.slots) + self.drafted_row_s * drafted
 
 
 def typed(pass_ms: Mapping[int, float], *, on_gpu: bool, context_us: float = 0.0) -> Costs:

@@ -5,12 +5,13 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from spectre_ray.channel.lease import Lease
-from spectre_ray.controller.controller import Policy
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.loading import Emulation
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.engine.setup import Rank, Setup
 from spectre_ray.speculation.settings import Borrowing, Lending
-from spectre_ray.speculation.status import Status
+from spectre_ray.worker.status import Status
 
 CHANNEL_PORTS = (27600, 27699)
 
@@ -22,6 +23,7 @@ class EngineSpec(Struct, frozen=True):
     limits: Limits
     setup: Setup = Setup()
     rank: Rank | None = None
+    emulation: Emulation | None = None  # in place of `setup`
     borrowing: Borrowing = Borrowing()
     lending: Lending = Lending()
     host: str = "127.0.0.1"

@@ -1,0 +1,94 @@
+"""What the controller is told about a round, and what it answers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from spectre_ray.channel.messages import Cutoff
+from spectre_ray.controller.policy import Mode
+from spectre_ray.engine.plan import Picks, Plan, Proposals
+from spectre_ray.engine.slots import Grades, Ints, Mask, Reals, Tokens
+
+
+class BatchState(NamedTuple):
+    """As a round begins."""
+
+    rows: Ints  # the slots of the running requests
+    context: int  # their tokens, in all
+    tokens: int  # in the pass, before any draft
+    draft_budget: int
+    ready: Mapping[str, int] = {}  # the decoding rows that each drafter could be asked about
+    rolled_back: int = 0  # those of them that have no draft yet
+
+    @property
+    def ready_rows(self) -> int:
+        return sum(self.ready.values())
+
+
+class Drafting(NamedTuple):
+    """What to ask of one drafter."""
+
+    wait: int = 0  # draft tokens to wait for, for each rolled-back row
+    ahead: int = 0  # tokens to have made during the pass, the guess at the bonus among them
+    cutoff: Cutoff | None = None  # for those that are waited for
+    speed_up: float = 1.0  # that this is expected to give
+    is_probe: bool = False  # so that one row will do
+
+
+class RoundPlan(NamedTuple):
+    drafting: Mapping[str, Drafting] = {}  # by lease id
+    prices: Reals | None = None
+    """In tokens, of each further place in the pass. With none, every draft is verified."""
+    copies: bool = False  # whether to draft from each request's own text too
+    mode: Mode | None = None  # if the policy names one
+
+
+class Draft(NamedTuple):
+    """From one source, for some rows."""
+
+    rows: Ints
+    tokens: Tokens  # [rows, width]
+    counts: Ints
+    grades: Grades  # as `tokens`
+    proposals: Proposals | None = None
+
+
+class Guesses(NamedTuple):
+    """A look-ahead's guesses at the bonus."""
+
+    rows: Ints
+    grades: Grades
+    were_right: Mask
+
+
+class Exchange(NamedTuple):
+    """An ask, and what came of it. With no `steps`, its deadline passed."""
+
+    lease_id: str
+    waited_s: float  # by the round
+    elapsed_s: float  # from the ask until the reply, as far as that is known
+    steps: int = 0
+    tokens: int = 0  # that the drafter ran
+    busy_s: float = 0.0
+    draft: Draft | None = None  # what continues the committed tokens
+    guesses: Guesses | None = None
+
+
+class Round(NamedTuple):
+    """All that happened in one."""
+
+    state: BatchState
+    choice: RoundPlan
+    exchanges: list[Exchange]  # last round's look-aheads, and then what was waited for
+    waited: bool  # for a rolled-back row
+    ahead: Mapping[str, int]  # rows that each drafter looked ahead for
+    copy: Draft | None
+    plan: Plan
+    picks: Picks
+    pass_s: float
+    round_s: float
+    could_draft: bool  # some row was decoding and allowed speculation
+    is_disturbed: bool  # by a drafter's prefill
+
+    @property
+    def is_pure_decoding(self) -> bool:
+        return self.state.tokens == len(self.state.rows)

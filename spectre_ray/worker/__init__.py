@@ -1,0 +1,1 @@
+"""The engine's process: its loop, its commands and its status."""
