@@ -39,7 +39,7 @@ from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.traffic import saved as saved_traffic
 from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.channel.messages import decode
-from spectre_ray.deployments.yaml_file import read_yaml
+from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.sim.profile import read_profile
 
 async def endless():

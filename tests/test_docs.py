@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from spectre_ray.deployments import config, metrics
+from spectre_ray.config import schema as config
+from spectre_ray.deployments import metrics
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -14,11 +14,11 @@ from spectre_ray.api.job import Dialect, Tools
 from spectre_ray.api.parsing import AnswerParser
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.traffic.trace import load_trace
-from spectre_ray.channel.messages import Ask, Cutoff, FrameError, Open, Reply, decode, encode
-from spectre_ray.deployments.config import ConfigError
-from spectre_ray.deployments.yaml_file import read_yaml
-from spectre_ray.engine.plan import Draft, Proposal
+from spectre_ray.channel.messages import FrameError, Ready, decode, encode
+from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.engine.request import Sampling
+from tests.channel.frames import ask, contents, cutoff, ints, opening, reply
 
 thorough = settings(max_examples=120)
 
@@ -57,12 +57,15 @@ def saved(tmp_path_factory):
     return save
 
 
-@thorough
+@settings(max_examples=300)
 @given(
     spliced(
-        encode(Open(1, [5, 6], 9, Sampling(0.8, logit_bias={3: 1.0}), True, b"salt")),
-        encode(Ask(1, 2, 9, [7], [8], 4, Cutoff([0.5] * 8, [0.1]))),
-        encode(Reply(1, 2, 12, Draft([5], [Proposal([5], [1.0])], [0.7]), 0.01, 0.02)),
+        encode(opening(1, [5, 6], sampling=Sampling(0.8, logit_bias={3: 1.0}))),
+        encode(ask([1, 2], 9, 4, [7], [8])),
+        encode(ask([1], 9, 4, cutoff=cutoff())),
+        encode(reply([1, 2], [[5], [6, 7]])),
+        encode(reply([1], [[5]], [(5, 1.0)])),
+        encode(Ready(ints(1), ints(9))),
     )
 )
 def test_a_frame(frame):
@@ -70,7 +73,7 @@ def test_a_frame(frame):
         message = decode(frame)
     except FrameError:
         return
-    assert decode(encode(message)) == message
+    assert contents(decode(encode(message))) == contents(message)
 
 
 CALL = b'{"name": "add", "arguments": {"a": [1.5, "\\u00e9"]}}'

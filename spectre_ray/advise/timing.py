@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from spectre_ray.bench.errors import BenchError
-from spectre_ray.deployments.machine import available_memory_bytes
+from spectre_ray.config.machine import available_memory_bytes
 from spectre_ray.emulation.costs import PassCosts
 from spectre_ray.emulation.roofline import head_share, weights_read
 from spectre_ray.engine.passes import Passes

@@ -68,7 +68,7 @@ def advise(
         # Here, so that the other commands start without torch.
         from spectre_ray.advise import report, run
         from spectre_ray.advise.hardware import Hardware
-        from spectre_ray.deployments.machine import usable_cores
+        from spectre_ray.config.machine import usable_cores
 
         hardware = Hardware(gpu, tensor_parallel, target_ms, drafter_ms or (), cpu, profile, shared)
         threads = threads or usable_cores()
@@ -93,7 +93,7 @@ def profile(
         outputs = Outputs({}, force)
         outputs.claim("--json", json_path)
         from spectre_ray.advise import profiling, report
-        from spectre_ray.deployments.machine import usable_cores
+        from spectre_ray.config.machine import usable_cores
 
         with report.progress(Console(stderr=True)) as stage:
             result = profiling.profile(models, threads or usable_cores(), stage)

@@ -20,11 +20,11 @@ def check(
 ) -> None:
     """Check a config, and show each model's memory and drafters. Loads no weights."""
     # Here, so that the other commands start without Ray.
-    from spectre_ray.deployments import machine
-    from spectre_ray.deployments.config import ConfigError
-    from spectre_ray.deployments.preview import memory_table, pairing_lines, total_lines
+    from spectre_ray.config import machine
+    from spectre_ray.config.preview import memory_table, pairing_lines, total_lines
+    from spectre_ray.config.schema import ConfigError
+    from spectre_ray.config.sizing import survey_all
     from spectre_ray.deployments.serve_file import ServeFile
-    from spectre_ray.deployments.sizing import survey_all
 
     gpus = machine.usable_gpus() if gpus is None else gpus
     with failing_plainly(ConfigError, about=config):

@@ -11,7 +11,7 @@ from ray import serve
 from ray.experimental import internal_kv
 from ray.serve.schema import ApplicationStatusOverview
 
-from spectre_ray.deployments.config import ConfigError
+from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments.names import deployment_name, model_of
 
 Applications = Mapping[str, ApplicationStatusOverview]

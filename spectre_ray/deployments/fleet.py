@@ -6,15 +6,14 @@ from typing import Any
 import ray
 from ray import serve
 
-from spectre_ray.deployments import machine
-from spectre_ray.deployments.config import FleetConfig
-from spectre_ray.deployments.gateway import Gateway
-from spectre_ray.deployments.keys import refuse_exposure_on_cluster
+from spectre_ray.config import machine
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.sizing import Footprint, survey
+from spectre_ray.deployments.gateway import Gateway, refuse_exposure_on_cluster
 from spectre_ray.deployments.member import Member
 from spectre_ray.deployments.names import HEAD_NODE, PLACEMENT, deployment_name
 from spectre_ray.deployments.placement import PlacementRouter
 from spectre_ray.deployments.replica import ModelReplica
-from spectre_ray.deployments.sizing import Footprint, survey
 from spectre_ray.router.scaling import LOOK_BACK_S, Pool, usual_target_requests
 
 DRAIN_S = 300

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from spectre_ray.config.sizing import Footprint
 from spectre_ray.deployments.logs import log_to_stderr
-from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.listener import listen
 from spectre_ray.engine.setup import Rank, Setup

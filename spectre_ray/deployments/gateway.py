@@ -4,9 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -14,10 +16,10 @@ from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Action, Question, ReplicaLostError
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job
+from spectre_ray.config.keys import read_keys, refuse_exposure
+from spectre_ray.config.schema import FleetConfig
 from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments.config import FleetConfig
 from spectre_ray.deployments.directory import Directory
-from spectre_ray.deployments.keys import read_keys, refuse_exposure_on_cluster
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.relay import receive
 from spectre_ray.engine.request import Output
@@ -79,6 +81,13 @@ class Gateway:
         self, action: Action, subject: str | None, policy: Policy | None
     ) -> dict[str, Any]:
         return await _answer(self._router.change.remote(action, subject, policy), _NO_ROUTER)
+
+
+def refuse_exposure_on_cluster(config: FleetConfig) -> None:
+    """By the host of the Serve that is running, which keeps it whatever a later file says."""
+    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
+    if client:
+        refuse_exposure(config, client.http_config.host)
 
 
 async def _answer(call: Any, otherwise: str) -> dict[str, Any]:

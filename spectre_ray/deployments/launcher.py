@@ -16,13 +16,13 @@ from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 
-from spectre_ray.deployments.config import ConfigError
+from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.sizing import Footprint
 from spectre_ray.deployments.directory import Census
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.signals import on_stop
-from spectre_ray.deployments.sizing import Footprint
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.worker import socket_folder

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from spectre_ray.deployments.machine import gpu_load
+from spectre_ray.config.machine import gpu_load
 from spectre_ray.deployments.metrics import Metrics
 from spectre_ray.deployments.router_link import RouterLink
 from spectre_ray.router.meter import Meter

@@ -8,8 +8,8 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments.claims import claim
-from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.router_link import RouterLink
 from spectre_ray.router.scaling import Pool
 

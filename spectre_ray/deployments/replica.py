@@ -14,16 +14,16 @@ from spectre_ray.api.backend import Question, ReplicaLostError
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Json, Taken
-from spectre_ray.deployments import machine
+from spectre_ray.config import machine
+from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.sizing import GIB, Footprint, default_kv_tokens
 from spectre_ray.deployments.claims import claim
-from spectre_ray.deployments.config import ConfigError, FleetConfig
 from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import Metrics
 from spectre_ray.deployments.names import replica_id
 from spectre_ray.deployments.relay import PULSE_S, Relayed, relay
-from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens
 from spectre_ray.engine.request import Output, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError

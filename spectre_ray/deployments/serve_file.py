@@ -9,19 +9,19 @@ from typing import Any
 from pydantic import ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
-from spectre_ray.deployments import machine
-from spectre_ray.deployments.claims import name_taken
-from spectre_ray.deployments.config import (
+from spectre_ray.config import machine
+from spectre_ray.config.gpus import gpus_needed
+from spectre_ray.config.keys import read_keys, refuse_exposure, refuse_pasted_keys
+from spectre_ray.config.schema import (
     ConfigError,
     FleetConfig,
     did_you_mean,
     explain,
     unknown_key,
 )
-from spectre_ray.deployments.gpus import gpus_needed
-from spectre_ray.deployments.keys import read_keys, refuse_exposure, refuse_pasted_keys
-from spectre_ray.deployments.sizing import Footprint, check_memory, survey_all
-from spectre_ray.deployments.yaml_file import read_yaml
+from spectre_ray.config.sizing import Footprint, check_memory, survey_all
+from spectre_ray.config.yaml_file import read_yaml
+from spectre_ray.deployments.claims import name_taken
 from spectre_ray.engine.listener import listen
 
 _BUILDERS = ("spectre_ray:build_fleet", "spectre_ray.build_fleet")

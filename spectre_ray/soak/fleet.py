@@ -14,8 +14,8 @@ import httpx
 import psutil
 import yaml
 
-from spectre_ray.deployments.config import FleetConfig
-from spectre_ray.deployments.sizing import GIB, survey
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.sizing import GIB, survey
 from spectre_ray.engine.listener import listen
 from spectre_ray.soak.cases import DRAFTER, TARGET, WINDOW_TOKENS
 

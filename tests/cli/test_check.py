@@ -81,7 +81,7 @@ def test_it_shows_each_ranks_memory_and_who_can_draft(check):
 
 
 def test_it_warns_of_more_ranks_than_cores(check, monkeypatch):
-    monkeypatch.setattr("spectre_ray.deployments.machine.usable_cores", lambda: 4)
+    monkeypatch.setattr("spectre_ray.config.machine.usable_cores", lambda: 4)
 
     assert (
         "more ranks than this machine's 4 cores" in check("--gpus", "0", tensor_parallel=8).stdout
@@ -105,7 +105,7 @@ def test_it_refuses_a_fleet_that_is_open_to_all(check):
 
 @pytest.mark.parametrize(("gib", "warns"), [(32, True), (1024, False)])
 def test_it_says_when_this_machine_is_too_small(check, monkeypatch, gib, warns):
-    monkeypatch.setattr("spectre_ray.deployments.machine.total_memory_bytes", lambda: gib << 30)
+    monkeypatch.setattr("spectre_ray.config.machine.total_memory_bytes", lambda: gib << 30)
 
     assert (f"than this machine's {gib}.0 GiB" in check("--gpus", "0").stdout) == warns
 

@@ -7,9 +7,9 @@ import pytest
 from ray import serve
 
 from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments import claims, member
 from spectre_ray.deployments.claims import claim
-from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.names import deployment_name
 

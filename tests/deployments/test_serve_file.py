@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from spectre_ray.config import machine
+from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.sizing import GIB
 from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments import machine
-from spectre_ray.deployments.config import ConfigError
 from spectre_ray.deployments.serve_file import ServeFile
-from spectre_ray.deployments.sizing import GIB
 
 EXAMPLE = """\
 http_options: {host: 127.0.0.1, port: 8000}

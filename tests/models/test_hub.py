@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from spectre_ray.deployments.config import ConfigError, FleetConfig
-from spectre_ray.deployments.sizing import survey
+from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.sizing import survey
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.hub import hub_id
 from tests.support.checkpoints import update_json, write_checkpoint

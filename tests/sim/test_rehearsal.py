@@ -4,8 +4,8 @@ import pytest
 from msgspec import structs
 from spectre_ray.sim.script import Script, synthetic
 
+from spectre_ray.config.schema import ModelConfig
 from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments.config import ModelConfig
 from spectre_ray.emulation.costs import CostError, Host, typed
 from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
 from spectre_ray.speculation.settings import Borrowing

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import msgspec
 
+from spectre_ray.config.schema import ScalingConfig
 from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments.config import ScalingConfig
 from spectre_ray.emulation.costs import Costs
 from spectre_ray.engine.engine import Limits
 from spectre_ray.router.reports import Profile

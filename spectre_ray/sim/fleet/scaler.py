@@ -3,7 +3,7 @@
 import math
 from collections import deque
 
-from spectre_ray.deployments.config import ScalingConfig
+from spectre_ray.config.schema import ScalingConfig
 from spectre_ray.router.scaling import (
     LOOK_BACK_S,
     Demand,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from spectre_ray.deployments.config import ConfigError
+from spectre_ray.config.schema import ConfigError
 from spectre_ray.emulation.costs import CostError, typed
 from spectre_ray.emulation.roofline import gpu_named, kv_tokens, roofline
 from spectre_ray.engine.plan import Shape

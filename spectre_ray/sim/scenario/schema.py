@@ -8,8 +8,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, mo
 
 from spectre_ray.bench.traffic.result import ANY_MODEL, Price, Target
 from spectre_ray.bench.traffic.schedule import Poisson, Replay, Traffic
-from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments.config import (
+from spectre_ray.config.schema import (
     ConfigError,
     DraftingConfig,
     ModelConfig,
@@ -22,6 +21,7 @@ from spectre_ray.deployments.config import (
     explain,
     unknown_key,
 )
+from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.speculation.settings import Compression
 

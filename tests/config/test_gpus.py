@@ -2,11 +2,11 @@
 
 import pytest
 
+from spectre_ray.config.gpus import gpu_shares
+from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
+from spectre_ray.config.sizing import GIB, survey
 from spectre_ray.deployments import fleet
-from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.deployments.followers import Place, ranks_at
-from spectre_ray.deployments.gpus import gpu_shares
-from spectre_ray.deployments.sizing import GIB, survey
 from spectre_ray.engine.setup import Device
 from spectre_ray.router.eligibility import cannot_lend
 from spectre_ray.router.overrides import Overrides

@@ -3,11 +3,8 @@
 import os
 import re
 
-import ray
-from ray.serve.context import _get_global_client
-
 from spectre_ray.api.access import Keys, is_loopback
-from spectre_ray.deployments.config import ConfigError, FleetConfig
+from spectre_ray.config.schema import ConfigError, FleetConfig
 
 # Short words in capitals. A generated key has small letters, or one long run of characters.
 _USUAL_NAME = re.compile(r"_?[A-Z0-9]{1,15}(_+[A-Z0-9]{1,15})*")
@@ -55,10 +52,3 @@ def refuse_exposure(config: FleetConfig, host: str | None) -> None:
             "set `http_options: {host: 127.0.0.1}`, or set api_keys_env under args, or, "
             "if that is what you want, `open_without_keys: true` under args"
         )
-
-
-def refuse_exposure_on_cluster(config: FleetConfig) -> None:
-    """By the host of the Serve that is running, which keeps it whatever a later file says."""
-    client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
-    if client:
-        refuse_exposure(config, client.http_config.host)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from spectre_ray.deployments.gpus import gpus_needed
-from spectre_ray.deployments.sizing import GIB, Footprint, default_kv_tokens, memory_needs
+from spectre_ray.config.gpus import gpus_needed
+from spectre_ray.config.sizing import GIB, Footprint, default_kv_tokens, memory_needs
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.overrides import Overrides

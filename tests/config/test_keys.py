@@ -3,10 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from spectre_ray import build_fleet
-from spectre_ray.deployments import keys
-from spectre_ray.deployments.config import ConfigError, FleetConfig
+from spectre_ray.config.keys import read_keys
+from spectre_ray.config.schema import ConfigError, FleetConfig
 from spectre_ray.deployments.gateway import Gateway
-from spectre_ray.deployments.keys import read_keys
 
 
 def config(**args):
@@ -53,8 +52,10 @@ def test_a_config_that_is_unclear_about_who_gets_in_is_refused(args, message):
 @pytest.fixture
 def serve_on_every_interface(monkeypatch):
     client = SimpleNamespace(http_config=SimpleNamespace(host="0.0.0.0"))
-    monkeypatch.setattr(keys, "ray", SimpleNamespace(is_initialized=lambda: True))
-    monkeypatch.setattr(keys, "_get_global_client", lambda **_: client)
+    monkeypatch.setattr(
+        "spectre_ray.deployments.gateway.ray", SimpleNamespace(is_initialized=lambda: True)
+    )
+    monkeypatch.setattr("spectre_ray.deployments.gateway._get_global_client", lambda **_: client)
 
 
 @pytest.mark.usefixtures("serve_on_every_interface")

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from spectre_ray.deployments import machine
+from spectre_ray.config import machine
 
 
 class FakeNvml:

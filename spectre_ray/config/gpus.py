@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from spectre_ray.deployments.config import ModelConfig
+from spectre_ray.config.schema import ModelConfig
 
 _OVERHEAD_BYTES = 4 << 30  # what a replica needs of a shared GPU beside its weights, roughly
 _BEFORE_AMPERE = ("K80", "P4", "P100", "T4", "V100")

@@ -7,8 +7,8 @@ from itertools import permutations
 
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
-from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
-from spectre_ray.deployments.gpus import accelerator_fault, gpu_shares
+from spectre_ray.config.gpus import accelerator_fault, gpu_shares
+from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.setup import (
     GPU_FILL,

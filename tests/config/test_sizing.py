@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from spectre_ray.deployments.config import ConfigError, FleetConfig, ModelConfig
-from spectre_ray.deployments.sizing import GIB, Footprint, check_memory, default_kv_tokens, survey
+from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
+from spectre_ray.config.sizing import GIB, Footprint, check_memory, default_kv_tokens, survey
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from spectre_ray.deployments.config import ConfigError
+from spectre_ray.config.schema import ConfigError
 
 _MAX_FILE_BYTES = 1 << 20
 _MAX_EXPANDED_BYTES = 8 << 20

@@ -1,0 +1,1 @@
+"""The fleet file: its schema, reading it, and sizing its models for a machine."""
