@@ -46,14 +46,14 @@ class Group(Ranks):
         )
         self._control = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
 
-    def add_up(self, x: Array) -> Array:
+    def all_reduce(self, x: Array) -> Array:
         if isinstance(x, Tensor) and x.is_cuda:
             dist.all_reduce(x)
             return x
         # In order of rank. A ring's order, and so its rounding, would depend on the batch.
         return _like(x, reduce(torch.add, self._gather(x)))
 
-    def side_by_side(self, x: Array) -> Array:
+    def all_gather(self, x: Array) -> Array:
         return _like(x, torch.cat(list(self._gather(x)), dim=1)) if len(x) else x
 
     def least(self, value: int) -> int:

@@ -58,14 +58,16 @@ class Decoder:
         return [self._kernels.layer_cache(blocks, kv_heads, head_dim) for _ in self._layers]
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
-        kernels, add_up = self._kernels, self._ranks.add_up
+        kernels, all_reduce = self._kernels, self._ranks.all_reduce
         batch = kernels.stage(batch)
-        x = add_up(kernels.embed(self._embedding, self._table_rows(batch.tokens)))
+        x = all_reduce(kernels.embed(self._embedding, self._table_rows(batch.tokens)))
         for (attention, mlp), layer_cache in zip(self._layers, cache, strict=True):
-            x += add_up(kernels.attention(x, attention, layer_cache, batch))
-            x += add_up(kernels.mlp(x, mlp) if isinstance(mlp, Mlp) else kernels.experts(x, mlp))
+            x += all_reduce(kernels.attention(x, attention, layer_cache, batch))
+            x += all_reduce(
+                kernels.mlp(x, mlp) if isinstance(mlp, Mlp) else kernels.experts(x, mlp)
+            )
         logits = kernels.logits(x, batch.scored, self._norm, self._head, self._table_height)
-        return self._ranks.side_by_side(logits[:, : self._run])[:, : self.vocab_size]
+        return self._ranks.all_gather(logits[:, : self._run])[:, : self.vocab_size]
 
     def _table_rows(self, tokens: Array) -> Array:
         if self._ranks.count == 1:

@@ -14,11 +14,11 @@ class Ranks:
         start = self.index * total // self.count
         return range(start, max((self.index + 1) * total // self.count, start + 1))
 
-    def add_up(self, x: Array) -> Array:
+    def all_reduce(self, x: Array) -> Array:
         """The sum of every rank's `x`."""
         return x
 
-    def side_by_side(self, x: Array) -> Array:
+    def all_gather(self, x: Array) -> Array:
         """Every rank's columns, in order."""
         return x
 

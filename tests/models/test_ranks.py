@@ -25,10 +25,10 @@ class Threads(Ranks):
     def __init__(self, index, table, barrier):
         self.index, self.count, self._table, self._barrier = index, len(table), table, barrier
 
-    def add_up(self, x):
+    def all_reduce(self, x):
         return sum(self._gather(x))
 
-    def side_by_side(self, x):
+    def all_gather(self, x):
         return np.concatenate(self._gather(x), axis=1)
 
     def _gather(self, x):
