@@ -29,6 +29,8 @@ def memory_table(fleets: Sequence[Sequence[Footprint]], node_bytes: int) -> Tabl
 
 
 def _memory(model: Footprint, default_tokens: int) -> list[str]:
+    if model.emulation:
+        return ["0.0", f"{model.emulated_kv_tokens:,}", "0.0", f"{model.memory_bytes(0) / GIB:.1f}"]
     blocks = model.fewest_kv_blocks if model.gpu_share else model.limits(default_tokens).kv_blocks
     tokens, weights = blocks * BLOCK_TOKENS, model.rank_weight_bytes
     kv, total = tokens * model.token_bytes, model.memory_bytes(blocks)
@@ -41,7 +43,9 @@ def _memory(model: Footprint, default_tokens: int) -> list[str]:
 
 def _hardware(model: Footprint) -> str:
     config = model.config
-    if model.gpu_share:
+    if keys := config.emulate:
+        each = f"{config.tensor_parallel} emulated {keys.gpu}" if keys.gpu else "emulated"
+    elif model.gpu_share:
         each = f"{config.tensor_parallel * model.gpu_share:g} {config.accelerator_type or 'GPU'}"
     else:
         each = f"CPU, {config.tensor_parallel} ranks" if config.tensor_parallel > 1 else "CPU"
@@ -62,10 +66,15 @@ def total_lines(fleets: Sequence[Sequence[Footprint]], node_bytes: int, cores: i
         lines.append(
             "A figure with + is the least: the pool then fills the rank's share of its GPU."
         )
+    lines += [
+        f"{model.config.name} is emulated, from {model.emulation.costs.assumptions}."
+        for model in models
+        if model.emulation
+    ]
     return lines + [
         f"{model.config.name} has more ranks than this machine's {cores} cores: it would be slow."
         for model in models
-        if not model.gpu_share and model.config.tensor_parallel > cores
+        if not model.gpu_share and model.config.replica_ranks > cores
     ]
 
 

@@ -18,7 +18,9 @@ from pydantic import (
 )
 
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
+from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
+from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 from spectre_ray.worker.commands import CHANNEL_PORTS
@@ -48,7 +50,8 @@ def unknown_key(
 
 
 def _where_it_belongs(key: Any) -> str | None:
-    places = [s.place for s in Section.__subclasses__() if s.place and key in s.model_fields]
+    sections = [*Section.__subclasses__(), EmulateConfig]
+    places = [each.place for each in sections if each.place and key in each.model_fields]
     return f"it belongs under {' or '.join(places)}" if places else None
 
 
@@ -78,6 +81,7 @@ def _model_name(name: str) -> str:
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
+Chance = Annotated[Number, Field(ge=0, le=1)]
 Word = BeforeValidator(_word)
 Port = Annotated[Whole, Field(ge=1024, le=65535)]
 
@@ -153,13 +157,40 @@ Replicas = Annotated[
 ]
 
 
+class CostKeys(Section):
+    """What a pass costs, for an emulated model and for a scenario's."""
+
+    gpu: str | None = None
+    config: dict[str, Any] | None = None
+    pass_ms: dict[Whole, Number] | None = None
+    context_us: Number = 0
+    kv_tokens: Whole | None = Field(None, ge=2, le=100_000_000)
+
+
+class EmulateConfig(CostKeys):
+    place = "a model's emulate"
+
+    acceptance: Chance = RandomScript.acceptance
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_costs(self) -> Self:
+        if (self.gpu is None) == (self.pass_ms is None):
+            raise ValueError("give either `gpu` or `pass_ms`")
+        if self.gpu is None and self.config:
+            raise ValueError("config has no effect beside pass_ms; leave it out")
+        if self.gpu is not None and self.context_us:
+            raise ValueError("context_us has no effect beside gpu; leave it out")
+        return self
+
+
 class ModelConfig(Section):
     place = "a model"
 
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
     source: str = Field(min_length=1)
     revision: str | None = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], Word] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda", "emulated"], Word] = "auto"
+    emulate: EmulateConfig | None = None
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
     quantization: Annotated[Literal["none", "int8"], Word] = "none"
     tensor_parallel: Whole = Field(1, ge=1, le=64)
@@ -171,7 +202,7 @@ class ModelConfig(Section):
     resources: dict[str, Annotated[Number, Field(gt=0)]] = {}
     max_model_len: Whole | None = Field(None, ge=2)
     kv_cache_gib: Number | None = Field(None, gt=0, le=1e6)
-    max_running_requests: Whole | None = Field(None, ge=1, le=256)
+    max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
     max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
     stream_interval_s: Number = Field(0, ge=0, le=1)
@@ -183,9 +214,14 @@ class ModelConfig(Section):
         return self.replicas if isinstance(self.replicas, int) else self.replicas.max
 
     @property
+    def replica_ranks(self) -> int:
+        """The processes of one replica. Emulated ranks are only a part of a pass's cost."""
+        return 1 if self.emulate else self.tensor_parallel
+
+    @property
     def ranks(self) -> int:
         """Over all the replicas that it may have."""
-        return self.most_replicas * self.tensor_parallel
+        return self.most_replicas * self.replica_ranks
 
     @property
     def wants_gpu(self) -> bool:
@@ -204,6 +240,24 @@ class ModelConfig(Section):
             )
         if self.tensor_parallel > 1 and (self.num_gpus or 1) < 1:
             raise ValueError("with tensor_parallel each rank needs a whole GPU; leave out num_gpus")
+        return self
+
+    @model_validator(mode="after")
+    def _emulates_consistently(self) -> Self:
+        if self.emulate is None:
+            if self.device == "emulated":
+                raise ValueError("device is emulated; add its costs, as `emulate: {gpu: H200}`")
+            return self
+        if self.device != "emulated":
+            raise ValueError(f"device is {self.device}; `emulate` needs `device: emulated`")
+        if self.kv_cache_gib:
+            raise ValueError("kv_cache_gib is for real memory; use emulate.kv_tokens")
+        unused = ["num_gpus", "accelerator_type", "dtype", "threads"]
+        if self.emulate.pass_ms is not None:
+            unused += ["tensor_parallel", "quantization"]
+        given = [k for k in unused if getattr(self, k) != ModelConfig.model_fields[k].default]
+        if given := given + ["drafting.int8"] * bool(self.drafting.int8):
+            raise ValueError(f"{given[0]} has no effect on these emulated costs; leave it out")
         return self
 
 

@@ -8,8 +8,12 @@ from itertools import permutations
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.config.gpus import accelerator_fault, gpu_shares
-from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
+from spectre_ray.config.pricing import price
+from spectre_ray.config.schema import ConfigError, EmulateConfig, FleetConfig, ModelConfig
+from spectre_ray.emulation.costs import CostError
+from spectre_ray.emulation.loading import Emulation
 from spectre_ray.engine.engine import Limits
+from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.setup import (
     GPU_FILL,
     Device,
@@ -29,10 +33,13 @@ from spectre_ray.router.reports import Profile
 GIB = 1 << 30
 _PROCESS_BYTES = GIB // 2  # a replica's two Python processes
 _GPU_PROCESS_BYTES = 2 * GIB  # with CUDA's libraries
+_EMULATED_PROCESS_BYTES = GIB // 4  # with no torch
 _FLEET_SHARE = 0.6  # of the machine, when the config leaves the pools to us
 _FEWEST_TOKENS = 2048
 _MOST_WINDOWS = 32
 _MOST_BYTES = 8 * GIB
+_AMPLE_TOKENS = 1 << 20
+_RANKING_BYTES_PER_S = 3.6e12  # a model with typed timings ranks as what an H200 reads in its pass
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,13 @@ class Footprint:
     vocabulary: str = ""
     gpu_share: float = 0.0  # of each rank; 0 is a CPU
     gpu_working_bytes: int = 0
+    emulation: Emulation | None = None
+    emulated_kv_tokens: int = 0
+
+    @property
+    def has_gpu_pace(self) -> bool:
+        """Whether it takes a GPU's defaults."""
+        return bool(self.gpu_share or self.emulation)
 
     @property
     def rank_weight_bytes(self) -> int:
@@ -55,6 +69,8 @@ class Footprint:
     @property
     def fewest_kv_blocks(self) -> int:
         config = self.config
+        if self.emulation:
+            return blocks_for(self.emulated_kv_tokens)
         if config.kv_cache_gib:
             return int(config.kv_cache_gib * GIB) // (self.token_bytes * BLOCK_TOKENS)
         return blocks_for(config.max_model_len or min(self.max_positions, _FEWEST_TOKENS))
@@ -67,10 +83,10 @@ class Footprint:
 
     def limits(self, default_tokens: int) -> Limits:
         """On a GPU the pool is an upper bound, which the engine lowers to what fits."""
-        config, on_gpu = self.config, bool(self.gpu_share)
+        config, on_gpu = self.config, self.has_gpu_pace
         window = config.max_model_len or self.max_positions
         running, batch_tokens = config.batch_limits(on_gpu)
-        if config.kv_cache_gib:
+        if config.kv_cache_gib or self.emulation:
             blocks = self.fewest_kv_blocks
         elif on_gpu:
             blocks = (running + MAX_SESSIONS) * blocks_for(window)
@@ -111,10 +127,13 @@ class Footprint:
             max_own_requests=config.drafting.max_own_requests,
             max_targets=config.drafting.max_targets,
             gpu_share=self.gpu_share,
+            is_emulated=bool(self.emulation),
         )
 
     def memory_bytes(self, kv_blocks: int) -> int:
         """Of its node, for one rank with its pool full."""
+        if self.emulation:
+            return _EMULATED_PROCESS_BYTES
         if self.gpu_share:
             return _GPU_PROCESS_BYTES
         return self.rank_weight_bytes + _PROCESS_BYTES + kv_blocks * BLOCK_TOKENS * self.token_bytes
@@ -124,21 +143,26 @@ def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
     """Checks each model against its config, for a cluster with `gpus`. Names every bad one."""
     faults: list[tuple[int, str]] = []
     opened: dict[int, Checkpoint] = {}
+    found: dict[int, Footprint] = {}
     for index, config in enumerate(fleet.models):
         try:
-            opened[index] = _open(config, f"models[{index}]")
+            if config.emulate:
+                found[index] = _emulated(config, config.emulate, f"models[{index}]")
+            else:
+                opened[index] = _open(config, f"models[{index}]")
         except ConfigError as error:
             faults.append((index, str(error)))
     configs = [fleet.models[index] for index in opened]
     sizes = list(map(_weight_bytes, configs, opened.values()))
     # The application that is joined has shared out the GPUs already.
     shares = gpu_shares(configs, sizes, 0 if fleet.join else gpus)
-    models = list(map(_footprint, configs, opened.values(), shares))
+    found |= zip(opened, map(_footprint, configs, opened.values(), shares), strict=True)
+    models = [found[index] for index in sorted(found)]
     targets = [model.profile() for model in models]
     models = [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
-    for index, model in zip(opened, models, strict=True):
-        found = [*_limit_faults(model), *_partner_faults(model, models)]
-        faults += [(index, f"models[{index}]{fault}") for fault in found]
+    for index, model in zip(sorted(found), models, strict=True):
+        own = [*_limit_faults(model), *_partner_faults(model, models)]
+        faults += [(index, f"models[{index}]{fault}") for fault in own]
     if faults:
         raise ConfigError("\n".join(fault for _, fault in sorted(faults)))
     return models
@@ -181,7 +205,7 @@ def _partner_faults(model: Footprint, others: Sequence[Footprint]) -> Iterator[s
 
 def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
     """Unless its config says: if it could be borrowed, and reading weights is what takes time."""
-    if model.config.quantization == "int8":
+    if model.config.quantization == "int8" or model.emulation:
         return False
     if model.config.drafting.int8 is not None:
         return model.config.drafting.int8
@@ -189,26 +213,45 @@ def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
     return not model.gpu_share and not all(cannot_pair(target, drafter) for target in targets)
 
 
-def _open(model: ModelConfig, key: str) -> Checkpoint:
+def _source(model: ModelConfig, key: str) -> Checkpoint:
     try:
         checkpoint = Checkpoint.fetch(model.source, model.revision, weights=False)
-        outline = checkpoint.outline
-        _ = checkpoint.end_tokens
-        checkpoint.check_weights()
+        _ = checkpoint.outline, checkpoint.end_tokens
+        if not model.emulate:
+            checkpoint.check_weights()
         ChatTemplate.of(checkpoint)
         generation_defaults(checkpoint)
     except ModelError as error:
         raise ConfigError(f"{key}.source: {error}") from None
+    return checkpoint
+
+
+def _open(model: ModelConfig, key: str) -> Checkpoint:
+    checkpoint = _source(model, key)
     try:
-        outline.check_split(model.tensor_parallel)
+        checkpoint.outline.check_split(model.tensor_parallel)
     except ModelError as error:
         raise ConfigError(f"{key}.tensor_parallel is {model.tensor_parallel}; {error}") from None
-    if (model.max_model_len or 0) > outline.max_positions:
-        raise ConfigError(
-            f"{key}.max_model_len is {model.max_model_len}; "
-            f"the model has {outline.max_positions} positions"
-        )
     return checkpoint
+
+
+def _emulated(model: ModelConfig, keys: EmulateConfig, key: str) -> Footprint:
+    checkpoint, is_int8 = _source(model, key), model.quantization == "int8"
+    try:
+        priced = price(keys, lambda: checkpoint.outline, model.tensor_parallel, is_int8)
+    except (CostError, ModelError) as error:
+        raise ConfigError(f"{key}.emulate: {error}") from None
+    positions = priced.max_positions or checkpoint.outline.max_positions
+    pass_s = priced.costs.exact.seconds(Shape(1))
+    return Footprint(
+        model.model_copy(update={"revision": checkpoint.commit}),
+        priced.weight_bytes or round(pass_s * _RANKING_BYTES_PER_S),
+        token_bytes=0,
+        max_positions=positions,
+        vocabulary=checkpoint.vocabulary_digest(),
+        emulation=Emulation(priced.costs, keys.acceptance),
+        emulated_kv_tokens=priced.kv_tokens or max(_AMPLE_TOKENS, positions),
+    )
 
 
 def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
@@ -239,7 +282,12 @@ def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> 
 def _limit_faults(model: Footprint) -> Iterator[str]:
     """Each begins with the key at fault, below the model's own."""
     config = model.config
-    running, tokens = config.batch_limits(on_gpu=bool(model.gpu_share))
+    if (length := config.max_model_len or 0) > model.max_positions:
+        yield f".max_model_len is {length}; the model has {model.max_positions} positions"
+        return
+    if model.emulation and length > (room := model.emulated_kv_tokens):
+        yield f".max_model_len is {length}; the KV pool has {room} tokens, so use at most that"
+    running, tokens = config.batch_limits(model.has_gpu_pace)
     if tokens <= running:
         yield f": max_batch_tokens ({tokens}) must be above max_running_requests ({running})"
     needed = config.max_model_len or BLOCK_TOKENS

@@ -83,7 +83,7 @@ def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve
     }
     if model.accelerator_type:
         actor["accelerator_type"] = model.accelerator_type
-    bundles = [rank_resources(footprints[index])] * model.tensor_parallel
+    bundles = [rank_resources(footprints[index])] * model.replica_ranks
     group = {"placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
     return _deployment(
         ModelReplica,
@@ -96,7 +96,7 @@ def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve
             "request_routing_stats_period_s": 1.0,
         },
         **_replica_count(footprints[index], fleet.join),
-        **(group if model.tensor_parallel > 1 else {}),
+        **(group if model.replica_ranks > 1 else {}),
     ).bind(fleet, footprints, index)
 
 
@@ -108,7 +108,7 @@ def _replica_count(model: Footprint, joins: str | None) -> dict[str, Any]:
         "max_replicas": scaling.max,
         "initial_replicas": scaling.initial,
         "target_ongoing_requests": scaling.target_requests
-        or usual_target_requests(on_gpu=bool(model.gpu_share)),
+        or usual_target_requests(on_gpu=model.has_gpu_pace),
         "upscale_delay_s": scaling.up_delay_s,
         "downscale_delay_s": scaling.down_delay_s,
         "look_back_period_s": LOOK_BACK_S,

@@ -84,7 +84,7 @@ class Followers:
                 max_concurrency=2,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
             ).remote()
-            for index in range(1, model.config.tensor_parallel)
+            for index in range(1, model.config.replica_ranks)
         ]
 
     async def prepare(self) -> Rank | None:

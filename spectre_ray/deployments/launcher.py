@@ -39,6 +39,9 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     models = file.check_machine()
     for model in models:
         config = model.config
+        if config.emulate:
+            say(f"{config.name} is emulated: it loads no weights, and its text is scripted")
+            continue
         say(f"Fetching {config.name} from {config.source}, unless it is here")
         try:
             Checkpoint.fetch(config.source, config.revision, weights=True)

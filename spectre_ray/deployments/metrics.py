@@ -20,6 +20,7 @@ from spectre_ray.worker.status import Borrowed, Status
 
 _FIRST_TOKEN_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120]
 _INTER_TOKEN_S = [0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5]
+_TOKENS_PER_SAMPLE = 16  # of that histogram, which has no way to count many at once
 
 _GAUGES = {
     "running_requests": "Requests in the batch",
@@ -65,6 +66,7 @@ class Metrics:
         self._tags = {"model": _label(model), "replica": _label(replica_id)}
         self._first_token = self._histogram("time_to_first_token_seconds", _FIRST_TOKEN_S)
         self._inter_token = self._histogram("inter_token_seconds", _INTER_TOKEN_S)
+        self._until_sample = 0  # tokens, of any request
         self._gauges: dict[str, metrics.Gauge] = {}
         self._counters: dict[str, _Counter] = {}
         self._totals: dict[str, dict[tuple[str, ...], float]] = {}  # by lease id, or "" for own
@@ -80,15 +82,16 @@ class Metrics:
     async def timed(
         self, outputs: AsyncGenerator[Output, None], arrived_at: float, is_resumed: bool
     ) -> AsyncGenerator[Output, None]:
-        """Passes a request's outputs on. A round's tokens share the wait for it equally."""
+        """Passes a request's outputs on. An output's tokens share the wait for it equally."""
         last_at, outcome = None, "error"
         try:
             async with aclosing(outputs):
                 async for output in outputs:
                     now, count = time.monotonic(), len(output.tokens)
                     if last_at is not None:
-                        for _ in range(count):
+                        for _ in range(self._until_sample, count, _TOKENS_PER_SAMPLE):
                             self._inter_token.observe((now - last_at) / count, self._tags)
+                        self._until_sample = (self._until_sample - count) % _TOKENS_PER_SAMPLE
                     elif not is_resumed:
                         self._first_token.observe(now - arrived_at, self._tags)
                         self._count("prompt_tokens", output.usage.prompt_tokens)

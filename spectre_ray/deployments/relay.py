@@ -26,7 +26,11 @@ SILENCE_S = 3 * PULSE_S
 async def relay(
     outputs: AsyncGenerator[Output, None], interval_s: float
 ) -> AsyncGenerator[Relayed, None]:
-    """The replica's end. Tokens that come within `interval_s` of the last go out together."""
+    """The replica's end. Tokens that come within `interval_s` of the last go out together.
+
+    The engine sees to that itself, except for a request with stop strings, which has an output in
+    every round. Outputs that queue behind a slow reader are merged too.
+    """
     backlog: list[Output] = []
     due = asyncio.Event()
 

@@ -62,13 +62,14 @@ class ModelReplica:
                 f"{available / GIB:.1f} GiB available; lower its kv_cache_gib or max_model_len"
             )
         self._followers = followers = Followers(model)
-        checkpoint = Checkpoint.fetch(config.source, config.revision, weights=True)
+        checkpoint = Checkpoint.fetch(config.source, config.revision, weights=not model.emulation)
         here, cores = Place.here(), machine.usable_cores()
         spec = EngineSpec(
             checkpoint=str(checkpoint.folder),
             limits=limits,
             setup=model.setup(cores),
             rank=await followers.prepare(),
+            emulation=model.emulation,
             borrowing=config.speculation.borrowing(),
             lending=config.drafting.lending(),
             host=here.host,
@@ -101,11 +102,11 @@ class ModelReplica:
 
     async def generate(self, job: Job) -> AsyncGenerator[Relayed, None]:
         interval_s = self._config.stream_interval_s if job.stream else PULSE_S
-        async with aclosing(relay(self._run(job), interval_s)) as items:
+        async with aclosing(relay(self._run(job, interval_s), interval_s)) as items:
             async for item in items:
                 yield item
 
-    async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
+    async def _run(self, job: Job, interval_s: float) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
         if self._admitted >= self._capacity:
             if not job.is_admitted:  # or else the gateway tries again, and no client is refused
@@ -117,9 +118,8 @@ class ModelReplica:
             request, dialect = await self._codec.request(job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
             yield Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
-            outputs = self._metrics.timed(
-                self._engine.generate(request), arrived_at, bool(job.resume)
-            )
+            outputs = self._engine.generate(replace(request, interval_s=interval_s))
+            outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):
                 async for output in outputs:
                     if len(output.scores) > _INLINE_SCORES:

@@ -34,6 +34,9 @@ def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Override
 
 
 def cannot_pair(target: Profile, drafter: Profile) -> str | None:
+    if drafter.is_emulated != target.is_emulated:
+        kinds = ("emulated", "real") if drafter.is_emulated else ("real", "emulated")
+        return "is {}, and so cannot draft for a model that is {}".format(*kinds)
     if drafter.vocabulary != target.vocabulary:
         return "has another vocabulary"
     if target.drafters is None and drafter.weight_bytes >= target.weight_bytes:

@@ -133,7 +133,8 @@ class Market:
         """All that `cannot_pair` and `assumed` look at."""
         name = each.model if each.model in self._listed else None
         lists = each.drafters, each.targets
-        return name, lists, each.vocabulary, each.weight_bytes, each.protocol, each.borrowing.gamma
+        language = each.vocabulary, each.protocol, each.is_emulated
+        return name, lists, language, each.weight_bytes, each.borrowing.gamma
 
     def _indices(self, ids: Iterable[str]) -> list[int]:
         return [self._index[id_] for id_ in ids if id_ in self._index]

@@ -39,9 +39,12 @@ class Profile(Struct, frozen=True):
     gpu_share: float = 1.0
     followers: tuple[tuple[str, int], ...] = ()  # the node and pid of each further rank
     joined_from: str | None = None  # its application, unless that is the fleet's own
+    is_emulated: bool = False
 
     def takes_turns_with(self, other: "Profile") -> bool:
         """Whether the two compute on the same cores, or the same GPU."""
+        if self.is_emulated or other.is_emulated:
+            return False
         if self.node != other.node or self.gpu != other.gpu:
             return False
         return self.gpu is not None or self.core_share + other.core_share > 1.001

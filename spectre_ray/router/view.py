@@ -60,7 +60,7 @@ def _replica(report: Report, registry: Registry, absent: list[Profile]) -> dict[
         "model": profile.model,
         "pid": profile.pid,
         "node": profile.node,
-        "device": "cpu" if profile.gpu is None else "cuda",
+        "device": "emulated" if profile.is_emulated else "cpu" if profile.gpu is None else "cuda",
         "gpus": profile.gpu_share * (1 + len(profile.followers)) if profile.gpu else 0,
         "ranks": [
             {"node": node, "pid": pid}

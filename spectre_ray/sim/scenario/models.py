@@ -1,12 +1,12 @@
 """Gives each of a scenario's models its costs: typed in, from a roofline, or from a profile."""
 
-from dataclasses import replace
+from functools import partial
 
+from spectre_ray.config.pricing import price
 from spectre_ray.config.schema import ConfigError
-from spectre_ray.emulation.costs import CostError, typed
-from spectre_ray.emulation.roofline import gpu_named, kv_tokens, roofline
+from spectre_ray.emulation.costs import CostError
 from spectre_ray.engine.plan import Shape
-from spectre_ray.models.architecture import Architecture, Outline, foreign_about
+from spectre_ray.models.architecture import Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.router import reports
@@ -39,21 +39,11 @@ def models_of(scenario: Scenario, profile: Profile | None) -> dict[str, Model]:
 def _priced(entry: ModelEntry, profile: Profile | None) -> tuple[Replica, int]:
     """With the bytes of its weights, or 0 if they are not known."""
     window, room, size = entry.max_model_len, entry.kv_tokens, 0
-    if entry.pass_ms is not None:
-        costs = typed(entry.pass_ms, on_gpu=entry.num_gpus > 0, context_us=entry.context_us)
-    elif entry.gpu is not None:
-        gpu, outline, ranks = gpu_named(entry.gpu), _outline(entry), entry.tensor_parallel
-        outline.check_split(ranks)
-        width = 1 if entry.quantization == "int8" else 2
-        costs, size = roofline(outline, gpu, ranks, width), outline.parameters * width
-        share = replace(gpu, memory_gb=gpu.memory_gb * entry.num_gpus)
-        room = room or kv_tokens(outline, share, ranks, width)
-        window = window or outline.max_positions
-        if room < 2:
-            raise CostError(
-                f"its {size / 1e9:.0f} GB of weights do not fit {ranks * entry.num_gpus:g} × "
-                f"{gpu.name}; raise tensor_parallel or num_gpus, or use quantization: int8"
-            )
+    if entry.pass_ms is not None or entry.gpu is not None:
+        source, is_int8 = partial(_outline, entry.source or ""), entry.quantization == "int8"
+        priced = price(entry, source, entry.tensor_parallel, is_int8, entry.num_gpus)
+        costs, room, size = priced.costs, priced.kv_tokens, priced.weight_bytes
+        window = window or priced.max_positions
     elif profile:
         costs = profile.costs_of(entry.source or "")
     else:
@@ -68,12 +58,8 @@ def _priced(entry: ModelEntry, profile: Profile | None) -> tuple[Replica, int]:
     return replica, size
 
 
-def _outline(entry: ModelEntry) -> Outline:
-    if not entry.config:
-        return Checkpoint.fetch(entry.source or "", weights=False).outline
-    if setting := foreign_about(entry.config):
-        raise CostError(f"config has {setting}, which is not native; give `source` instead")
-    return Architecture.from_config(entry.config)
+def _outline(source: str) -> Outline:
+    return Checkpoint.fetch(source, weights=False).outline
 
 
 def _model(name: str, entry: ModelEntry, replica: Replica, size: int, scenario: Scenario) -> Model:

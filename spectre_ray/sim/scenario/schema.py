@@ -9,7 +9,9 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, mo
 from spectre_ray.bench.traffic.result import ANY_MODEL, Price, Target
 from spectre_ray.bench.traffic.schedule import Poisson, Replay, Traffic
 from spectre_ray.config.schema import (
+    Chance,
     ConfigError,
+    CostKeys,
     DraftingConfig,
     ModelConfig,
     Number,
@@ -23,6 +25,7 @@ from spectre_ray.config.schema import (
 )
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
+from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.speculation.settings import Compression
 
 MAX_MODELS, MAX_REPLICAS = 5000, 20_000
@@ -31,7 +34,6 @@ MAX_CELL_TOKENS = {"prompt_tokens": 20_000_000, "answer_tokens": 2_000_000}
 Arm = Literal["none", "dedicated", "lending"]
 ARMS: tuple[Arm, ...] = "none", "dedicated", "lending"
 
-Chance = Annotated[Number, Field(ge=0, le=1)]
 Tokens = Annotated[Whole, Field(ge=1, le=200_000)]
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 
@@ -78,20 +80,15 @@ def _untagged_source(traffic: Any) -> Any:
     return traffic | {"source": kind | source}
 
 
-class ModelEntry(Section):
+class ModelEntry(CostKeys):
     name: str = Field(min_length=1, max_length=64)
     copies: Whole = Field(1, ge=1, le=MAX_MODELS)
     source: str | None = Field(None, min_length=1)
-    config: dict[str, Any] | None = None
-    gpu: str | None = None
-    pass_ms: dict[Whole, Number] | None = None
-    context_us: Number = 0
     tensor_parallel: Whole = Field(1, ge=1, le=64)
     num_gpus: Number = Field(1, ge=0, le=1)
     quantization: Annotated[Literal["none", "int8"], Word] = "none"
-    kv_tokens: Whole | None = Field(None, ge=2, le=100_000_000)
     max_model_len: Whole | None = Field(None, ge=2)
-    max_running_requests: Whole | None = Field(None, ge=1, le=256)
+    max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
     max_queued_requests: Whole = Field(
         ModelConfig.model_fields["max_queued_requests"].default, ge=0, le=4096
     )
