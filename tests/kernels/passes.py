@@ -11,7 +11,7 @@ from numba.core import event
 
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
-from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
@@ -55,7 +55,7 @@ def logits_of(model, sequences, chunk=256, shuffle=0):
 def sample_logits(folder):
     """Of a warm replica, over passes of every height from 1 to beyond the tallest tile."""
     model = load(folder, CpuKernels(threads=2))
-    Runner(Passes(model, kv_blocks=1)).warm_up()
+    warm_up(CpuRunner(Passes(model, kv_blocks=1)))
     sequences = random_tokens(70)
     return np.concatenate([logits_of(model, sequences, chunk)[0] for chunk in range(1, 15)])
 
