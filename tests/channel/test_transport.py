@@ -12,16 +12,9 @@ from msgspec.structs import replace
 
 from spectre_ray.channel import transport
 from spectre_ray.channel.lease import Lease
-from spectre_ray.channel.messages import (
-    MAX_FRAME_BYTES,
-    PROTOCOL_VERSION,
-    Close,
-    Lost,
-    Open,
-    encode,
-)
+from spectre_ray.channel.messages import MAX_FRAME_BYTES, PROTOCOL_VERSION, encode
 from spectre_ray.channel.transport import MAX_QUEUED_FRAMES, DrafterPort, KeyPair, TargetPort
-from spectre_ray.engine.request import Sampling
+from tests.channel.frames import opening
 
 both = pytest.mark.parametrize("kind", ["ipc", "tcp"])
 
@@ -68,8 +61,17 @@ def poll(attempt):
     return result
 
 
+def note(number, size=0):
+    return opening(number, [5], cache_salt=bytes(size))
+
+
+def received(port):
+    """Each note that has come, as its lease's id and its number."""
+    return [(lease_id, message.session) for lease_id, message in port.receive(0.05)]
+
+
 def arrivals(port):
-    return poll(lambda: port.receive(0.05))
+    return poll(lambda: received(port))
 
 
 def wait_for_event(site, monitor):
@@ -86,11 +88,11 @@ def wait_for_event(site, monitor):
 def test_each_target_gets_the_replies_under_its_own_lease(site, kind):
     targets = {name: site.connect(*site.grant(name, kind)) for name in "ab"}
     for session, (name, target) in enumerate(targets.items()):
-        target.send(name, Close(session))
-        assert arrivals(site.drafter) == [(name, Close(session))]
+        target.send(name, note(session))
+        assert arrivals(site.drafter) == [(name, session)]
     for session, (name, target) in enumerate(targets.items()):
-        site.drafter.send(name, Lost(session))
-        assert arrivals(target) == [(name, Lost(session))]
+        site.drafter.send(name, note(session))
+        assert arrivals(target) == [(name, session)]
 
 
 def test_tcp_is_bound_only_for_a_lease_that_needs_it(site):
@@ -110,7 +112,7 @@ def test_a_peer_without_the_leases_key_fails_the_handshake(site, encrypted):
         peer.curve_serverkey = lease.drafter_key.encode()
     monitor = peer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
     peer.connect(lease.endpoint)
-    peer.send_multipart([b"a", encode(Close(1))], zmq.NOBLOCK)
+    peer.send_multipart([b"a", encode(note(1))], zmq.NOBLOCK)
     wait_for_event(site, monitor)
     peer.disable_monitor()
     assert not peer.poll(0)
@@ -118,63 +120,63 @@ def test_a_peer_without_the_leases_key_fails_the_handshake(site, encrypted):
 
 def test_a_peer_cannot_use_another_leases_id(site):
     owner = site.connect(*site.grant("a", "tcp"))
-    owner.send("a", Close(0))
+    owner.send("a", note(0))
     arrivals(site.drafter)
     other = site.connect(*site.grant("b", "tcp"))
-    other._sockets["b"].send_multipart([b"a", encode(Close(1))])
-    other.send("b", Close(2))  # behind it on the same connection
-    assert arrivals(site.drafter) == [("b", Close(2))]
+    other._sockets["b"].send_multipart([b"a", encode(note(1))])
+    other.send("b", note(2))  # behind it on the same connection
+    assert arrivals(site.drafter) == [("b", 2)]
 
-    site.drafter.send("a", Lost(1))
-    site.drafter.send("b", Lost(2))
-    assert arrivals(owner) == [("a", Lost(1))]
-    assert arrivals(other) == [("b", Lost(2))]
+    site.drafter.send("a", note(1))
+    site.drafter.send("b", note(2))
+    assert arrivals(owner) == [("a", 1)]
+    assert arrivals(other) == [("b", 2)]
 
 
 @both
 def test_an_ended_lease_carries_nothing_either_way(site, kind):
     lease, keys = site.grant("old", kind)
     target = site.connect(lease, keys)
-    target.send("old", Close(0))
+    target.send("old", note(0))
     arrivals(site.drafter)
 
     site.drafter.set_leases([replace(lease, id="new")])
-    target.send("old", Close(1))
-    site.drafter.send("old", Lost(1))
+    target.send("old", note(1))
+    site.drafter.send("old", note(1))
     # The new lease's frames follow on the same connection, so nothing is still on its way.
-    target._sockets["old"].send_multipart([b"new", encode(Close(2))])
-    assert arrivals(site.drafter) == [("new", Close(2))]
-    site.drafter.send("new", Lost(2))
-    assert [message for _, message in arrivals(target)] == [Lost(2)]
+    target._sockets["old"].send_multipart([b"new", encode(note(2))])
+    assert arrivals(site.drafter) == [("new", 2)]
+    site.drafter.send("new", note(2))
+    assert [message for _, message in arrivals(target)] == [2]
 
 
 @both
 def test_an_oversize_frame_is_dropped_and_the_channel_recovers(site, kind):
     target = site.connect(*site.grant("a", kind))
     monitor = target._sockets["a"].get_monitor_socket(zmq.EVENT_DISCONNECTED)
-    target.send("a", Open(1, [5], 1, Sampling(), False, bytes(MAX_FRAME_BYTES)))
+    target.send("a", note(1, MAX_FRAME_BYTES))
     wait_for_event(site, monitor)
     target._sockets["a"].disable_monitor()
 
-    received = poll(lambda: target.send("a", Close(2)) or site.drafter.receive(0.05))
-    assert set(received) == {("a", Close(2))}
+    notes = poll(lambda: target.send("a", note(2)) or received(site.drafter))
+    assert set(notes) == {("a", 2)}
 
 
 @both
 def test_full_queues_drop_messages_rather_than_block(site, kind):
     target = site.connect(*site.grant("a", kind))
-    target.send("a", Close(0))
+    target.send("a", note(0))
     arrivals(site.drafter)
-    bulky, count = Open(1, [5], 1, Sampling(), False, bytes(8192)), 6 * MAX_QUEUED_FRAMES
+    bulky, count = note(7, 8192), 6 * MAX_QUEUED_FRAMES
 
     def delivered(sender, receiver):
         for _ in range(count):
             sender.send("a", bulky)
-        received = []
-        while Close(1) not in received:
-            sender.send("a", Close(1))
-            received += [message for _, message in receiver.receive(0.05)]
-        return received.count(bulky)
+        notes = []
+        while ("a", 1) not in notes:
+            sender.send("a", note(1))
+            notes += received(receiver)
+        return notes.count(("a", 7))
 
     assert 0 < delivered(target, site.drafter) < count
     assert 0 < delivered(site.drafter, target) < count
@@ -183,10 +185,10 @@ def test_full_queues_drop_messages_rather_than_block(site, kind):
 def test_a_lease_with_no_endpoint_yet_drops_messages_until_it_has_one(site):
     lease, keys = site.grant("a", "ipc")
     target = site.connect(replace(lease, endpoint=None), keys)
-    target.send("a", Close(1))
+    target.send("a", note(1))
     target.set_leases([lease])
-    target.send("a", Close(2))
-    assert arrivals(site.drafter) == [("a", Close(2))]
+    target.send("a", note(2))
+    assert arrivals(site.drafter) == [("a", 2)]
 
 
 def test_a_taken_port_is_skipped_and_a_full_range_is_reported(stack, caplog):
@@ -203,11 +205,11 @@ def test_another_version_is_refused_with_one_clear_warning(site, monkeypatch, ca
     target = site.connect(*site.grant("a", "ipc"))
     with monkeypatch.context() as patch:
         patch.setattr(transport, "encode", lambda message: b"\x63" + encode(message)[1:])
-        target.send("a", Close(1))
-        target.send("a", Close(2))
-    target.send("a", Close(3))
+        target.send("a", note(1))
+        target.send("a", note(2))
+    target.send("a", note(3))
 
-    assert arrivals(site.drafter) == [("a", Close(3))]
+    assert arrivals(site.drafter) == [("a", 3)]
     [warning] = caplog.messages
     assert "between big and small" in warning
     assert f"version 99 and this replica {PROTOCOL_VERSION}" in warning
