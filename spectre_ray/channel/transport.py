@@ -20,6 +20,7 @@ Context: TypeAlias = zmq.Context[Socket]
 
 MAX_QUEUED_FRAMES = 1024  # for each peer and direction
 _AUTHENTICATOR = "inproc://zeromq.zap.01"  # fixed by ZMQ
+_MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
 
 class KeyPair(NamedTuple):
@@ -52,10 +53,17 @@ class _Port:
         socket.close()
 
     def _arrivals(self, timeout_s: float) -> Iterator[tuple[Socket, list[zmq.Frame]]]:
-        for socket, _ in self.poller.poll(math.ceil(timeout_s * 1000)):
-            with contextlib.suppress(zmq.Again):
-                for _ in range(MAX_QUEUED_FRAMES):
-                    yield socket, socket.recv_multipart(zmq.NOBLOCK, copy=False)
+        """By pyzmq's lowest calls: its conveniences would cost a round a tenth of a millisecond."""
+        wait_ms = math.ceil(timeout_s * 1000)
+        for _ in range(MAX_QUEUED_FRAMES):
+            if not (ready := zmq.zmq_poll(self.poller.sockets, wait_ms)):
+                return
+            for socket, _ in ready:
+                frames = [socket.recv(copy=False)]
+                while frames[-1].more:
+                    frames.append(socket.recv(copy=False))
+                yield socket, frames
+            wait_ms = 0
 
     def _decode(self, lease: Lease, frame: zmq.Frame) -> list[tuple[str, Message]]:
         try:
@@ -93,8 +101,10 @@ class TargetPort(_Port):
 
     def send(self, lease_id: str, message: Message) -> None:
         if socket := self._sockets.get(lease_id):
+            frame = encode(message)
             with contextlib.suppress(zmq.Again):
-                socket.send_multipart([lease_id.encode(), encode(message)], zmq.NOBLOCK)
+                socket.send(lease_id.encode(), _MORE_AT_ONCE)
+                socket.send(frame, zmq.NOBLOCK)  # if the first part fits, so does this
 
     def receive(self, timeout_s: float = 0) -> list[tuple[str, Message]]:
         lease_of = {socket: self._leases[lease_id] for lease_id, socket in self._sockets.items()}
@@ -129,7 +139,8 @@ class DrafterPort(_Port):
     def send(self, lease_id: str, message: Message) -> None:
         if route := self._routes.get(lease_id):
             socket, peer = route
-            socket.send_multipart([peer, encode(message)])  # a ROUTER drops rather than blocks
+            socket.send(peer, _MORE_AT_ONCE)  # a ROUTER drops rather than blocks
+            socket.send(encode(message))
 
     def receive(self, timeout_s: float = 0) -> list[tuple[str, Message]]:
         arrivals = []

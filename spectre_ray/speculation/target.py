@@ -19,6 +19,8 @@ from spectre_ray.speculation.ledger import Ledger
 from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing
 
+_FEW_ROWS = 8
+
 
 class Target:
     def __init__(
@@ -62,7 +64,6 @@ class Target:
         could_draft = (pending == 1) & (room > 0)
 
         # A row has a draft if its last one was accepted whole and the bonus was guessed.
-        self._receive()
         exchanges = self._collect()
         ready = {key: each.can_draft & could_draft for key, each in self.drafters.items()}
         rolled_back = _without_drafts(ready, exchanges)
@@ -76,8 +77,14 @@ class Target:
         )
         choice = controller.plan(state)
 
-        copy = self._copier.propose(could_draft.nonzero()[0]) if choice.copies else None
-        if waited := self._ask(choice, rolled_back, room, copy):
+        # Sure copies can spare a few rows the wait. Many will wait anyway, which hides the copying.
+        copy, copies_first = None, state.rolled_back <= _FEW_ROWS
+        if choice.copies and copies_first:
+            copy = self._copier.propose(could_draft.nonzero()[0])
+        waited = self._ask(choice, rolled_back, room, copy)
+        if choice.copies and not copies_first:
+            copy = self._copier.propose(could_draft.nonzero()[0])
+        if waited:
             exchanges += self._collect()
         drafts = None
         if exchanges or copy:
@@ -159,10 +166,12 @@ class Target:
     def _collect(self) -> list[Exchange]:
         """Waits, up to their deadlines, for the replies that are still of use."""
         drafters, started = self.drafters.values(), self._clock()
-        now = started
-        while ends := [end for each in drafters if (end := each.deadline) and end > now]:
-            self._receive(min(ends) - now)
+        ends, now = [end for each in drafters if (end := each.deadline)], started
+        while True:  # at least once, since a reply may have come while this process was stalled
+            self._receive(max(0.0, min(ends, default=now) - now))
             now = self._clock()
+            if not (ends := [end for each in drafters if (end := each.deadline) and end > now]):
+                break
         waited_s = (now - started) / max(1, len(drafters))
         return [exchange for each in drafters if (exchange := each.take(waited_s, now))]
 

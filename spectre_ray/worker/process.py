@@ -69,10 +69,10 @@ def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
     commands: msgpack.Decoder[Command] = msgpack.Decoder(Command)
     gc.freeze()  # or a full collection would walk torch's modules in the middle of a round
 
-    reported_at = 0.0
+    commanding, reported_at = [(replica, zmq.POLLIN)], 0.0
     while True:
         for _ in range(MAX_QUEUED_FRAMES):
-            if not replica.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            if not zmq.zmq_poll(commanding, 0):
                 break
             worker.obey(commands.decode(replica.recv()))
         was_busy = worker.has_work
@@ -84,7 +84,7 @@ def _serve(spec: EngineSpec, folder: Path, replica: Socket) -> NoReturn:
             reported_at = time.monotonic()
         # One turn always follows the last piece of work, to close its sessions.
         if not was_busy and not worker.has_work:
-            sockets = [(replica, zmq.POLLIN), *drafter_port.poller.sockets]
+            sockets = commanding + drafter_port.poller.sockets
             zmq.zmq_poll(sockets, _IDLE_WAKE_MS if due_s <= 0 else int(due_s * 1000) + 1)
 
 
