@@ -13,4 +13,4 @@ class Estimate:
         """`sample` may be the mean of `count`."""
         self.samples += count
         mean = self.value or 0.0
-        self.value = mean + (sample - mean) * min(1, count / min(self.samples, self._memory))
+        self.value = mean + (float(sample) - mean) * min(1, count / min(self.samples, self._memory))
