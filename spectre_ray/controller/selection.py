@@ -73,9 +73,10 @@ def lengths(reach: Reals, prices: Reals) -> Ints:
     A token is decided on by those of at least its reach, so never by a later one of its row. Thus
     its own value has no say in whether it is verified, which rejection sampling needs.
     """
-    reach = reach * (1 - 1e-12 * np.arange(len(reach)))[:, None]  # rows that tie take turns
+    reach = reach * (1 - 1e-14 * np.arange(reach.size)).reshape(reach.shape)  # so that none tie
     floor = prices[0] if len(prices) else 1.0
     ranked = np.sort(reach[reach > floor])[::-1]
-    taken = np.count_nonzero(ranked[: len(prices)] > prices[: len(ranked)])
+    is_worth = ranked[: len(prices)] > prices[: len(ranked)]
+    taken = np.count_nonzero(np.logical_and.accumulate(is_worth))
     kept: Ints = (reach > (ranked[taken] if taken < len(ranked) else floor)).sum(axis=1)
     return kept

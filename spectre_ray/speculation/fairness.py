@@ -47,7 +47,7 @@ class StepBudget:
         return max(1, int(self._max_step_s / max(self._last_step_s, 1e-6)))
 
     def observe(self, tokens: float, step_s: float, is_draft: bool) -> None:
-        if is_draft:
+        if is_draft or not self._last_step_s:  # the first chain needs a bound too
             self._last_step_s = step_s
         if tokens >= self._free_tokens:
             self._token_s.add(step_s / tokens)

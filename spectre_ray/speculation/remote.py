@@ -271,7 +271,7 @@ class RemoteDrafter:
             return False
         proposes = self._proposes[asked.rows[places]]
         return reply.shape[1] <= counts.max() and (
-            not proposes.any() or _could_draw(reply, proposes)
+            _could_draw(reply, proposes) if proposes.any() else reply.proposals is None
         )
 
     def _ask(

@@ -1,6 +1,8 @@
 """The circuit breaker opens after C_max misses in a row, holds for H rounds, then probes."""
 
-from spectre_ray.controller.breaker import Breaker, BreakerState
+import pytest
+
+from spectre_ray.controller.breaker import Breaker, BreakerState, patience_s
 
 
 def states(events):
@@ -28,3 +30,13 @@ def test_one_missed_probe_reopens_it_for_a_whole_hold():
 
 def test_an_answered_probe_closes_it():
     assert states("mmm..rmm")[-3:] == [BreakerState.CLOSED] * 3
+
+
+def test_patience_follows_measured_latency_up_to_little_more_than_a_pass():
+    quick, slow, stuck, unknown = (patience_s(s, pass_s=1.0) for s in (0.004, 0.08, 60, None))
+    assert 0.004 < quick < slow < stuck == unknown <= 1.25
+
+
+@pytest.mark.parametrize("expected_s", [0.005, 60, None])
+def test_at_a_gpus_pace_patience_is_tens_of_milliseconds(expected_s):
+    assert 0.02 <= patience_s(expected_s, pass_s=0.02) <= 0.065

@@ -1,18 +1,34 @@
-"""The threshold r*, and the decisions that follow from it."""
+"""From a batch's state to a round's plan: the threshold r*, and the paper's three policies."""
 
+import numpy as np
 import pytest
-from spectre_ray.controller.deadline import patience_s
 
-from spectre_ray.controller.controller import Controller, Mode, Policy, rollback_threshold
+from spectre_ray.channel.lease import Lease
+from spectre_ray.controller.controller import Controller, Prefills
 from spectre_ray.controller.estimate import Estimate
+from spectre_ray.controller.policy import Mode, Policy, rollback_threshold
+from spectre_ray.controller.rounds import BatchState
+from spectre_ray.engine.engine import Limits
+
+ROWS = 500
+
+
+def unmeasured(policy):
+    controller = Controller(policy, 5, Limits(256, 128, max_running_requests=ROWS))
+    controller.set_leases([Lease("lease", "target", "drafter", "ipc", "", "", 256)])
+    return controller
 
 
 def measured(policy, pass_s=0.1, draft_step_s=0.01, length=3.0):
-    controller = Controller(policy, gamma=5)
-    controller.pass_s.add(pass_s)
-    controller.draft_step_s.add(draft_step_s)
-    controller.accepted_length.add(length)
+    controller = unmeasured(policy)
+    controller.estimates.pass_s.add(pass_s)
+    controller.estimates.draft_step_s.add(draft_step_s)
+    controller.estimates.accepted_length.add(length)
     return controller
+
+
+def batch(rolled_back, ready=ROWS):
+    return BatchState(np.arange(ROWS), 20 * ROWS, ROWS, 4 * ROWS, {"lease": ready}, rolled_back)
 
 
 def test_r_star_follows_the_formula():
@@ -35,25 +51,47 @@ def test_r_star_is_one_where_waiting_never_pays(step_s, length):
 
 
 def test_hybrid_goes_on_up_to_r_star_and_waits_beyond_it():
-    controller = measured(Policy.HYBRID)
-    assert controller.decide(controller.r_star) is Mode.PARALLEL
-    assert controller.decide(controller.r_star + 1e-6) is Mode.ORDINARY
+    controller = measured(Policy.HYBRID)  # r* is 3/7
+    assert controller.plan(batch(214, ready=500)).mode is Mode.PARALLEL
+    assert controller.plan(batch(215, ready=500)).mode is Mode.ORDINARY
 
 
 def test_hybrid_waits_for_rolled_back_rows_until_it_has_estimates():
-    controller = Controller(Policy.HYBRID, gamma=5)
-    assert (controller.r_star, controller.decide(0.125)) == (None, Mode.ORDINARY)
+    controller = unmeasured(Policy.HYBRID)
+    assert (controller.r_star, controller.plan(batch(1)).mode) == (None, Mode.ORDINARY)
 
 
-@pytest.mark.parametrize("ratio", [0.0, 1.0])
-def test_fixed_policies_ignore_the_rollback_ratio(ratio):
-    assert measured(Policy.ORDINARY).decide(ratio) is Mode.ORDINARY
-    assert measured(Policy.PARALLEL).decide(ratio) is Mode.PARALLEL
+@pytest.mark.parametrize(
+    ("policy", "rolled_back", "mode", "wait", "ahead"),
+    [
+        (Policy.ORDINARY, 0, Mode.ORDINARY, 4, 0),
+        (Policy.ORDINARY, ROWS, Mode.ORDINARY, 4, 0),
+        (Policy.PARALLEL, 0, Mode.PARALLEL, 0, 5),
+        (Policy.PARALLEL, ROWS, Mode.PARALLEL, 0, 5),
+        (Policy.HYBRID, 0, Mode.PARALLEL, 0, 5),
+        (Policy.HYBRID, ROWS, Mode.ORDINARY, 4, 5),
+    ],
+)
+def test_the_papers_policies_ask_for_gamma_and_verify_it_all(
+    policy, rolled_back, mode, wait, ahead
+):
+    plan = measured(policy).plan(batch(rolled_back))
+    drafting = plan.drafting["lease"]
+    assert (plan.mode, drafting.wait, drafting.ahead) == (mode, wait, ahead)
+    assert (drafting.cutoff, plan.prices, plan.copies) == (None, None, False)
 
 
-def test_drafting_is_critical_once_a_look_ahead_outlasts_a_pass():
-    assert not measured(Policy.HYBRID, draft_step_s=0.019).drafting_is_critical
-    assert measured(Policy.HYBRID, draft_step_s=0.021).drafting_is_critical
+@pytest.mark.parametrize(("policy", "ready"), [(Policy.OFF, ROWS), (Policy.HYBRID, 0)])
+def test_nothing_is_asked_with_the_policy_off_or_no_row_ready(policy, ready):
+    assert not measured(policy).plan(batch(0, ready)).drafting
+
+
+@pytest.mark.parametrize(("draft_step_s", "compresses"), [(0.019, False), (0.021, True)])
+def test_a_context_is_compressed_once_a_look_ahead_outlasts_a_pass(draft_step_s, compresses):
+    prefills = Prefills(*np.array([[100], [2000], [512]]), None, False, False)
+    controller = measured(Policy.HYBRID, draft_step_s=draft_step_s)
+    chosen, compress = controller.prefill("lease", batch(0), prefills)
+    assert (chosen.tolist(), compress.tolist()) == ([True], [compresses])
 
 
 def test_an_estimate_starts_as_a_mean_and_then_forgets():
@@ -66,6 +104,10 @@ def test_an_estimate_starts_as_a_mean_and_then_forgets():
     assert estimate.value == pytest.approx(10, abs=0.001)
 
 
-def test_patience_follows_measured_latency_up_to_little_more_than_a_pass():
-    quick, slow, stuck, unknown = (patience_s(4, s, 1.0) for s in (0.001, 0.02, 60, None))
-    assert 4 * 0.001 < quick < slow < stuck == unknown <= 1.25
+def test_a_mean_of_many_samples_weighs_as_much_as_they_would():
+    estimate = Estimate(memory=16)
+    estimate.add(1.0)
+    estimate.add(5.0, count=3)
+    assert estimate.value == pytest.approx(4)
+    estimate.add(9.0, count=100)
+    assert estimate.value == pytest.approx(9)

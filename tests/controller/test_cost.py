@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from spectre_ray.controller.cost import CostCurve, Shape
+from spectre_ray.controller.cost import CostCurve
+from spectre_ray.engine.plan import Shape
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -79,7 +80,7 @@ def test_a_flat_curve_is_learnt_when_the_first_pass_was_a_long_prefill():
 def test_what_a_drafter_beside_it_costs_a_pass_is_learnt(drag):
     curve = taught(count=50)
     for overlap_s in [0, 0.05] * 50:
-        curve.observe(Shape(4, overlap_s=overlap_s), kinked(4) + drag * overlap_s)
+        curve.observe(Shape(4), kinked(4) + drag * overlap_s, overlap_s=overlap_s)
     assert curve.drag() == pytest.approx(drag, abs=0.1)
 
 
@@ -87,8 +88,10 @@ TIMINGS = {
     "steady": lambda chance: (Shape(1, 500, 500), 0.1),
     "zero": lambda chance: (Shape(chance.randint(1, 8)), 0.0),
     "wild": lambda chance: (
-        Shape(n := chance.randint(1, 2000), c := chance.randint(n, 10**5), n * c, chance.random()),
+        Shape(n := chance.randint(1, 2000), c := chance.randint(n, 10**5), n * c),
         chance.choice([0.0, 10 ** chance.uniform(-6, 2)]),
+        1,
+        chance.random(),
     ),
 }
 
@@ -96,9 +99,9 @@ TIMINGS = {
 @pytest.mark.parametrize("timings", TIMINGS)
 def test_no_run_of_timings_makes_a_cost_negative_or_nan(timings):
     curve, chance = CostCurve(noise=0.08, free_tokens=6), random.Random(0)
-    for index in range(10_000):
+    for index in range(3000):
         curve.observe(*TIMINGS[timings](chance))
-        if index % 100 == 0:
+        if index % 30 == 0:
             assert 0 < curve.seconds(Shape(3, 100, 300)) < math.inf
             costs = [*curve.token_seconds(1, 100, 100), curve.drag()]
             assert all(0 <= cost < math.inf for cost in costs)

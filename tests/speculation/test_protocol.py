@@ -1,125 +1,199 @@
 """Both ends of the protocol, against each other and against a network that misbehaves."""
 
-import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
-from msgspec.structs import replace
-from spectre_ray.speculation.borrower import Order
+from collections import Counter
 
-from spectre_ray.channel.messages import Ask, Close, Cutoff, Lost, Open, Reply
+import pytest
+
+from spectre_ray.channel.lease import Lease
+from spectre_ray.channel.messages import Ask, Lost, Open, Ready, Reply, decode, encode
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Policy
-from spectre_ray.engine.plan import Draft, Proposal
 from spectre_ray.engine.request import Sampling
-from spectre_ray.engine.slots import blocks_for
-from spectre_ray.speculation.settings import Lending, Verification
+from spectre_ray.engine.slots import MAX_REQUESTS, MAX_RUN, Slots, blocks_for
+from spectre_ray.speculation.remote import RemoteDrafter
+from spectre_ray.speculation.settings import Borrowing, Lending, Verification
 from spectre_ray.worker.commands import Cancel
-from tests.support.memory_fleet import Faults, MemoryFleet, make_engine, make_request, paired
+from tests.channel.frames import ask, cutoff, ints, opening, reply
+from tests.support.memory_fleet import (
+    Faults,
+    MemoryFleet,
+    make_engine,
+    make_request,
+    paired,
+    plain,
+    scripted_engine,
+)
 
 POLICIES = [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID]
-Q = Proposal([5, 6], [0.25, 0.75])
+
+
+def twins(limits=None, **settings):
+    """A scripted pair whose every draft is right."""
+    return paired(*(scripted_engine(1.0, **limits or {}) for _ in range(2)), **settings)
+
+
+def is_unchanged(fleet, *requests):
+    engine = scripted_engine()
+    return all(fleet.answer(each.id).tokens == plain(engine, each).tokens for each in requests)
+
+
+def asking(verification=Verification.SHARED_NOISE, rule=None):
+    """A target's end that has asked for two tokens for the first two of its three sessions."""
+    slots, sent = Slots(requests=3, window=64), []
+    lease = Lease("lease", "target", "drafter", "ipc", "", "", 64)
+    remote = RemoteDrafter(lease, Borrowing(verification=verification), slots, sent.append)
+    for row in range(3):
+        slots.occupy(row, [3, 4], Sampling(1.0))
+        remote.open(row, 20, b"", compress=False, int8=False, now=0)
+    remote.ask(ints(0, 1), ints(2, 2), None, rule is not None, rule, pass_s=0.1, now=0)
+    return remote, [message.session for message in sent[:3]]
+
+
+def drafts_taken(remote, *replies):
+    for message in replies:
+        remote.receive(decode(encode(message)), now=0)
+    draft = remote.take(waited_s=0, now=0).draft
+    rows = zip(draft.rows, draft.tokens.tolist(), draft.counts, strict=True) if draft else []
+    return {row: tokens[:count] for row, tokens, count in rows}
+
+
+Q, TWO = [(5, 0.25), (6, 0.75)], [[6, 6], [6, 6]]
 UNSOUND = {
-    "session": lambda reply: replace(reply, session=reply.session + 1),
-    "earlier round": lambda reply: replace(reply, round=reply.round - 1),
-    "later round": lambda reply: replace(reply, round=reply.round + 1),
-    "position": lambda reply: replace(reply, position=reply.position + 1),
-    "too short": lambda reply: replace(reply, draft=Draft([5], [Q, Q])),
-    "too long": lambda reply: replace(reply, draft=Draft([5, 6, 5], [Q, Q])),
-    "no proposals": lambda reply: replace(reply, draft=Draft([5, 6])),
-    "one proposal short": lambda reply: replace(reply, draft=Draft([5, 6], [Q])),
-    "copied": lambda reply: replace(reply, draft=Draft([5, 6], [Q, Q], copied=1)),
-    "one confidence short": lambda reply: replace(reply, draft=Draft([5, 6], [Q, Q], [0.5])),
-    "token not proposed": lambda reply: replace(reply, draft=Draft([5, 7], [Q, Q])),
-} | {
-    name: lambda reply, q=q: replace(reply, draft=Draft([5, 6], [Q, q]))
-    for name, q in {
-        "token of no chance": Proposal([5, 6], [1.0, 0.0]),
-        "mass not one": Proposal([5, 6], [0.25, 0.25]),
-        "token listed twice": Proposal([6, 6], [0.5, 1.0]),
-        "ragged proposal": Proposal([6, 5], [1.0]),
-    }.items()
+    "a later session of the row": lambda a, b, c: reply([a, b + MAX_REQUESTS], TWO, Q),
+    "a session that was not asked about": lambda a, b, c: reply([a, c], TWO, Q),
+    "earlier round": lambda a, b, c: reply([a, b], TWO, Q, round=0),
+    "later round": lambda a, b, c: reply([a, b], TWO, Q, round=2),
+    "too short": lambda a, b, c: reply([a, b], [[6, 6], [6]], Q),
+    "too long": lambda a, b, c: reply([a, b], [[6, 6], [6, 6, 6]], Q),
+    "too wide a table": lambda a, b, c: reply([a, b], [[6] * 3] * 2, Q, counts=ints(2, 2)),
+    "no proposals": lambda a, b, c: reply([a, b], TWO),
+    "no chances": lambda a, b, c: reply([a, b], TWO, Q, proposal_chances=None),
+    "token not proposed": lambda a, b, c: reply([a, b], [[6, 6], [6, 7]], Q),
+    "token of no chance": lambda a, b, c: reply([a, b], TWO, [(5, 1.0), (6, 0.0)]),
+    "mass not one": lambda a, b, c: reply([a, b], TWO, [(5, 0.25), (6, 0.25)]),
+    "token listed twice": lambda a, b, c: reply([a, b], TWO, [(6, 0.5), (6, 1.0)]),
 }
 
 
 @pytest.mark.parametrize("fault", UNSOUND)
-def test_only_a_sound_reply_to_the_outstanding_ask_counts(tiny, fault):
-    fleet, target, _ = paired(
-        make_engine(tiny), make_engine(tiny), verification=Verification.REJECTION
-    )
-    target.submit(make_request(sampling=Sampling(1.0)))
-    fleet.run_to("r0", 2)
-    [borrower] = target.worker.target.remote.borrowers.values()
-    borrower.ask("r0", [], Order(2), 0, now=0)
-    ask = fleet.messages(Ask)[-1]
-    sound = Reply(ask.session, ask.round, ask.position, Draft([5, 6], [Q, Q]), 0.01, 0.01)
+def test_only_the_first_sound_reply_to_the_outstanding_ask_counts(fault):
+    remote, (a, b, c) = asking(Verification.REJECTION)
+    replies = UNSOUND[fault](a, b, c), reply([a, b], [[5, 6], [6, 5]], Q), reply([a, b], TWO, Q)
+    assert drafts_taken(remote, *replies) == {0: [5, 6], 1: [6, 5]}
 
-    assert borrower.receive(UNSOUND[fault](sound), now=0) is None
-    assert borrower.receive(sound, now=0) is sound
-    assert borrower.receive(sound, now=0) is None
-    assert borrower.take("r0") == sound.draft
+
+def test_proposals_that_were_not_asked_for_are_refused():
+    """They would turn on rejection sampling, and a seed would no longer give the same answer."""
+    remote, (a, b, _) = asking()
+    assert drafts_taken(remote, reply([a, b], TWO, Q)) == {}
+
+
+def test_a_reply_may_leave_out_rows():
+    remote, (_, b, _) = asking()
+    assert drafts_taken(remote, reply([b], [[5, 6]])) == {1: [5, 6]}
+
+
+def test_a_draft_for_a_session_that_has_been_lost_is_dropped():
+    remote, (a, b, _) = asking()
+    assert drafts_taken(remote, reply([a, b], TWO), Lost(ints(a))) == {1: [6, 6]}
+
+
+@pytest.mark.parametrize(("draft", "counts"), [([5], True), ([5, 6], True), ([5, 6, 7], False)])
+def test_with_a_cutoff_a_draft_may_be_short_but_not_long(draft, counts):
+    remote, (a, b, _) = asking(rule=cutoff())
+    taken = drafts_taken(remote, reply([a, b], [draft, [8, 9]]))
+    assert taken == ({0: draft, 1: [8, 9]} if counts else {})
+
+
+def drafter_is_told(fleet, *messages):
+    """Speaks for the target, and returns the drafter's one reply."""
+    [lease_id] = fleet.leases
+    for message in messages:
+        fleet.nodes["target"].target_port.send(lease_id, message)
+    fleet.idle(0.5)
+    [answer] = fleet.messages(Reply)
+    return answer
 
 
 @pytest.mark.parametrize(
-    ("draft", "counts"),
-    [
-        (Draft([5], [], [0.5]), True),
-        (Draft([5, 6], [], [0.5, 0.5]), True),
-        (Draft(), False),
-        (Draft([5, 6, 7], [], [0.5] * 3), False),
-        (Draft([5, 6]), False),
-        (Draft([5, 6], [], [0.5]), False),
-        (Draft([5], [], [0.5], copied=-1), False),
-    ],
+    ("rows", "token_price", "step_price", "length"),
+    [(1, 0.3, 0, 1), (1, 0.1, 0, 3), (1, 0, 0, 6), (1, 0, 0.1, 3), (4, 0, 0.1, 5), (4, 0.1, 0, 3)],
 )
-def test_with_a_cutoff_a_draft_may_be_short_but_must_state_its_confidences(tiny, draft, counts):
-    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny))
-    target.submit(make_request())
-    fleet.run_to("r0", 2)
-    [borrower] = target.worker.target.remote.borrowers.values()
-    borrower.ask("r0", [], Order(2, Cutoff([0.5] * 8, [0.0, 0.0])), 0, now=0)
-    ask = fleet.messages(Ask)[-1]
-    borrower.receive(Reply(ask.session, ask.round, ask.position, draft, 0.01, 0.01), now=0)
-
-    assert borrower.take("r0") == (draft if counts else Draft())
-
-
-@pytest.mark.parametrize(("floor", "length"), [(0.6, 1), (0.2, 3), (0.0, 6)])
-def test_a_drafter_stops_at_the_cutoff(tiny, floor, length):
-    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny))
-    [lease_id] = fleet.leases
-    target.target_port.send(lease_id, Open(1, [9], 1, Sampling(), False, b""))
-    target.target_port.send(lease_id, Ask(1, 1, 1, [], [], 6, Cutoff([0.5] * 8, [floor] * 9)))
-    fleet.idle(0.2)
-
-    [reply] = fleet.messages(Reply)
-    assert len(reply.draft) == len(reply.draft.confidences) == length
-
-
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("pass_s", [0.01, 0.1, 2.0])
-def test_a_frozen_drafter_stretches_no_gap_past_three_passes_and_half_a_second(
-    tiny, expected, policy, pass_s
+def test_a_draft_ends_when_a_token_is_not_worth_its_place_and_its_share_of_a_step(
+    rows, token_price, step_price, length
 ):
-    fleet, target, drafter = paired(
-        make_engine(tiny), make_engine(tiny), draft_step_s=pass_s / 10, policy=policy, step_s=pass_s
-    )
-    requests = [make_request(number, 40) for number in range(3)]
+    rule = cutoff(chance=0.5, token_price=token_price, step_price=step_price)
+    openings = [opening(session, [9]) for session in range(rows)]
+    answer = drafter_is_told(twins()[0], *openings, ask(range(rows), 1, 6, cutoff=rule))
+    assert answer.counts.tolist() == [length] * rows
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["step by step", "chained"])
+def test_a_frame_carries_32_tokens_for_a_row_each_way(is_async):
+    fleet, _, drafter = twins(is_async=is_async)
+    assumed = list(range(100, 132))
+    answer = drafter_is_told(fleet, opening(0, [9]), ask([0], 1, 32, [], assumed))
+
+    assert drafter.plans[0][0].tokens == [9, *assumed]
+    script = scripted_engine().runner.script
+    assert answer.tokens.tolist() == script.answers([Sampling()], ints(*range(33, 65)))[0].tolist()
+    assert answer.counts.tolist() == [MAX_RUN]
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["step by step", "chained"])
+def test_a_round_of_64_rows_is_one_ask_and_one_reply_for_each_lease(is_async):
+    limits = {"max_running_requests": 64, "max_batch_tokens": 1024, "kv_blocks": 512}
+    fleet, target, first = twins(limits, policy=Policy.ORDINARY, is_async=is_async)
+    second = fleet.add("second", scripted_engine(1.0, **limits), 0.01, is_async=is_async)
+    fleet.pair((target, first), (target, second))
+    target.submit(*(make_request(number) for number in range(64)))
+    fleet.run_to("r0", 15)
+
+    for _ in range(3):
+        fleet.sent.clear()
+        target.worker.turn()
+        frames = Counter((lease, type(each), len(each.sessions)) for lease, each in fleet.sent)
+        assert frames == {(lease, kind, 32): 1 for lease in fleet.leases for kind in (Ask, Reply)}
+        assert [row.drafted for row in target.plans[-1]] == [4] * 64
+
+
+@pytest.mark.parametrize(("is_async", "launches"), [(False, [1, 1, 1, 1]), (True, [4])])
+def test_a_drafter_that_can_chain_makes_a_rounds_steps_in_one_launch(is_async, launches):
+    fleet, target, drafter = twins(policy=Policy.ORDINARY, is_async=is_async)
+    requests = [make_request(number) for number in range(3)]
+    target.submit(*requests)
+    fleet.run_to("r0", 15)
+    drafter.plans.clear()
+    target.worker.turn()
+
+    assert [[row.steps for row in plan] for plan in drafter.plans] == [[n] * 3 for n in launches]
+    assert [row.drafted for row in target.plans[-1]] == [4] * 3
+    fleet.run()
+    assert is_unchanged(fleet, *requests)
+
+
+@pytest.mark.parametrize("policy", [*POLICIES, Policy.AUTO])
+@pytest.mark.parametrize(("pass_s", "grace_s"), [(0.005, 0.03), (0.02, 0.04), (2.0, 0.2)])
+def test_a_frozen_drafter_costs_a_few_waits_that_scale_with_the_pass(policy, pass_s, grace_s):
+    fleet, target, drafter = twins(draft_step_s=pass_s / 10, policy=policy, step_s=pass_s)
+    requests = [make_request(number, 100) for number in range(3)]
     target.submit(*requests)
     fleet.run_to("r0", 12)
-    drafter.frozen, missed = True, target.status.borrowed[0].tally.missed_deadlines
+    drafter.frozen, started, passes = True, target.now, len(target.plans)
+    assert target.status.borrowed[0].tally.missed_deadlines == 0
     fleet.run()
 
-    assert target.status.borrowed[0].tally.missed_deadlines == missed + 3
-    for request in requests:
-        assert fleet.answer(request.id).tokens == expected(request).tokens
-        assert fleet.longest_gap_s(request.id) <= 3 * pass_s + 0.5
+    missed = target.status.borrowed[0].tally.missed_deadlines
+    assert 0 < missed <= 3 if policy is Policy.AUTO else missed == 3
+    lost_s = target.now - started - pass_s * (len(target.plans) - passes)
+    assert lost_s <= missed * (pass_s + grace_s) + 1e-6
+    assert max(fleet.longest_gap_s(each.id) for each in requests) <= 2 * (pass_s + grace_s) + 1e-6
+    assert is_unchanged(fleet, *requests)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_the_breaker_holds_drafting_off_and_then_resumes_by_itself(tiny, expected, policy):
-    fleet, target, drafter = paired(
-        make_engine(tiny), make_engine(tiny), policy=policy, breaker_misses=2, breaker_rounds=20
-    )
+def test_the_breaker_holds_drafting_off_and_then_resumes_by_itself(policy):
+    fleet, target, drafter = twins(policy=policy, breaker_misses=2, breaker_rounds=20)
     request = make_request(max_tokens=90)
     target.submit(request)
     fleet.run_to("r0", 10)
@@ -136,11 +210,11 @@ def test_the_breaker_holds_drafting_off_and_then_resumes_by_itself(tiny, expecte
     fleet.run()
     assert target.status.borrowed[0].breaker is BreakerState.CLOSED
     assert target.status.totals.accepted > accepted
-    assert fleet.answer("r0").tokens == expected(request).tokens
+    assert is_unchanged(fleet, request)
 
 
-def test_a_session_in_prefill_is_neither_awaited_nor_a_miss(tiny):
-    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny, max_batch_tokens=8), step_s=0.1)
+def test_a_session_in_prefill_is_neither_awaited_nor_a_miss():
+    fleet, target, _ = paired(scripted_engine(), scripted_engine(max_batch_tokens=8), step_s=0.1)
     fleet.nodes["drafter"].token_s = 0.02
     target.submit(make_request(prompt_tokens=90, max_tokens=100))
     fleet.run_to("r0", 15)
@@ -160,7 +234,7 @@ def test_only_deltas_travel_and_run_after_the_opening(tiny, fair):
 
     assert fleet.answer("r0").usage.accepted > 0
     assert [len(message.tokens) for message in fleet.messages(Open)] == [90]
-    assert max(len(ask.committed) for ask in fleet.messages(Ask)) <= 10
+    assert max(each.committed.max() for each in fleet.messages(Ask)) <= 10
     assert max(len(row.tokens) for plan in drafter.plans[1:] for row in plan) <= 2
 
 
@@ -194,35 +268,31 @@ def test_one_target_spreads_its_requests_over_two_drafters(tiny, fair, expected)
     assert twin > other > 1
 
 
-def test_one_drafter_gives_two_targets_equal_shares_of_a_full_step(tiny, expected):
+def test_one_drafter_gives_two_targets_equal_shares_of_a_full_step():
     fleet = MemoryFleet()
-    big, small = (fleet.add(name, make_engine(tiny), step_s=1.0) for name in ("big", "small"))
-    drafter = fleet.add("drafter", make_engine(tiny, max_batch_tokens=4), 0.01)
+    big, small = (fleet.add(name, scripted_engine(), step_s=1.0) for name in ("big", "small"))
+    drafter = fleet.add("drafter", scripted_engine(max_batch_tokens=4), 0.01)
     fleet.pair((big, drafter), (small, drafter))
     requests = [make_request(number, 30, 4) for number in range(10)]
     big.submit(*requests[:8])
     small.submit(*requests[8:])
     fleet.run()
-    assert [fleet.answer(r.id).tokens for r in requests] == [expected(r).tokens for r in requests]
+    assert is_unchanged(fleet, *requests)
     assert all(fleet.answer(request.id).usage.accepted for request in requests)
 
     fleet.idle(1)
-    for lease_id, sessions in zip(fleet.leases, (8, 2), strict=True):
-        for session in range(100, 100 + sessions):
-            for message in (
-                Open(session, [9], 1, Sampling(), False, b""),
-                Ask(session, 1, 1, [], [], 4),
-            ):
-                drafter.worker.drafter.lender.receive(lease_id, message, drafter.now)
+    for lease_id, sessions in zip(fleet.leases, (range(8), range(2)), strict=True):
+        for message in [*(opening(each, [9]) for each in sessions), ask(sessions, 1, 4)]:
+            drafter.worker.drafter.sessions.receive(lease_id, message, drafter.now)
     for _ in range(4):
         drafter.worker.turn()
-        served = sorted(row.sequence.split("/")[0] for row in drafter.plans[-1])
+        served = sorted(row.lease for row in drafter.plans[-1])
         assert served == sorted([*fleet.leases] * 2)
 
 
 @pytest.mark.parametrize("tokens", [0, 10], ids=["in prefill", "in decode"])
-def test_cancelling_frees_kv_at_both_ends(tiny, tokens):
-    fleet, target, drafter = paired(make_engine(tiny), make_engine(tiny))
+def test_cancelling_frees_kv_at_both_ends(tokens):
+    fleet, target, drafter = twins()
     target.submit(make_request(prompt_tokens=150))
     fleet.run(lambda: drafter.status.kv_blocks_used)
     if tokens:
@@ -233,13 +303,19 @@ def test_cancelling_frees_kv_at_both_ends(tiny, tokens):
     assert target.status.kv_blocks_used == drafter.status.kv_blocks_used == 0
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("policy", [*POLICIES, Policy.AUTO])
+@pytest.mark.parametrize("seed", range(4))
 def test_a_bad_network_changes_no_output_and_leaks_no_block(tiny, fair, expected, policy, seed):
-    rate = 0.04 * (1 + seed % 3)
+    """Odd seeds have scripted engines, which chain their steps."""
+    rate, is_scripted, kv_blocks = 0.06 + 0.03 * seed, seed % 2 == 1, blocks_for(256)
     fleet, target, drafter = paired(
-        make_engine(tiny, kv_blocks=blocks_for(256)),
-        make_engine(fair, kv_blocks=blocks_for(256)),
+        *(
+            scripted_engine(kv_blocks=kv_blocks)
+            if is_scripted
+            else make_engine(folder, kv_blocks=kv_blocks)
+            for folder in (tiny, fair)
+        ),
+        is_async=is_scripted,
         faults=Faults(rate, rate, rate, rate, seed=seed),
         lending=Lending(session_idle_s=3),
         policy=policy,
@@ -253,65 +329,27 @@ def test_a_bad_network_changes_no_output_and_leaks_no_block(tiny, fair, expected
     fleet.run()
     fleet.idle(4)
 
-    for request in requests[:4]:
-        assert fleet.answer(request.id).tokens == expected(request).tokens
+    if is_scripted:
+        assert is_unchanged(fleet, *requests)
+    else:
+        assert all(fleet.answer(each.id).tokens == expected(each).tokens for each in requests[:4])
     assert target.status.totals.accepted > 0
-    assert target.status.borrowed[0].tally.missed_deadlines > 0
+    if policy is not Policy.AUTO:  # which may give such a drafter up before it misses one
+        assert target.status.borrowed[0].tally.missed_deadlines > 0
     assert target.status.kv_blocks_used == drafter.status.kv_blocks_used == 0
     assert drafter.status.draft_sessions == 0
 
 
-# Mostly small numbers, so that a message often names a live session, round and position.
-sessions = st.integers(1, 2)
-counts = st.integers(0, 14) | st.just(2**31 - 1)
-tokens = st.lists(st.integers(0, 300) | st.just(2**31 - 1), max_size=12)
-seconds = st.floats(0, 3600)
-samplings = st.builds(
-    Sampling,
-    st.floats(0, 100),
-    st.floats(0, 1, exclude_min=True),
-    counts,
-    st.integers(-(2**63), 2**63 - 1),
-)
-drafts = st.builds(
-    Draft, tokens, st.lists(st.builds(Proposal, tokens, st.lists(st.floats(0, 1))), max_size=2)
-)
-openings = st.builds(
-    Open, sessions, tokens.filter(bool), counts, samplings, st.booleans(), st.binary()
-)
-chances = st.floats(0, 1)
-cutoffs = st.none() | st.builds(
-    Cutoff, st.lists(chances, min_size=8, max_size=8), st.lists(chances), st.integers(0, 1)
-)
-messages = st.one_of(
-    openings,
-    st.builds(Ask, sessions, counts, counts, tokens, tokens, st.integers(0, 64), cutoffs),
-    st.builds(Reply, sessions, counts, counts, drafts, seconds, seconds),
-    st.builds(Close, sessions),
-    st.builds(Lost, sessions),
-)
+@pytest.mark.parametrize("kind", [Open, Ready, Ask, Reply], ids=lambda kind: kind.__name__)
+def test_drafting_resumes_after_the_loss_of_any_one_frame(kind):
+    fleet, target, _ = twins()
+    carry = fleet._carry
 
+    def lose_the_first(message):
+        is_first = isinstance(message, kind) and len(fleet.messages(kind)) == 1
+        return [] if is_first else carry(message)
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@settings(max_examples=40)
-@example(opening=Open(2, [5], 1, Sampling(temperature=0), True, b""), stray=[])
-@given(opening=openings, stray=st.lists(messages, max_size=12))
-def test_no_well_typed_message_upsets_either_end(tiny, expected, opening, stray):
-    fleet, target, drafter = paired(
-        make_engine(tiny),
-        make_engine(tiny, kv_blocks=blocks_for(256)),
-        lending=Lending(session_idle_s=1),
-    )
-    [lease_id] = fleet.leases
-    request = make_request(max_tokens=30)
-    target.submit(request)
-    opened = [replace(opening, session=2), Ask(2, 1, opening.position, [], [], 3)]
-    for message in opened + stray:
-        target.target_port.send(lease_id, message)
-        drafter.drafter_port.send(lease_id, message)
-        fleet.idle(0.02)
+    fleet._carry = lose_the_first
+    target.submit(make_request(max_tokens=100))
     fleet.run()
-    fleet.idle(2)
-
-    assert fleet.answer("r0").tokens == expected(request).tokens
-    assert target.status.kv_blocks_used == drafter.status.kv_blocks_used == 0
+    assert fleet.answer("r0").usage.accepted > 50

@@ -1,49 +1,55 @@
 """A target's rounds take the time, and make the choices, that the equations predict."""
 
 from collections import Counter
+from functools import cache
 
 import pytest
 from scipy.stats import chisquare
 
-from spectre_ray.channel.messages import Ask, Open, Reply
+from spectre_ray.channel.messages import Ask, Open, Ready, Reply, rows_of
 from spectre_ray.controller.policy import Mode, Policy
-from spectre_ray.engine import verifier
-from spectre_ray.engine.plan import Draft
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.settings import Verification
+from tests.channel.frames import ints, reply
 from tests.speculation.distributions import opening_chances
 from tests.support.checkpoints import write_checkpoint
-from tests.support.memory_fleet import make_engine, make_request, paired
+from tests.support.memory_fleet import make_engine, make_request, paired, plain, scripted_engine
 
 POLICIES = [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID]
 GAMMA, PASS_S = 5, 0.1
+REQUESTS = [make_request(number, max_tokens=70) for number in range(8)]
 
 
-def scripted(tiny, expected, policy, rollbacks, step_s):
+@cache
+def text(row):
+    return REQUESTS[row].prompt + plain(scripted_engine(), REQUESTS[row]).tokens
+
+
+def steady(policy, rollbacks, step_s):
     """A batch of 8 in its steady state. Drafts are right, but some rows never guess the bonus."""
-    fleet, target, drafter = paired(make_engine(tiny), make_engine(tiny), policy=policy)
-    requests = [make_request(number, max_tokens=70) for number in range(8)]
-    texts = [request.prompt + expected(request).tokens for request in requests]
-    rows = {}
+    fleet, target, drafter = paired(scripted_engine(), scripted_engine(), policy=policy)
 
     def answer(lease_id, message):
+        drafter.now = target.now
         if isinstance(message, Open):
-            rows[message.session] = [request.prompt for request in requests].index(message.tokens)
-        elif isinstance(message, Ask):
-            row, busy_s = rows[message.session], message.count * step_s
-            tokens = texts[row][message.position : message.position + message.count]
-            if row < rollbacks and message.count == GAMMA:
-                tokens[0] += 1
-            drafter.now = target.now + busy_s
-            reply = Reply(
-                message.session, message.round, message.position, Draft(tokens), busy_s, busy_s
+            drafter.drafter_port.send(
+                lease_id, Ready(ints(message.session), ints(message.position))
             )
-            drafter.drafter_port.send(lease_id, reply)
+        elif isinstance(message, Ask):
+            rows, count = rows_of(message.sessions), message.counts.max()
+            starts = message.bases + message.committed + message.assumed
+            drafts = [text(row)[at : at + count] for row, at in zip(rows, starts, strict=True)]
+            for row, draft in zip(rows, drafts, strict=True):
+                draft[0] += row < rollbacks and count == GAMMA
+            busy_s = float(count * step_s)
+            drafter.now += busy_s
+            times = {"round": message.round, "busy_s": busy_s, "latency_s": busy_s}
+            drafter.drafter_port.send(lease_id, reply(message.sessions, drafts, **times))
 
     drafter.frozen, target.target_port.send = True, answer
     fleet.pair()
-    fleet.pair((target, drafter))  # a new borrower, which sends through the script
-    target.submit(*requests)
+    fleet.pair((target, drafter))  # a new lease, whose frames go to `answer`
+    target.submit(*REQUESTS)
     for _ in range(4):
         target.worker.turn()
     return target
@@ -51,10 +57,10 @@ def scripted(tiny, expected, policy, rollbacks, step_s):
 
 @pytest.mark.parametrize("rollbacks", [1, 2, 4, 6])
 @pytest.mark.parametrize(("factor", "mode"), [(0.98, Mode.ORDINARY), (1.02, Mode.PARALLEL)])
-def test_the_draft_step_time_alone_flips_hybrid_at_r_star(tiny, expected, rollbacks, factor, mode):
+def test_the_draft_step_time_alone_flips_hybrid_at_r_star(rollbacks, factor, mode):
     r, length = rollbacks / 8, GAMMA
     even_step_s = r * (length - 1) * PASS_S / ((GAMMA - 1) * (length - r * (length - 1)))
-    target = scripted(tiny, expected, Policy.HYBRID, rollbacks, factor * even_step_s)
+    target = steady(Policy.HYBRID, rollbacks, factor * even_step_s)
 
     for _ in range(5):
         before = target.status.totals.rollbacks
@@ -68,10 +74,12 @@ def test_the_draft_step_time_alone_flips_hybrid_at_r_star(tiny, expected, rollba
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("rollbacks", [1, 6])
-def test_a_batch_runs_at_the_throughput_of_its_equation(tiny, expected, policy, rollbacks):
-    target = scripted(tiny, expected, policy, rollbacks, step_s=0.01)
-    started = target.now
-    tokens = sum(len(output.tokens) for _ in range(5) for output in target.worker.turn())
+def test_a_batch_runs_at_the_throughput_of_its_equation(policy, rollbacks):
+    target = steady(policy, rollbacks, step_s=0.01)
+    started, before = target.now, target.engine.scheduler.length.sum()
+    for _ in range(5):
+        target.worker.turn()
+    tokens = target.engine.scheduler.length.sum() - before
 
     r = rollbacks / 8
     ordinary = 8 * GAMMA / (PASS_S + (GAMMA - 1) * 0.01)
@@ -81,8 +89,8 @@ def test_a_batch_runs_at_the_throughput_of_its_equation(tiny, expected, policy, 
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_one_request_runs_at_the_throughput_of_its_equation(tiny, fair, policy):
-    fleet, target, _ = paired(make_engine(tiny), make_engine(fair), policy=policy)
+def test_one_request_runs_at_the_throughput_of_its_equation(policy):
+    fleet, target, _ = paired(scripted_engine(), scripted_engine(), policy=policy)
     target.submit(make_request(max_tokens=220))
     fleet.run()
 
@@ -98,9 +106,32 @@ def test_one_request_runs_at_the_throughput_of_its_equation(tiny, fair, policy):
     assert 219 / (times[-1] - times[0]) == pytest.approx(predicted[policy], rel=0.05)
 
 
-def test_a_late_look_ahead_that_is_still_valid_is_awaited(tiny):
+@pytest.mark.parametrize("is_async", [False, True], ids=["step by step", "chained"])
+@pytest.mark.parametrize(
+    ("acceptance", "step_s", "winner"), [(0.8, 0.002, "ordinary"), (0.97, 0.018, "parallel")]
+)
+def test_each_mode_wins_on_its_side_of_r_star_and_hybrid_takes_it(
+    acceptance, step_s, winner, is_async
+):
+    rates = {}
+    for policy in POLICIES:
+        engines = scripted_engine(), scripted_engine(acceptance)
+        fleet, target, _ = paired(*engines, draft_step_s=step_s, policy=policy, is_async=is_async)
+        target.submit(*(make_request(number, 240) for number in range(8)))
+        fleet.run(lambda target=target: len(target.plans) >= 6)
+        started, before = target.now, target.engine.scheduler.length.sum()
+        fleet.run(lambda target=target: len(target.plans) >= 40)
+        rates[policy] = (target.engine.scheduler.length.sum() - before) / (target.now - started)
+
+    status, loser = target.status, "parallel" if winner == "ordinary" else "ordinary"
+    assert (status.rollback_ratio <= status.r_star) == (winner == "parallel")
+    assert rates[winner] > 1.15 * rates[loser]
+    assert rates["hybrid"] >= 0.97 * rates[winner]
+
+
+def test_a_late_look_ahead_that_is_still_valid_is_awaited():
     fleet, target, _ = paired(
-        make_engine(tiny), make_engine(tiny), draft_step_s=0.04, policy=Policy.PARALLEL
+        scripted_engine(), scripted_engine(1.0), draft_step_s=0.04, policy=Policy.PARALLEL
     )
     target.submit(make_request())
     fleet.run()
@@ -109,18 +140,18 @@ def test_a_late_look_ahead_that_is_still_valid_is_awaited(tiny):
     assert fleet.longest_gap_s("r0") == pytest.approx(GAMMA * 0.04, abs=0.01)
 
 
-def test_a_useless_look_ahead_is_not_awaited_and_is_dropped_between_draft_steps(tiny, poor):
+def test_a_useless_look_ahead_is_not_awaited_and_is_dropped_between_draft_steps():
     fleet, target, drafter = paired(
-        make_engine(tiny), make_engine(poor), draft_step_s=0.04, policy=Policy.ORDINARY
+        scripted_engine(), scripted_engine(0.0), draft_step_s=0.04, policy=Policy.ORDINARY
     )
     target.submit(make_request())
     fleet.run_to("r0", 3)
     # With no estimate of L, hybrid waits for a draft: so its look-ahead assumes a wrong one.
     controller = target.worker.target.controller
-    controller.policy, controller.accepted_length.value = Policy.HYBRID, None
+    controller.policy, controller.estimates.accepted_length.value = Policy.HYBRID, None
     target.worker.turn()
     useless, started = fleet.messages(Ask)[-1], target.now
-    assert useless.assumed
+    assert useless.assumed.tolist() == [GAMMA - 1]
     steps = len(drafter.plans)
     controller.policy = Policy.PARALLEL
     target.worker.turn()
@@ -128,9 +159,9 @@ def test_a_useless_look_ahead_is_not_awaited_and_is_dropped_between_draft_steps(
 
     fleet.run()
     assert len(drafter.plans) > steps
-    assert useless.round not in {reply.round for reply in fleet.messages(Reply)}
+    assert useless.round not in {each.round for each in fleet.messages(Reply)}
     drafted_on = [row.tokens for plan in drafter.plans[steps : steps + 1] for row in plan]
-    assert drafted_on == [useless.assumed[-1:]]  # it had been begun
+    assert drafted_on == [useless.tokens[-1:].tolist()]  # it had been begun
 
 
 @pytest.fixture(scope="module")
@@ -165,5 +196,5 @@ def test_rejection_verification_keeps_the_distribution(tiny, rough, policy):
 
 
 def test_the_distribution_check_notices_a_wrong_residual(tiny, rough, monkeypatch):
-    monkeypatch.setattr(verifier, "residual", lambda p, q: p)
+    monkeypatch.setattr("spectre_ray.engine.sampling.residual", lambda p, q: p)
     assert fit_of_rejection_sampling(tiny, rough, Policy.ORDINARY) < 0.001

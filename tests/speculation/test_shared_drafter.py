@@ -1,42 +1,52 @@
 """A lent replica drafts first, yet stays a good service to its own users."""
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from spectre_ray.channel.messages import Ask, Lost, Open
+from spectre_ray.channel.messages import Lost, Open
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.settings import Compression, Lending
-from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired
+from tests.channel.frames import ask, opening
+from tests.support.memory_fleet import (
+    MemoryFleet,
+    make_engine,
+    make_request,
+    paired,
+    plain,
+    scripted_engine,
+)
 
 
-def lent(tiny, lending=None, **limits):
-    return paired(make_engine(tiny), make_engine(tiny, **limits), lending=lending)
+def lent(lending=None, is_async=False, **limits):
+    engines = scripted_engine(), scripted_engine(1.0, **limits)
+    return paired(*engines, lending=lending, is_async=is_async)
 
 
-def open_session(fleet, tokens, count=0, session=1, salt=b""):
+def open_session(fleet, tokens, count=0):
     """Speaks for the target: opens a session and asks for `count` drafts."""
     port, [lease_id] = fleet.nodes["target"].target_port, fleet.leases
-    port.send(lease_id, Open(session, tokens, len(tokens), Sampling(), False, salt))
-    port.send(lease_id, Ask(session, 1, len(tokens), [], [], count))
+    port.send(lease_id, opening(1, tokens))
+    port.send(lease_id, ask([1], len(tokens), count))
 
 
 def kinds(plan):
-    return {"lent" if "/" in row.sequence else "own" for row in plan}
+    return {"lent" if row.lease else "own" for row in plan}
 
 
 @pytest.mark.parametrize("k", [3, 10])
-def test_draft_work_goes_first_but_own_prefill_gets_a_step_after_every_k(tiny, k):
-    fleet, _, drafter = lent(tiny, Lending(fairness_steps=k), max_batch_tokens=8)
+def test_draft_work_goes_first_but_own_prefill_gets_a_step_after_every_k(k):
+    fleet, _, drafter = lent(Lending(fairness_steps=k), max_batch_tokens=8)
     drafter.submit(make_request(prompt_tokens=100))
-    open_session(fleet, [9], count=64)
+    open_session(fleet, [9], count=32)
     fleet.run(lambda: len(drafter.plans) == 3 * (k + 1))
     assert [kinds(plan) for plan in drafter.plans] == ([{"lent"}] * k + [{"own"}]) * 3
 
 
-def test_own_decodes_ride_in_draft_steps(tiny):
-    fleet, _, drafter = lent(tiny)
+def test_own_decodes_ride_in_draft_steps():
+    fleet, _, drafter = lent()
     drafter.submit(make_request())
     fleet.run_to("r0", 1)
     open_session(fleet, [9], count=20)
@@ -45,8 +55,23 @@ def test_own_decodes_ride_in_draft_steps(tiny):
     assert len(drafter.plans) == 60
 
 
+def test_own_decodes_ride_in_chained_steps_which_max_step_s_keeps_short():
+    fleet, _, drafter = lent(Lending(max_step_s=0.055), is_async=True)
+    request = make_request()
+    drafter.submit(request)
+    fleet.run_to("r0", 1)
+    open_session(fleet, [9], count=20)
+    fleet.run()
+
+    shared = [[row.steps for row in plan] for plan in drafter.plans if "lent" in kinds(plan)]
+    assert [sum(steps) for steps in zip(*shared, strict=True)] == [20, 20]
+    assert max(shared) == [5, 5]
+    assert fleet.longest_gap_s("r0") <= 0.055
+    assert fleet.answer("r0").tokens == plain(scripted_engine(), request).tokens
+
+
 def test_lending_changes_no_own_answer(tiny, expected):
-    fleet, target, drafter = lent(tiny)
+    fleet, target, drafter = paired(make_engine(tiny), make_engine(tiny))
     requests = [make_request(n, 80, 30, sampling=Sampling(n % 2, seed=n)) for n in range(6)]
     target.submit(*requests[:3])
     drafter.submit(*requests[3:])
@@ -58,8 +83,8 @@ def test_lending_changes_no_own_answer(tiny, expected):
 
 
 @pytest.mark.parametrize("max_step_s", [0.03, 0.06])
-def test_max_step_s_bounds_own_users_gaps_while_a_long_session_prefills(tiny, max_step_s):
-    fleet, _, drafter = lent(tiny, Lending(max_step_s=max_step_s))
+def test_max_step_s_bounds_own_users_gaps_while_a_long_session_prefills(max_step_s):
+    fleet, _, drafter = lent(Lending(max_step_s=max_step_s))
     drafter.step_s, drafter.token_s = 0.005, 0.002
     drafter.submit(make_request())
     fleet.run_to("r0", 1)
@@ -68,18 +93,18 @@ def test_max_step_s_bounds_own_users_gaps_while_a_long_session_prefills(tiny, ma
     assert 0.7 * max_step_s < fleet.longest_gap_s("r0") <= max_step_s
 
 
-def test_an_idle_session_expires_and_its_target_is_told(tiny):
-    fleet, _, drafter = lent(tiny, Lending(session_idle_s=2))
+def test_an_idle_session_expires_and_its_target_is_told():
+    fleet, _, drafter = lent(Lending(session_idle_s=2))
     open_session(fleet, [9] * 40)
     fleet.idle(1.5)
     assert (drafter.status.draft_sessions, drafter.status.kv_blocks_used) == (1, blocks_for(40))
     fleet.idle(1)
     assert (drafter.status.draft_sessions, drafter.status.kv_blocks_used) == (0, 0)
-    assert fleet.messages(Lost) == [Lost(1)]
+    assert [message.sessions.tolist() for message in fleet.messages(Lost)] == [[1]]
 
 
 def test_a_session_is_evicted_before_an_own_user_waits_and_is_reopened_later(tiny, expected):
-    fleet, target, drafter = lent(tiny, kv_blocks=blocks_for(256))
+    fleet, target, drafter = paired(make_engine(tiny), make_engine(tiny, kv_blocks=blocks_for(256)))
     request = make_request(prompt_tokens=100, max_tokens=120)
     target.submit(request)
     fleet.run_to("r0", 10)
@@ -104,10 +129,8 @@ def test_a_session_is_evicted_before_an_own_user_waits_and_is_reopened_later(tin
         ("drafter", "target", b"key", 0),
     ],
 )
-def test_a_draft_prompt_is_reused_only_by_borrowers_with_the_same_salt(
-    tiny, first, second, salt, reused
-):
-    fleet, _, drafter = lent(tiny)
+def test_a_draft_prompt_is_reused_only_by_targets_with_the_same_salt(first, second, salt, reused):
+    fleet, _, drafter = lent()
     request = make_request(prompt_tokens=70, max_tokens=10, cache_salt=b"key")
     fleet.nodes[first].submit(request)
     fleet.idle(2)
@@ -123,13 +146,13 @@ def test_a_draft_prompt_is_reused_only_by_borrowers_with_the_same_salt(
 )
 def test_compression_keeps_both_ends_between_a_floor_and_the_window(length, window, kept):
     tokens = list(range(length))
-    assert compress(tokens, window) == tokens[: kept // 2] + tokens[-kept // 2 :]
+    assert compress(np.array(tokens), window).tolist() == tokens[: kept // 2] + tokens[-kept // 2 :]
 
 
-def test_a_request_too_long_for_one_drafter_goes_to_another(tiny):
+def test_a_request_too_long_for_one_drafter_goes_to_another():
     fleet = MemoryFleet()
-    target = fleet.add("target", make_engine(tiny), compression=Compression.OFF)
-    drafters = [fleet.add(f"d{n}", make_engine(tiny, max_model_len=n), 0.01) for n in (128, 256)]
+    target = fleet.add("target", scripted_engine(), compression=Compression.OFF)
+    drafters = [fleet.add(f"d{n}", scripted_engine(max_model_len=n), 0.01) for n in (128, 256)]
     fleet.pair(*((target, drafter) for drafter in drafters))
     target.submit(make_request(prompt_tokens=200, max_tokens=20))
     fleet.run()
@@ -148,9 +171,9 @@ def test_a_request_too_long_for_one_drafter_goes_to_another(tiny):
     ],
 )
 def test_auto_compresses_only_for_a_slow_drafter_or_a_short_window(
-    tiny, expected, mode, draft_step_s, window, opened
+    mode, draft_step_s, window, opened
 ):
-    engines = make_engine(tiny), make_engine(tiny, max_model_len=window)
+    engines = scripted_engine(), scripted_engine(max_model_len=window)
     fleet, target, _ = paired(*engines, draft_step_s=draft_step_s, compression=mode)
     target.submit(make_request(1, 20))  # to measure T_T and T_D
     fleet.run()
@@ -160,11 +183,11 @@ def test_auto_compresses_only_for_a_slow_drafter_or_a_short_window(
 
     assert [len(message.tokens) for message in fleet.messages(Open)[1:]] == opened
     assert (fleet.answer("r0").usage.drafted > 0) == bool(opened)
-    assert fleet.answer("r0").tokens == expected(request).tokens
+    assert fleet.answer("r0").tokens == plain(scripted_engine(), request).tokens
 
 
 def test_a_short_window_reopens_when_full_and_keeps_the_targets_noise(tiny, expected):
-    fleet, target, _ = lent(tiny, max_model_len=64)
+    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny, max_model_len=64))
     # So hot that the noise alone picks: drafts hold only if drawn at the target's positions.
     request = make_request(max_tokens=200, sampling=Sampling(100, seed=3))
     target.submit(request)
