@@ -4,11 +4,11 @@ import numpy as np
 
 from spectre_ray.advise.examples import Example
 from spectre_ray.engine.request import Sampling
-from spectre_ray.engine.sampler import pick_with_confidence
+from spectre_ray.engine.sampling import pick_with_confidence
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.models.decoder import Model
-from spectre_ray.sim.script import Script
+from spectre_ray.sim.transcripts import Transcript
 from spectre_ray.speculation.compression import compress
 
 _CHUNK_TOKENS = 96
@@ -23,17 +23,21 @@ class Guesser:
         self._cache = model.new_cache(len(self._blocks))
         self._cached: list[int] = []  # logs tend to share a long system prompt
 
-    def script(self, example: Example) -> Script:
+    def transcript(self, example: Example) -> Transcript:
         """When its window is full it starts again from a compressed context, as a session does."""
         tokens, picks = example.prompt + example.answer, list[tuple[int, float]]()
         while (known := len(example.prompt) + len(picks)) < len(tokens):
             fits = len(tokens) <= self._window or known < self._window * 3 // 4
-            context = tokens[:known] if fits else compress(tokens[:known], self._window)
+            context = (
+                tokens[:known]
+                if fits
+                else compress(np.array(tokens[:known]), self._window).tolist()
+            )
             picks += self._picks((context + tokens[known:-1])[: self._window], len(context) - 1)
         guesses, confidences = zip(*picks, strict=True)
         if (last := example.answer[-1]) in self._end_tokens:  # it stands for any of them
             guesses = tuple(last if guess in self._end_tokens else guess for guess in guesses)
-        return Script(example.prompt, example.answer, guesses, confidences, example.max_tokens)
+        return Transcript(example.prompt, example.answer, guesses, confidences, example.max_tokens)
 
     def _picks(self, tokens: list[int], first: int) -> list[tuple[int, float]]:
         """After each of the tokens from index `first` on."""

@@ -9,13 +9,15 @@ from spectre_ray.bench.stats import Summary, ratio
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
-from spectre_ray.sim.script import Script
+from spectre_ray.sim.transcripts import Transcript
 from spectre_ray.speculation.settings import Borrowing
 
 WORTH_IT, NOTICEABLE = 1.2, 1.05
 MIN_ANSWERS = 5  # for a verdict
 _POOR_ACCEPTANCE = 0.4
-_SWEEP_TOKENS = 4000  # of answers, at each concurrency but the one that was asked for
+# Of answers, for each place in the batch: at the concurrency that was asked for, and at the others.
+_ASKED_TOKENS, _SWEEP_TOKENS = 8000, 1000
+_MOST_SWEEP_TOKENS = 4000  # in all
 _TURNOVER = 3  # requests for each place in the batch, so that it is mostly full
 _WARM_UP_REQUESTS = 2
 
@@ -27,17 +29,19 @@ class Replay:
         self._tag, self._concurrency = tag, concurrency
         self._baselines: dict[int, tuple[Summary, Summary]] = {}
 
-    def finding(self, scripts: Sequence[Script], rig: Rig, likely_end: int | None) -> Finding:
+    def finding(
+        self, transcripts: Sequence[Transcript], rig: Rig, likely_end: int | None
+    ) -> Finding:
         """The search for where the gain ends starts from `likely_end`."""
-        plain, copying, drafted = self._arms(scripts, rig, self._concurrency)
+        plain, copying, drafted = self._arms(transcripts, rig, self._concurrency)
         gains = {self._concurrency: _drafter_gain(plain, copying, drafted)}
 
         def pays(concurrency: int) -> bool:
             if concurrency not in gains:
-                gains[concurrency] = _drafter_gain(*self._arms(scripts, rig, concurrency))
+                gains[concurrency] = _drafter_gain(*self._arms(transcripts, rig, concurrency))
             return gains[concurrency] >= NOTICEABLE
 
-        most = _max_concurrency(rig.target, scripts)
+        most = _max_concurrency(rig.target, transcripts)
         level = 1 << (min(likely_end or 1, most).bit_length() - 1)
         if pays(level):
             while level <= most and pays(level):
@@ -46,13 +50,13 @@ class Replay:
             while level > 1 and not pays(level // 2):
                 level //= 2
 
-        acceptance = sum(s.matches for s in scripts) / sum(len(s.answer) for s in scripts)
+        acceptance = sum(s.matches for s in transcripts) / sum(len(s.answer) for s in transcripts)
         gain, copying_gain = _gain(drafted.summary, plain), _gain(copying, plain)
         own_decode = gain.decode / max(1.0, copying_gain.decode)
-        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance, len(scripts))
+        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance, len(transcripts))
         return Finding(
             tag=self._tag,
-            answers=len(scripts),
+            answers=len(transcripts),
             acceptance=acceptance,
             accepted_length=drafted.summary.accepted_length,
             gain=gain,
@@ -67,15 +71,18 @@ class Replay:
         )
 
     def _arms(
-        self, scripts: Sequence[Script], rig: Rig, concurrency: int
+        self, transcripts: Sequence[Transcript], rig: Rig, concurrency: int
     ) -> tuple[Summary, Summary, Rehearsal]:
-        count = len(scripts)
-        if concurrency != self._concurrency:
-            count = sum(n <= _SWEEP_TOKENS for n in accumulate(len(s.answer) for s in scripts))
-        requests = list(islice(cycle(scripts), max(count, _TURNOVER * concurrency)))
+        if concurrency == self._concurrency:
+            budget, fewest = _ASKED_TOKENS * concurrency, min(MIN_ANSWERS, len(transcripts))
+        else:
+            budget, fewest = min(_SWEEP_TOKENS * concurrency, _MOST_SWEEP_TOKENS), 0
+        ends = accumulate(len(each.answer) for each in transcripts)
+        count = max(sum(end <= budget for end in ends), fewest)
+        requests = list(islice(cycle(transcripts), max(count, _TURNOVER * concurrency)))
 
         def run(rig: Rig, policy: Policy) -> Rehearsal:
-            warm_up = scripts[-_WARM_UP_REQUESTS:]
+            warm_up = transcripts[-_WARM_UP_REQUESTS:]
             return rehearse(
                 requests, rig, Borrowing(policy), concurrency, waves=False, warm_up=warm_up
             )
@@ -107,13 +114,13 @@ def judge(end_to_end: float, decode: float, acceptance: float, answers: int) -> 
     return Verdict.DONT, f"{cause}, so it adds under {NOTICEABLE - 1:.0%} end to end"
 
 
-def _max_concurrency(target: Replica, scripts: Sequence[Script]) -> int:
+def _max_concurrency(target: Replica, transcripts: Sequence[Transcript]) -> int:
     """What the batch has places for, and the KV has room for at the requests' mean length."""
     most = target.limits(1, 1).max_running_requests
     if not target.kv_tokens:
         return most
-    blocks = sum(blocks_for(len(s.prompt) + len(s.answer)) for s in scripts)
-    return max(1, min(most, blocks_for(target.kv_tokens) * len(scripts) // blocks))
+    blocks = sum(blocks_for(len(s.prompt) + len(s.answer)) for s in transcripts)
+    return max(1, min(most, blocks_for(target.kv_tokens) * len(transcripts) // blocks))
 
 
 def _gain(arm: Summary, plain: Summary) -> Gain:

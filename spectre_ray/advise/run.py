@@ -22,7 +22,7 @@ from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.sim.rehearsal import Replica, Rig
-from spectre_ray.sim.script import Script
+from spectre_ray.sim.transcripts import Transcript
 
 MAX_TAGS = 20
 _OTHER_VOCABULARY = "its tokenizer gives tokens other ids than the target's, so it cannot draft"
@@ -66,7 +66,7 @@ def advise(question: Question, stage: Stage) -> Advice:
     found, assumptions = {}, list[str]()
     tags = Counter(tag for example in examples for tag in example.tags)
     if able:
-        assumed, scripts = _run_drafters(question, target, able, examples, assumed, stage)
+        assumed, transcripts = _run_drafters(question, target, able, examples, assumed, stage)
         shared = not assumed.target.on_gpu if hardware.shared is None else hardware.shared
         groups = [None, *sorted(tag for tag, _ in tags.most_common(MAX_TAGS))]
         replays = {tag: Replay(tag, question.concurrency) for tag in groups}
@@ -77,7 +77,7 @@ def advise(question: Question, stage: Stage) -> Advice:
                 shared,
                 Host(),
             )
-            found[name] = _replay(name, examples, scripts[name], rig, replays, stage)
+            found[name] = _replay(name, examples, transcripts[name], rig, replays, stage)
         assumptions = list(_assumptions(question.target, able, assumed, shared))
     return Advice(
         target=question.target,
@@ -126,7 +126,7 @@ def _run_drafters(
     examples: Sequence[Example],
     assumed: Assumed | None,
     stage: Stage,
-) -> tuple[Assumed, dict[str, list[Script]]]:
+) -> tuple[Assumed, dict[str, list[Transcript]]]:
     kernels = CpuKernels(question.threads)
     longest = max(len(example.prompt) + len(example.answer) for example in examples)
     models, advance = {}, stage("Loading the drafters")
@@ -140,27 +140,29 @@ def _run_drafters(
         target, models, kernels, question.threads, stage("Timing this machine")
     )
 
-    scripts: dict[str, list[Script]] = {name: [] for name in names}
+    transcripts: dict[str, list[Transcript]] = {name: [] for name in names}
     for name, (model, outline) in models.items():
         guesser = Guesser(model, min(longest, outline.max_positions), target.end_tokens)
         advance = stage(f"Running {name}")
         for example in examples:
-            scripts[name].append(guesser.script(example))
+            transcripts[name].append(guesser.transcript(example))
             advance(1 / len(examples))
-    return assumed, scripts
+    return assumed, transcripts
 
 
 def _replay(
     name: str,
     examples: Sequence[Example],
-    scripts: Sequence[Script],
+    transcripts: Sequence[Transcript],
     rig: Rig,
     replays: Mapping[str | None, Replay],
     stage: Stage,
 ) -> DrafterAdvice:
     advance, findings, likely_end = stage(f"Replaying {name}"), [], None
     for tag, replay in replays.items():
-        chosen = [s for e, s in zip(examples, scripts, strict=True) if tag is None or tag in e.tags]
+        chosen = [
+            s for e, s in zip(examples, transcripts, strict=True) if tag is None or tag in e.tags
+        ]
         findings.append(replay.finding(chosen, rig, likely_end))
         likely_end = findings[0].gain_ends_at or rig.target.limits(1, 1).max_running_requests
         advance(1 / len(replays))

@@ -14,11 +14,11 @@ from spectre_ray.config.machine import available_memory_bytes
 from spectre_ray.emulation.costs import PassCosts
 from spectre_ray.emulation.roofline import head_share, weights_read
 from spectre_ray.engine.passes import Passes
-from spectre_ray.engine.plan import Draft, Pick, Row
+from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.request import Sampling
-from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.engine.setup import Dtype
-from spectre_ray.engine.slots import blocks_for
+from spectre_ray.engine.slots import Slots, blocks_for
 from spectre_ray.kernels.batch import Batch
 from spectre_ray.kernels.interface import Array, Kernels, LayerCache
 from spectre_ray.models.architecture import Architecture, Outline
@@ -80,6 +80,21 @@ def measure(
     return [timer.costs() for timer in timers]
 
 
+def lone_sequence(window: int) -> Slots:
+    """In slot 0, with all the KV. Its tokens differ, so that a mixture spreads them."""
+    slots, blocks = Slots(1, window), blocks_for(window)
+    slots.occupy(0, np.arange(window, dtype=np.int32) % _SIZES[-1], Sampling())
+    slots.blocks[0, :blocks], slots.block_count[0] = range(blocks), blocks
+    return slots
+
+
+def verifying(slots: Slots, tokens: int, context: int) -> Plan:
+    """Has the lone sequence run one token and a draft, `tokens` in all, after `context`."""
+    slots.computed[0], slots.length[0] = context, context + 1
+    counts = np.array([tokens])
+    return Plan.of(slots, np.array([0]), counts)._replace(picks=counts, logits=counts)
+
+
 class _Timer:
     def __init__(self, subject: Subject, clock: Callable[[], float]) -> None:
         self._subject, self._clock = subject, clock
@@ -87,16 +102,17 @@ class _Timer:
         self._shapes = [(size, 0) for size in sizes]
         self._shapes += [(1, subject.context), (_ATTENDING_TOKENS, subject.context)]
         self._times: dict[tuple[int, int], list[float]] = {shape: [] for shape in self._shapes}
-        self._blocks = list(range(blocks_for(subject.context + _ATTENDING_TOKENS)))
-        self._runner = Runner(Passes(_Written(subject.model), len(self._blocks)))
-        self._runner.warm_up()
+        window = subject.context + _ATTENDING_TOKENS
+        self._runner = CpuRunner(Passes(_Written(subject.model), blocks_for(window)))
+        self._slots = lone_sequence(window)
+        warm_up(self._runner)
 
     def take_turn(self, with_large: bool) -> None:
         for tokens, start in self._shapes:
             if with_large or tokens <= _FEW_TOKENS:
-                pick = Pick(Sampling(), start + 1, Draft(list(range(1, tokens))))
+                plan = verifying(self._slots, tokens, start)
                 began = self._clock()
-                self._runner.step([Row("timed", start, [0], self._blocks, pick)])
+                self._runner.launch(self._slots, plan)()
                 self._times[tokens, start].append(self._clock() - began)
 
     def costs(self) -> PassCosts:

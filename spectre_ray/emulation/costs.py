@@ -57,7 +57,9 @@ class PassCosts(Struct, frozen=True, forbid_unknown_fields=True):
         counts, ends = plan.counts, plan.starts + plan.counts
         tokens = float(counts.sum() - self.head_share * (counts - plan.picks).sum())
         first = Shape(tokens, int(ends.sum()), float(counts @ (plan.starts + (counts + 1) / 2)))
-        further = np.arange(1, plan.steps.max())[:, None]
+        if (longest := plan.steps.max()) == 1:
+            return self.seconds(first)
+        further = np.arange(1, longest)[:, None]
         is_going = plan.steps > further
         steps = zip(
             is_going.sum(1).tolist(), (is_going * (ends + further)).sum(1).tolist(), strict=True
@@ -79,12 +81,12 @@ class Costs(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Host(Struct, frozen=True, forbid_unknown_fields=True):
-    """Python's time, and the channel's. The defaults follow `benchmarks.host_cost` on Zen 3."""
+    """Python's time that no pass hides, and the channel's."""
 
-    round_s: HostSeconds = 5e-4  # for a target's round, and for a drafter's step
-    row_s: HostSeconds = 3e-5
-    drafted_row_s: HostSeconds = 1.1e-4  # more for a row that verifies a draft
-    latency_s: HostSeconds = 1e-4  # of a message, one way
+    round_s: HostSeconds = 4e-4  # for a target's round, and for a drafter's step or chain of steps
+    row_s: HostSeconds = 2e-6
+    drafted_row_s: HostSeconds = 2e-6  # more for a row that verifies a draft
+    latency_s: HostSeconds = 4e-4  # of a message, one way
 
     @property
     def assumptions(self) -> str:

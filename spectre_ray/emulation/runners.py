@@ -57,13 +57,15 @@ class PacedRunner:
     clock: Callable[[], float]
     sleep: Callable[[float], None]
     is_async: bool = True
+    builds_batch: bool = True  # as a real device needs; a simulated clock would not show the work
 
     def can_chain(self, slots: Slots, plan: Plan) -> bool:
         return self.is_async and self.runner.can_chain(slots, plan)
 
     def launch(self, slots: Slots, plan: Plan) -> Callable[[], Picks]:
-        batch = plan.batch(slots)
-        batch.flatten(batch.extent)  # a real device could not start without this
+        if self.builds_batch:
+            batch = plan.batch(slots)
+            batch.flatten(batch.extent)
         ends_at = self.clock() + self.seconds(plan)
 
         def finish() -> Picks:

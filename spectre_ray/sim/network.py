@@ -49,7 +49,7 @@ class Node:
         ports = self.target_port, self.drafter_port
         self.worker = Worker(engine, borrowing, lending, *ports, lambda: self.now, self._emit)
         self.runner = PacedRunner(
-            engine.runner, self._price, lambda: self.now, self._pass, is_async
+            engine.runner, self._price, lambda: self.now, self._pass, is_async, builds_batch=False
         )
         engine.runner = self.runner
         self._network, self._pass_s, self._host_s = network, pass_s, host_s
@@ -61,17 +61,19 @@ class Node:
             self.worker.obey(Submit(request))
 
     def turn(self, idle_until: float) -> None:
-        started = self.now
+        started, requests = self.now, len(self.engine.generations)
         self.worker.turn()
         self.now, self._owed_s = self.now + self._owed_s, 0.0
-        if self.now == started:
+        if self.now == started and len(self.engine.generations) == requests:
             arrival = min((each.at for each in self.drafter_port.inbox), default=idle_until)
             self.now = max(min(idle_until, arrival), started + _TICK_S)
 
     def _emit(self, outputs: list[Output]) -> None:
+        # During a pass, they are the last turn's, whose host time is paid.
+        at = self.now if self.runner.is_async else self.now + self._owed_s
         for output in outputs:
             self._network.outputs[output.id].append(output)
-            self._network.output_times[output.id].append(self.now)
+            self._network.output_times[output.id].append(at)
 
     def _price(self, plan: Plan) -> float:
         self.passes += 1

@@ -1,7 +1,7 @@
 """Runs scripted requests through a real target and drafter, timed as the benchmark times them."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -11,13 +11,13 @@ from spectre_ray.bench.stats import Summary, summarise
 from spectre_ray.bench.stream import Chunk, Reply, Speculation
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.costs import CostError, Costs, Host
+from spectre_ray.emulation.runners import ScriptedRunner
 from spectre_ray.engine.engine import Engine, Limits
-from spectre_ray.engine.plan import Outcome, Pick, Plan
 from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Request, Sampling
 from spectre_ray.engine.setup import batch_limits, free_tokens
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.sim.network import Network, Node
-from spectre_ray.sim.script import Script
+from spectre_ray.sim.transcripts import RecordedScript, Transcript
 from spectre_ray.speculation.settings import Borrowing, Lending
 
 
@@ -55,56 +55,63 @@ class Rehearsal:
     """Every figure is simulated."""
 
     summary: Summary
-    replies: list[Reply]  # one for each script, in order
+    replies: list[Reply]  # one for each transcript, in order
     drafter_busy_share: float  # of the wall time
 
 
 def rehearse(
-    scripts: Sequence[Script],
+    transcripts: Sequence[Transcript],
     rig: Rig,
     borrowing: Borrowing,
     concurrency: int = 1,
     *,
     waves: bool = True,
-    warm_up: Sequence[Script] = (),
+    warm_up: Sequence[Transcript] = (),
 ) -> Rehearsal:
     """In `waves`, as the benchmark sends them, or else with a new request for each that ends.
 
     The controller learns from `warm_up` first, which is not counted. No prefix is found cached.
     """
-    stage = _Stage([*warm_up, *scripts], rig, borrowing, concurrency)
+    stage = _Stage([*warm_up, *transcripts], rig, borrowing, concurrency)
     stage.run(range(len(warm_up)), waves)
     started, busy_s = stage.target.now, stage.drafter_busy_s
-    replies = stage.run(range(len(warm_up), len(warm_up) + len(scripts)), waves)
+    replies = stage.run(range(len(warm_up), len(warm_up) + len(transcripts)), waves)
     wall_s, busy_s = stage.target.now - started, stage.drafter_busy_s - busy_s
     return Rehearsal(summarise(replies, wall_s), replies, busy_s / wall_s if wall_s else 0.0)
 
 
 class _Stage:
-    """A request's seed is the index of its script: that is how the drafter knows it."""
-
     def __init__(
-        self, scripts: list[Script], rig: Rig, borrowing: Borrowing, concurrency: int
+        self, transcripts: list[Transcript], rig: Rig, borrowing: Borrowing, concurrency: int
     ) -> None:
-        self._scripts, self._concurrency = scripts, concurrency
+        self._transcripts, self._concurrency = transcripts, concurrency
+        self._runner = ScriptedRunner(RecordedScript(transcripts))
         self._network = network = Network(rig.host.latency_s)
         target, drafter, host = rig.target, rig.drafter, rig.host
-        engine = self._engine(target, Script.verify)
-        needed = max(len(script.prompt) + len(script.answer) for script in scripts)
+        engine = self._engine(target)
+        needed = max(len(transcript.prompt) + len(transcript.answer) for transcript in transcripts)
         if needed > (window := engine.limits.max_model_len):
             raise CostError(f"a request has {needed} tokens, and the target has room for {window}")
         self.target = Node(
-            network, "target", engine, target.costs.seconds, borrowing, rig.lending, host.seconds
+            network,
+            "target",
+            engine,
+            target.costs.seconds,
+            borrowing,
+            rig.lending,
+            host.seconds,
+            is_async=target.costs.on_gpu,
         )
         if drafter and borrowing.policy is not Policy.OFF:
             host = rig.drafter_host or host
             node = Node(
                 network,
                 "drafter",
-                self._engine(drafter, Script.draft),
+                self._engine(drafter),
                 lambda plan: drafter.costs.seconds(plan) + host.seconds(plan),  # before its reply
                 borrowing,
                 rig.lending,
+                is_async=drafter.costs.on_gpu,
             )
             self.target.neighbour = node if rig.shares_cores else None
             network.pair((self.target, node))
@@ -129,27 +136,22 @@ class _Stage:
         ]
 
     def _request(self, index: int) -> Request:
-        script, name = self._scripts[index], str(index)
+        transcript, name = self._transcripts[index], str(index)
         return Request(
             name,
-            list(script.prompt),
-            _max_tokens(script),
+            list(transcript.prompt),
+            _max_tokens(transcript),
             Sampling(seed=index),
-            ignore_eos=_max_tokens(script) == len(script.answer),
+            ignore_eos=_max_tokens(transcript) == len(transcript.answer),
             cache_salt=name.encode(),
         )
 
-    def _engine(self, replica: Replica, outcome_of: Callable[[Script, Pick], Outcome]) -> Engine:
-        scripts = self._scripts
-
-        def step(plan: Plan) -> list[Outcome]:
-            picks = (row.pick for row in plan)
-            return [outcome_of(scripts[p.sampling.seed], p) if p else Outcome() for p in picks]
-
-        ends = frozenset(s.answer[-1] for s in scripts if _max_tokens(s) > len(s.answer))
-        longest = max(len(script.prompt) + len(script.answer) for script in scripts)
-        limits = replica.limits(longest, min(self._concurrency, len(scripts)) + 1)
-        return Engine(step, cast(Tokenizer, _NoVocabulary()), ends, limits)
+    def _engine(self, replica: Replica) -> Engine:
+        transcripts = self._transcripts
+        ends = frozenset(s.answer[-1] for s in transcripts if _max_tokens(s) > len(s.answer))
+        longest = max(len(transcript.prompt) + len(transcript.answer) for transcript in transcripts)
+        limits = replica.limits(longest, min(self._concurrency, len(transcripts)) + 1)
+        return Engine(self._runner, cast(Tokenizer, _NoVocabulary()), ends, limits)
 
 
 class _NoVocabulary:
@@ -157,8 +159,8 @@ class _NoVocabulary:
         return "?" * len(tokens)
 
 
-def _max_tokens(script: Script) -> int:
-    return max(script.max_tokens or 0, len(script.answer))
+def _max_tokens(transcript: Transcript) -> int:
+    return max(transcript.max_tokens or 0, len(transcript.answer))
 
 
 def _reply(outputs: list[Output], times_s: list[float]) -> Reply:

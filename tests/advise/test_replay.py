@@ -1,9 +1,8 @@
 from dataclasses import replace
 
 import pytest
-from spectre_ray.sim.script import Script, synthetic
 
-from spectre_ray.advise import timing
+from spectre_ray.advise import replay, timing
 from spectre_ray.advise.examples import Example
 from spectre_ray.advise.guessing import Guesser
 from spectre_ray.advise.replay import MIN_ANSWERS, Replay, judge
@@ -16,6 +15,7 @@ from spectre_ray.engine.setup import Dtype
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.sim.rehearsal import Replica, Rig, rehearse
+from spectre_ray.sim.transcripts import Transcript, synthetic
 from spectre_ray.speculation.settings import Borrowing
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 
@@ -39,14 +39,14 @@ def logged(folder, request):
     return Example(request.prompt, answer, len(answer), (), False)
 
 
-def finding(rig, acceptance, prompt=8, answer=40, likely_end=None):
-    scripts = [synthetic(prompt, answer, acceptance, seed) for seed in range(MIN_ANSWERS)]
-    return Replay(None, 1).finding(scripts, rig, likely_end)
+def finding(rig, acceptance, prompt=8, answer=24, likely_end=None):
+    transcripts = [synthetic(prompt, answer, acceptance, seed) for seed in range(MIN_ANSWERS)]
+    return Replay(None, 1).finding(transcripts, rig, likely_end)
 
 
 @pytest.mark.parametrize("policy", [Policy.ORDINARY, Policy.PARALLEL])
 def test_a_replay_accepts_the_very_tokens_that_real_engines_do(tiny, fair, policy):
-    request = make_request(max_tokens=120, prompt_tokens=90)
+    request = make_request(max_tokens=60, prompt_tokens=90)
     fleet, target, _ = paired(
         make_engine(tiny), make_engine(fair), draft_step_s=0.005, policy=policy
     )
@@ -54,8 +54,8 @@ def test_a_replay_accepts_the_very_tokens_that_real_engines_do(tiny, fair, polic
     fleet.run()
     live = fleet.answer(request.id).usage
 
-    script = guesser(fair).script(logged(tiny, request))
-    replayed = rehearse([script], FLAT, Borrowing(policy)).summary
+    transcript = guesser(fair).transcript(logged(tiny, request))
+    replayed = rehearse([transcript], FLAT, Borrowing(policy)).summary
     assert 0 < live.accepted < live.drafted
     assert (replayed.accepted, replayed.drafted) == (live.accepted, live.drafted)
 
@@ -64,29 +64,38 @@ def test_a_shared_prefix_changes_no_guess(tiny, fair):
     first = logged(tiny, make_request(prompt_tokens=50, max_tokens=10))
     second, reused = replace(first, prompt=first.prompt[:40] + [9] * 20), guesser(fair)
     for example in (first, second, second):
-        assert reused.script(example) == guesser(fair).script(example)
+        assert reused.transcript(example) == guesser(fair).transcript(example)
 
 
 def test_a_short_window_is_reopened_until_every_position_has_a_guess(tiny):
     example = logged(tiny, make_request(prompt_tokens=20, max_tokens=100))
-    script = guesser(tiny, window=64).script(example)
-    assert list(script.guesses[:45]) == example.answer[:45]
-    assert 45 <= script.matches < len(script.guesses) == 100
+    transcript = guesser(tiny, window=64).transcript(example)
+    assert list(transcript.guesses[:45]) == example.answer[:45]
+    assert 45 <= transcript.matches < len(transcript.guesses) == 100
 
 
 def test_a_guess_of_any_end_token_ends_the_answer(tiny):
     example = logged(tiny, make_request(prompt_tokens=20, max_tokens=1))
     [guess] = example.answer
     ended = replace(example, answer=[guess - 1], max_tokens=9)
-    assert guesser(tiny, ends=[guess - 1, guess]).script(ended).matches == 1
-    assert guesser(tiny, ends=[guess - 1]).script(ended).matches == 0
-    assert guesser(tiny, ends=[guess]).script(ended).matches == 0
+    assert guesser(tiny, ends=[guess - 1, guess]).transcript(ended).matches == 1
+    assert guesser(tiny, ends=[guess - 1]).transcript(ended).matches == 0
+    assert guesser(tiny, ends=[guess]).transcript(ended).matches == 0
 
 
 def test_the_search_stops_at_the_requests_that_the_kv_holds():
     cramped = replace(FLAT, target=replace(FLAT.target, kv_tokens=3 * 64))
     found = finding(cramped, 0.8, prompt=44, answer=20, likely_end=8)
     assert (found.max_concurrency, list(found.drafter_gain_by_concurrency)) == (3, [1, 2])
+
+
+def test_a_long_log_is_replayed_in_part_and_its_acceptance_counts_it_all(monkeypatch):
+    monkeypatch.setattr(replay, "_ASKED_TOKENS", 60)
+    lone = replace(FLAT, target=replace(FLAT.target, max_running_requests=1))
+    right, wrong = ([synthetic(8, 10, acceptance, 0)] * 6 for acceptance in (1, 0))
+    found = Replay(None, 1).finding(right + wrong + right[:2] * 2, lone, None)
+    assert (found.answers, found.acceptance) == (16, 10 / 16)
+    assert found.gain == Replay(None, 1).finding(right, lone, None).gain
 
 
 def test_a_verdict_takes_several_answers_and_a_refusal_quotes_no_gain():
@@ -112,8 +121,8 @@ def test_long_prompts_with_short_answers_gain_little():
 
 def test_what_copying_gains_is_no_credit_to_a_useless_drafter():
     answer = [5, 6, 7, 8] * 10
-    scripts = [Script([5, 6, 7], answer, [0] * 40, [0.1] * 40)] * MIN_ANSWERS
-    found = Replay(None, 1).finding(scripts, FLAT, None)
+    transcripts = [Transcript([5, 6, 7], answer, [0] * 40, [0.1] * 40)] * MIN_ANSWERS
+    found = Replay(None, 1).finding(transcripts, FLAT, None)
     assert found.gain.end_to_end > 2
     assert (found.verdict, found.acceptance, found.gain_ends_at) == (Verdict.DONT, 0, 1)
 

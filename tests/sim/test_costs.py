@@ -1,9 +1,9 @@
+import numpy as np
 import pytest
 
 from spectre_ray.emulation.costs import CostError, Costs, PassCosts, parse_timings, typed
 from spectre_ray.emulation.roofline import gpu_named, kv_tokens, roofline, weights_read
-from spectre_ray.engine.plan import Draft, Pick, Row, Shape
-from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.plan import Plan, Shape
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.sim.profile import Profile, read_profile
 
@@ -18,6 +18,10 @@ MIXTURE = Architecture.from_config(
     | {"model_type": "qwen3_moe", "hidden_size": 4096, "intermediate_size": 12_288}
     | {"num_hidden_layers": 94, "head_dim": 128, "num_experts": 128, "moe_intermediate_size": 1536}
 )
+
+
+def row(start, count, picks, steps=1):
+    return Plan(*np.array([[0, start, count, picks, 0, picks, steps]]).T)
 
 
 def test_typed_timings_are_joined_and_continued_by_straight_lines():
@@ -45,9 +49,16 @@ def test_unfit_timings_are_refused(text, complaint):
 
 def test_a_plan_pays_for_drafts_context_and_attention_but_not_a_prompts_logits():
     passes = PassCosts([(1, 1.0), (2, 2.0)], context_s=0.01, attention_s=0.001, head_share=0.25)
-    verify = Row("a", 100, [0], [], Pick(Sampling(), 101, Draft([1, 2])))
-    assert passes.plan_seconds([verify]) == pytest.approx(3 + 1.03 + 0.001 * (101 + 102 + 103))
-    assert passes.plan_seconds([Row("b", 0, [0] * 4, [], None)]) == pytest.approx(3 + 0.04 + 0.01)
+    verify, prefill = row(start=100, count=3, picks=3), row(start=0, count=4, picks=0)
+    assert passes.plan_seconds(verify) == pytest.approx(3 + 1.03 + 0.001 * (101 + 102 + 103))
+    assert passes.plan_seconds(prefill) == pytest.approx(3 + 0.04 + 0.01)
+
+
+def test_a_chain_costs_what_its_steps_would():
+    passes = PassCosts([(1, 1.0), (2, 1.5)], context_s=0.01, attention_s=0.001)
+    steps = [row(100, 1, 1).join(row(50, 1, 1)), row(101, 1, 1), row(102, 1, 1)]
+    chain = row(100, 1, 1, steps=3).join(row(50, 1, 1))
+    assert passes.plan_seconds(chain) == pytest.approx(sum(map(passes.plan_seconds, steps)))
 
 
 def test_a_roofline_is_flat_until_the_multipliers_bind():
@@ -58,7 +69,7 @@ def test_a_roofline_is_flat_until_the_multipliers_bind():
     assert passes.context_s == pytest.approx(2**18 / 3.6e12)
 
 
-def test_ranks_share_the_weights_and_pay_to_add_up():
+def test_ranks_share_the_weights_and_pay_for_all_reduce():
     one, eight = (roofline(DENSE, gpu_named("H100"), n).exact.seconds(Shape(1)) for n in (1, 8))
     assert eight == pytest.approx((one - 64 * 3e-5) / 8 + 64 * 5e-5, rel=0.01)
     assert kv_tokens(DENSE, gpu_named("L4")) < 0 < kv_tokens(DENSE, gpu_named("L4"), 4)

@@ -2,7 +2,6 @@ from dataclasses import replace
 from statistics import mean
 
 import pytest
-from spectre_ray.sim.script import synthetic
 
 from spectre_ray.bench.traffic.figures import figures_of
 from spectre_ray.bench.traffic.result import Outcome, Run, Settings
@@ -15,8 +14,10 @@ from spectre_ray.sim.fleet.run import simulate
 from spectre_ray.sim.rehearsal import Rig, rehearse
 from spectre_ray.sim.scenario.models import models_of
 from spectre_ray.sim.scenario.schema import Scenario
+from spectre_ray.sim.transcripts import synthetic
 
 NO_HOST = Host(0, 0, 0, 0)
+PACES = Paces(NO_HOST)  # so that tests share its rehearsals
 FLAT = {1: 80, 4096: 80}
 HEAD = {"name": "head", "pass_ms": FLAT, "speculation": {"policy": "ordinary"}}
 TAIL = {"name": "tail", "pass_ms": {1: 10, 4096: 10}, "speculation": {"policy": "off"}}
@@ -29,9 +30,10 @@ def build(*entries, acceptance=1):
 
 
 def play(models, arrivals, duration_s=1, period_s=1.0, host=NO_HOST, **options) -> Run:
+    paces = PACES if host is NO_HOST else Paces(host)
     settings = Settings(label="", traffic=Traffic(source=Poisson(rates=[1], duration_s=duration_s)))
     arrivals = sorted(arrivals, key=lambda arrival: arrival.at_s)
-    return simulate(models.values(), arrivals, settings, Paces(host), period_s, **options)
+    return simulate(models.values(), arrivals, settings, paces, period_s, **options)
 
 
 def poisson(rate, duration_s, prompt_tokens, answer_tokens):
@@ -102,24 +104,23 @@ def test_requests_are_spread_over_replicas():
 
 @pytest.mark.parametrize(("acceptance", "step_cost"), [(1, 0.125), (1, 0.19), (0.7, 0.125)])
 def test_the_pace_of_ordinary_meets_the_papers_equation(acceptance, step_cost):
-    pace = Paces(NO_HOST).pace(build(HEAD)["head"], acceptance, 3, 100, step_cost)
+    pace = PACES.pace(build(HEAD)["head"], acceptance, 3, 100, step_cost)
     assert pace.tokens == pytest.approx(expected_length(acceptance, 5), rel=0.08)
     assert pace.stretch == pytest.approx(1 + 4 * step_cost, rel=0.03)
     assert pace.drafter_share == pytest.approx(4 * step_cost / (1 + 4 * step_cost), rel=0.1)
 
 
 @pytest.mark.parametrize("policy", [Policy.OFF, Policy.HYBRID])
-def test_the_fluid_agrees_with_the_real_workers(policy, monkeypatch):
-    monkeypatch.setattr("spectre_ray.sim.fleet.paces._TOKENS_IN_ALL", 384)
+def test_the_fluid_agrees_with_the_real_workers(policy):
     head = HEAD | {"pass_ms": {1: 80, 16: 80, 32: 160}, "context_us": 10, "max_batch_tokens": 256}
     tail = TAIL | {"pass_ms": {1: 6, 64: 6, 128: 12}, "context_us": 2}
     speculation = {"speculation": {"policy": policy, "compression": "off"}}
     models = build(head | speculation, tail, acceptance=0.75)
     run = play(models, [Arrival(0, "head", 400, 300)] * 4, host=Host())
 
-    scripts = [synthetic(400, 300, 0.75, seed) for seed in range(4)]
+    transcripts = [synthetic(400, 300, 0.75, seed) for seed in range(4)]
     rig = Rig(models["head"].replica, models["tail"].replica)
-    replies = rehearse(scripts, rig, models["head"].profile.borrowing, 4).replies
+    replies = rehearse(transcripts, rig, models["head"].profile.borrowing, 4).replies
     expected_s = mean(reply.chunks[-1].at_s for reply in replies)
     assert mean(r.latency_s for r in run.requests) == pytest.approx(expected_s, rel=0.08)
 

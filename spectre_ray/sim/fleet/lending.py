@@ -11,9 +11,10 @@ from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import step_seconds
 from spectre_ray.sim.fleet.replica import Burden, Replica, Supply
 from spectre_ray.speculation.compression import compressed_length
-from spectre_ray.speculation.settings import Compression
+from spectre_ray.speculation.settings import Borrowing, Compression
 
 _MOST_OPENING = 0.9  # of a drafter's time
+_CHAINED_STEPS = Borrowing.gamma - 1
 
 
 def settle(
@@ -56,7 +57,7 @@ def _burdens(
         window, costs = drafter.profile.window, drafter.model.costs.exact
 
         def seen(tokens: float, window: int = window, compresses: bool = compresses) -> float:
-            return compressed_length(round(tokens), window) if compresses else tokens
+            return int(compressed_length(round(tokens), window)) if compresses else tokens
 
         opening_s = sum(
             costs.seconds(Shape(tokens * (1 - costs.head_share), tokens, tokens * tokens / 2))
@@ -93,4 +94,5 @@ def _step_s(drafter: Replica, host: Host) -> float:
     costs, batch, burden = drafter.model.costs, drafter.batch, drafter.burden
     rows, context = max(1.0, burden.rows) + batch.rows, burden.context + batch.context
     held_up = min(_MOST_OPENING, burden.opening + drafter.prefill_share)
-    return step_seconds(costs.exact, host, rows, context) / (1 - held_up)
+    steps = _CHAINED_STEPS if costs.on_gpu else 1
+    return step_seconds(costs.exact, host, rows, context, steps) / (1 - held_up)

@@ -12,10 +12,11 @@ from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.plan import Plan, Shape
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
-from spectre_ray.sim.script import synthetic
+from spectre_ray.sim.transcripts import synthetic
 from spectre_ray.speculation.settings import Compression
 
-_TOKENS_IN_ALL, _FEWEST_TOKENS = 1024, 64  # of a rehearsal, and of each of its requests
+_MOST_TOKENS, _FEWEST_TOKENS = 256, 64  # of each request in a rehearsal
+_SPARE_TRANSCRIPTS = 32
 _PROMPT_TOKENS, _SHORTEST_CONTEXT = 2, 128
 _SETTLING_SHARE = 0.2
 _FASTEST, _SLOWEST = -7, 2  # a draft step over a plain round, as powers of two
@@ -35,9 +36,15 @@ class Pace(NamedTuple):
 PLAIN = Pace()
 
 
-def step_seconds(costs: PassCosts, host: Host, rows: float, context: float) -> float:
-    """Of a step with one token for each row, and `context` tokens for them all."""
-    return costs.seconds(Shape(rows, context, context)) + host.round_s + host.row_s * rows
+def step_seconds(
+    costs: PassCosts, host: Host, rows: float, context: float, chained: int = 1
+) -> float:
+    """Of a step with one token for each row, and `context` tokens for them all.
+
+    Steps that are `chained` share the host's time.
+    """
+    host_s = (host.round_s + host.row_s * rows) / chained
+    return costs.seconds(Shape(rows, context, context)) + host_s
 
 
 class Paces:
@@ -86,10 +93,13 @@ class Paces:
             host=host,
             drafter_host=Host(0, 0, 0, 0),  # which is in `step_s`
         )
-        tokens = max(_FEWEST_TOKENS, _TOKENS_IN_ALL // rows)
-        scripts = [synthetic(_PROMPT_TOKENS, tokens, acceptance, seed) for seed in range(rows)]
+        # A few short answers may be far easier or harder than the mean, so take the typical ones.
+        tokens = max(_FEWEST_TOKENS, round(_MOST_TOKENS / math.sqrt(rows)))
+        seeds = range(rows + _SPARE_TRANSCRIPTS)
+        transcripts = [synthetic(_PROMPT_TOKENS, tokens, acceptance, seed) for seed in seeds]
+        transcripts.sort(key=lambda each: abs(each.matches - acceptance * tokens))
         borrowing = replace(target.profile.borrowing, compression=Compression.OFF)
-        return rehearse(scripts, rig, borrowing, rows)
+        return rehearse(transcripts[:rows], rig, borrowing, rows)
 
 
 class _InContext(Costs, frozen=True):
@@ -98,8 +108,8 @@ class _InContext(Costs, frozen=True):
     context: int = 0
 
     def seconds(self, plan: Plan) -> float:
-        exact, tokens = self.exact, sum(len(row.tokens) + len(row.draft) for row in plan)
-        return exact.seconds(Shape(tokens, self.context * len(plan), self.context * tokens))
+        exact, tokens = self.exact, int(plan.counts.sum())
+        return exact.seconds(Shape(tokens, self.context * len(plan.slots), self.context * tokens))
 
 
 def _between_powers_of_two(value: float) -> list[tuple[float, float]]:
@@ -113,7 +123,7 @@ def _pace_of(rehearsal: Rehearsal, plain_s: float) -> Pace:
     """From the rounds in which every row decodes, once the controller has settled."""
     replies, summary = rehearsal.replies, rehearsal.summary
     first_s = max(reply.chunks[0].at_s for reply in replies)
-    last_s = min(reply.chunks[-1].at_s for reply in replies)
+    last_s = min(reply.chunks[-2].at_s for reply in replies)  # an answer's last round is cut short
     settled_s = first_s + _SETTLING_SHARE * (last_s - first_s)
     start_s = max(chunk.at_s for chunk in replies[0].chunks if chunk.at_s <= settled_s)
     chunks = [c for reply in replies for c in reply.chunks if start_s < c.at_s <= last_s]

@@ -11,7 +11,7 @@ from spectre_ray.emulation.costs import Host
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.rehearsal import Rehearsal, Rig, rehearse
 from spectre_ray.sim.scenario.schema import PairStudy
-from spectre_ray.sim.script import Script, synthetic
+from spectre_ray.sim.transcripts import Transcript, synthetic
 from spectre_ray.speculation.settings import Borrowing, Compression
 
 _WARM_UP_REQUESTS, _WARM_UP_TOKENS = 2, 128
@@ -55,13 +55,13 @@ def rehearse_lengths(
 ) -> Rehearsal:
     """`lengths` are each request's prompt and answer, in tokens."""
 
-    def scripts(sizes: Sequence[tuple[int, int]], first_seed: int) -> list[Script]:
+    def transcripts(sizes: Sequence[tuple[int, int]], first_seed: int) -> list[Transcript]:
         seeds = enumerate(sizes, (study.seed << 32) + first_seed)
         return [synthetic(*size, drafter.acceptance, seed) for seed, size in seeds]
 
     rig = Rig(target.replica, drafter.replica, study.shares_cores, host, drafter.lending)
     brief = [(study.prompt_tokens, min(study.answer_tokens, _WARM_UP_TOKENS))] * _WARM_UP_REQUESTS
-    warm_up = scripts(brief, len(lengths))
+    warm_up = transcripts(brief, len(lengths))
     return rehearse(
-        scripts(lengths, 0), rig, borrowing, concurrency, waves=study.waves, warm_up=warm_up
+        transcripts(lengths, 0), rig, borrowing, concurrency, waves=study.waves, warm_up=warm_up
     )
