@@ -28,6 +28,7 @@ def rows(page, heading):
     [
         ("`args`", config.FleetConfig),
         ("A model", config.ModelConfig),
+        ("`emulate`", config.EmulateConfig),
         ("`replicas`", config.ScalingConfig),
         ("`speculation`", config.SpeculationConfig),
         ("`drafting`", config.DraftingConfig),

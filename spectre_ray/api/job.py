@@ -66,3 +66,4 @@ class Taken(Output, frozen=True):
 
     dialect: Dialect = Dialect()
     replica: str = ""
+    is_emulated: bool = False

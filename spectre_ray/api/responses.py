@@ -26,7 +26,7 @@ class Writer:
         ]
         self._usages = [Usage() for _ in jobs]
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
-        self._head = {
+        self._head: Json = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
             "object": chat_object if self._is_chat else "text_completion",
             "created": int(time.time()),
@@ -71,6 +71,8 @@ class Writer:
 
     def _read(self, index: int, output: Output) -> Json:
         self._usages[index] = output.usage
+        if isinstance(output, Taken) and output.is_emulated:
+            self._head["emulated"] = True
         sources = {"token_sources": output.pieces} if self._request.token_sources else {}
         return {"index": index} | self._choices[index].read(output) | sources
 

@@ -1,6 +1,7 @@
 """Sends a result to wherever the options ask: the terminal, JSON, Markdown and plots."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from spectre_ray.bench import saved, tables
@@ -50,6 +51,8 @@ class Output:
         """Show what compares the cells, and fail if speculation changed a text."""
         settings = result.settings
         overview = list(tables.sweep_tables(self._figures, settings))
+        if result.emulated:
+            overview = [replace(table, title=f"{table.title} (emulated)") for table in overview]
         for table in overview:
             show(self._console, table)
         for line in tables.shortfall(result):

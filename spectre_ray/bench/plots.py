@@ -45,7 +45,7 @@ def draw(result: Result, figures: Sequence[Figures]) -> list[tuple[str, bytes]]:
     names, pictures = file_names(result.places), []
     with styled():
         for series in series_of(figures, result.settings.datasets):
-            title = [result.settings.model or "", series.title]
+            title = [(result.settings.model or "") + " (emulated)" * result.emulated, series.title]
             for kind, figure in _pictures(series, result.cells):
                 figure.suptitle("\n".join(label(line, TITLE_CHARS) for line in title))
                 pictures.append((names[series.dataset, series.temperature, kind], svg(figure)))

@@ -156,6 +156,8 @@ def _mismatches(plain: list[Wave], other: list[Wave]) -> Iterator[Mismatch]:
 
 
 def _caveats(cell: Cell, summaries: Mapping[str, stats.Summary]) -> Iterator[str]:
+    if cell.emulated:
+        yield "These figures are emulated: a pass took the time that a cost model gave it."
     for arm, summary in summaries.items():
         if arm == PLAIN and (summary.drafted or summary.copied):
             yield (

@@ -72,6 +72,7 @@ class Cell(Struct, frozen=True, kw_only=True):
     concurrency: Positive
     samples_by_rejection: bool
     on_gpu: bool = False
+    emulated: bool = False
     rounds: dict[str, Rounds]
     notes: list[str]
     arms: dict[str, list[Wave]]
@@ -90,6 +91,10 @@ class Result(Struct, frozen=True, kw_only=True):
     settings: Settings
     client: Machine
     cells: list[Cell]
+
+    @property
+    def emulated(self) -> bool:
+        return any(cell.emulated for cell in self.cells)
 
     @property
     def places(self) -> list[Place]:

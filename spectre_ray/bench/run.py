@@ -105,6 +105,7 @@ async def _measure(
         concurrency=concurrency,
         samples_by_rejection=temperature > 0 and by_rejection,
         on_gpu=any(replica.device == "cuda" for replica in counters.replicas),
+        emulated=any(replica.device == "emulated" for replica in counters.replicas),
         rounds={arm: found for arm, found in rounds.items() if found and not counters.trouble},
         notes=[f"No throughput equation: {counters.trouble}."] if counters.trouble else [],
         arms=waves,

@@ -27,6 +27,8 @@ def _parts(status: Json) -> Iterator[RenderableType]:
         if model["starting"] or not model["running"]:
             state = f"{model['starting']} starting" if model["starting"] else model["state"]
             rows.append([model["name"], state])
+    if emulated := sorted({each["model"] for each in replicas if each["device"] == "emulated"}):
+        yield Text(f"The figures of these models are emulated: {printable(', '.join(emulated))}\n")
     yield _table(["Replica", "Role", "Policy"], ["Running", "Waiting", "Busy", "Lent", "KV"], rows)
 
     if pairings:

@@ -59,7 +59,9 @@ class Gateway:
 
     async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
         if question == "describe" and not self._directory.is_awake(model):
-            raise ApiError(503, f"{model} is asleep")  # and is not woken merely to be listed
+            # It is not woken merely to be listed.
+            is_emulated = any(each.emulate for each in self._config.models if each.name == model)
+            return {"emulated": True} if is_emulated else {}
         try:
             replica: Any = self._directory.handle(model)
         except ReplicaLostError as error:

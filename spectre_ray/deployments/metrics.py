@@ -23,6 +23,7 @@ _INTER_TOKEN_S = [0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15
 _TOKENS_PER_SAMPLE = 16  # of that histogram, which has no way to count many at once
 
 _GAUGES = {
+    "emulated": "1 if the replica's device is emulated, and so its other figures are",
     "running_requests": "Requests in the batch",
     "waiting_requests": "Requests in the queue",
     "kv_cache_usage_ratio": "Share of the KV pool that live requests and sessions hold",
@@ -62,7 +63,8 @@ class _Counter(metrics.Counter):
 
 
 class Metrics:
-    def __init__(self, model: str, replica_id: str) -> None:
+    def __init__(self, model: str, replica_id: str, is_emulated: bool) -> None:
+        self._is_emulated = is_emulated
         self._tags = {"model": _label(model), "replica": _label(replica_id)}
         self._first_token = self._histogram("time_to_first_token_seconds", _FIRST_TOKEN_S)
         self._inter_token = self._histogram("inter_token_seconds", _INTER_TOKEN_S)
@@ -106,6 +108,7 @@ class Metrics:
             self._count("requests", 1, outcome=outcome)
 
     def record(self, status: Status) -> None:
+        self._set("emulated", int(self._is_emulated))
         self._set("running_requests", status.running)
         self._set("waiting_requests", status.waiting)
         self._set("kv_cache_usage_ratio", status.kv_blocks_used / status.kv_blocks)

@@ -95,7 +95,7 @@ class ModelReplica:
             joined_from=context.app_name if fleet.join else None,
         )
         self._id = profile.id
-        self._metrics = Metrics(config.name, profile.id)
+        self._metrics = Metrics(config.name, profile.id, profile.is_emulated)
         self._leases = LeaseKeeper(
             self._engine, profile, fleet.join or context.app_name, self._metrics
         )
@@ -117,7 +117,8 @@ class ModelReplica:
             self._engine.check()
             request, dialect = await self._codec.request(job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
-            yield Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
+            taken = Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
+            yield replace(taken, is_emulated=bool(config.emulate))
             outputs = self._engine.generate(replace(request, interval_s=interval_s))
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):
@@ -133,7 +134,8 @@ class ModelReplica:
 
     async def query(self, question: Question, *arguments: Any) -> Json | ApiError:
         if question == "describe":
-            return {"root": self._config.source, "max_model_len": self._window}
+            label = {"emulated": True} if self._config.emulate else {}
+            return {"root": self._config.source, "max_model_len": self._window} | label
         if self._queries >= _MAX_QUERIES:
             return ApiError(429, f"{self._config.name} has too much to tokenise", code="queue_full")
         prompts, run = self._codec.prompts, asyncio.get_running_loop().run_in_executor

@@ -107,6 +107,7 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "target": lease.target,
         "drafter": lease.drafter,
         "transport": lease.transport,
+        "emulated": target.profile.is_emulated,
         "mode": status.mode.value,
         "off_reason": status.off_reason,
         "gamma": _gamma(target),

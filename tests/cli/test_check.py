@@ -185,3 +185,24 @@ def test_a_drafter_in_a_joining_application_is_checked_too(tmp_path, tiny, poor)
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
 def test_a_shipped_config_is_valid(path):
     assert len(ServeFile.read(path).fleets["fleet"].models) >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "pairing"),
+    [
+        ("emulated", "emulated", "target can borrow drafter"),
+        ("emulated-tp1", "1 emulated H200", "qwen3-32b can borrow qwen3-0.6b"),
+        ("emulated-tp8", "8 emulated H200", "qwen3-235b-a22b can borrow qwen3-0.6b"),
+    ],
+)
+def test_a_shipped_emulated_fleet_fits_a_laptop(tmp_path, weightless, name, hardware, pairing):
+    shipped = (CONFIGS[0].parent / f"{name}.yaml").read_text()
+    (path := tmp_path / "fleet.yaml").write_text(
+        re.sub(r"HuggingFaceTB/\S+", str(weightless), shipped)
+    )
+
+    shown = CliRunner().invoke(app, ["check", str(path)]).stdout
+
+    for expected in (hardware, pairing, "0.5 GiB of main memory and 0 GPU(s)", "is emulated, from"):
+        assert expected in shown
+    assert "slow" not in shown

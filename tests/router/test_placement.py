@@ -210,3 +210,14 @@ def test_a_failing_drafter_is_replaced_even_by_a_slower_one():
 
 def test_a_failing_drafter_with_no_replacement_stays_to_be_probed():
     assert pairs(["1.7b", "135m"], {"1.7b": 1}, [PAIR], failing={PAIR}) == {PAIR}
+
+
+def test_emulated_and_real_replicas_of_one_size_pair_only_with_their_own_kind():
+    emulated = [profile(id_, is_emulated=True) for id_ in ("1.7b-a", "135m-b")]
+    assert pairs([*emulated, "1.7b-b", "135m-a"]) == {("1.7b-a", "135m-b"), ("1.7b-b", "135m-a")}
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_an_emulated_replica_is_a_device_of_its_own(is_emulated):
+    one, other = (profile(id_, core_share=1, is_emulated=is_emulated) for id_ in PAIR)
+    assert one.takes_turns_with(other) is not is_emulated

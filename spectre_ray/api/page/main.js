@@ -64,6 +64,7 @@ function askForKey() {
 function draw() {
   if (!status) return;
   const pairing = status.pairings.find((each) => keyOf(each) === selected) ?? status.pairings[0];
+  drawEmulated(status.replicas);
   drawSummary(status);
   drawFleet(status, pairing && keyOf(pairing), (key) => {
     selected = key;
@@ -72,6 +73,12 @@ function draw() {
   drawDetail(pairing);
   drawDecisions(status.decisions);
   offerModels(status);
+}
+
+function drawEmulated(replicas) {
+  const models = new Set(replicas.filter((each) => each.device === "emulated").map((each) => each.model));
+  say($("emulated"), `These models are emulated, so their text is scripted and their speed is modelled: ${[...models].join(", ")}.`);
+  $("emulated").hidden = !models.size;
 }
 
 function drawSummary({ replicas, pairings, models }) {

@@ -17,7 +17,7 @@ ERRORS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Column:
-    """A run in a report. Its name is unique there, and says if the run was simulated."""
+    """A run in a report. Its name is unique there, and says if the run was not measured."""
 
     name: str
     run: Run
@@ -29,7 +29,7 @@ def compare(runs: Sequence[Run]) -> list[Column]:
     """Judge every run by the last one's target, and by the latest price given for each model."""
     target = runs[-1].settings.target
     prices = {model: price for run in runs for model, price in run.settings.prices.items()}
-    names = [run.settings.label + " (simulated)" * run.settings.simulated for run in runs]
+    names = [run.settings.label + f" ({run.basis})" * bool(run.basis) for run in runs]
     columns = []
     for number, (name, run) in enumerate(zip(names, runs, strict=True), start=1):
         settings = structs.replace(run.settings, target=target, prices=prices)
@@ -40,10 +40,10 @@ def compare(runs: Sequence[Run]) -> list[Column]:
 
 
 def titled(title: str, columns: Sequence[Column]) -> str:
-    simulated = [column.run.settings.simulated for column in columns]
-    if not any(simulated):
+    bases = {column.run.basis for column in columns}
+    if not (labels := " and ".join(sorted(filter(None, bases)))):
         return title
-    return f"{title} ({'simulated' if all(simulated) else 'partly simulated'})"
+    return f"{title} ({'partly ' * (None in bases)}{labels})"
 
 
 def service_warnings(columns: Sequence[Column]) -> Iterator[str]:

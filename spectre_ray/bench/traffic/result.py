@@ -97,6 +97,7 @@ class Snapshot(Struct, frozen=True):
     at_s: NotNegative
     models: dict[str, Replicas] | None
     pairings: list[Pairings] = []
+    emulated: bool = False  # some replica's device is
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -109,3 +110,10 @@ class Run(Struct, frozen=True, kw_only=True):
     snapshots: list[Snapshot] = []  # in order of time
     cut: bool = False
     client: Machine | None = None
+
+    @property
+    def basis(self) -> str | None:
+        """The label of its figures, unless they are measured."""
+        if self.settings.simulated:
+            return "simulated"
+        return "emulated" if any(snapshot.emulated for snapshot in self.snapshots) else None

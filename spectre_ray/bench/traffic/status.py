@@ -53,4 +53,5 @@ def snapshot_of(body: bytes, at_s: float) -> Snapshot:
         for pair in status.pairings
         if pair.target in model_of and pair.drafter in model_of
     )
-    return Snapshot(at_s, models, [Pairings(*pair, n) for pair, n in sorted(pairs.items())])
+    pairings = [Pairings(*pair, n) for pair, n in sorted(pairs.items())]
+    return Snapshot(at_s, models, pairings, any(r.device == "emulated" for r in status.replicas))
