@@ -90,7 +90,7 @@ def _best_drafting(
     late_s = np.maximum(looks * _OVERRUN * (overhead_s + ahead_s) - pass_s, 0)
     step_s = _step_s(drafter, np.maximum(served * (1 - kept), 1))
     wait_s = (_WAIT > 0) * (overhead_s + _WAIT * step_s)
-    drag = _LOOK_AHEAD_RENT + estimates.pass_cost.drag(optimism=1)
+    drag = _LOOK_AHEAD_RENT + estimates.drag(drafter, optimism=1)
     host_s = max(estimates.drafting_host_s.value or 0.0, estimates.plain_host_s.value or 0.0)
     round_s = pass_s + host_s + drag * ahead_s + late_s + (1 - kept**served) * wait_s
 

@@ -32,9 +32,9 @@ class Prefills(NamedTuple):
 class Controller:
     """`plan` and `prefill` may be asked at any time. `learn` is told of each round."""
 
-    def __init__(self, policy: Policy, gamma: int, limits: Limits) -> None:
+    def __init__(self, policy: Policy, gamma: int, limits: Limits, on_cpu: bool = True) -> None:
         self.policy, self.gamma = policy, gamma
-        self.estimates = Estimates(limits.max_running_requests, limits.free_tokens)
+        self.estimates = Estimates(limits.max_running_requests, limits.free_tokens, on_cpu)
         self._max_batch_tokens = limits.max_batch_tokens
         self._strategy: auto.Strategy | None = None
         self._age_rounds, self._age_s = 0, 0.0
@@ -79,7 +79,7 @@ class Controller:
             return everyone, everyone & is_slow
 
         strategy, drafter = self._strategy_for(state), known.drafters[lease_id]
-        lost_s = (of.token_s or 0.0) * (1 if drafter.shares_cores else known.pass_cost.drag(-1))
+        lost_s = (of.token_s or 0.0) * known.drag(drafter, optimism=-1)
         compress, cost_s, worth_s = auto.worth_prefill(
             strategy.drafting[lease_id],
             strategy.plain_s / strategy.rows,
@@ -90,7 +90,10 @@ class Controller:
         chosen = cost_s < worth_s
         if drafter.shares_cores and of.token_s is None:  # one first, to learn what they cost
             chosen &= (chosen.cumsum() == 1) & (not of.is_under_way)
+        # A request stays with its drafter, so a probe must not take one from a drafter that pays.
+        is_served = any(each.speed_up > 1 for each in strategy.drafting.values())
         is_idle = not (chosen.any() or of.has_rows or of.is_under_way)
+        is_idle &= not is_served or strategy.drafting[lease_id].speed_up > 1
         if is_idle and strategy.prices[len(state.rows)] < auto.HOPELESS_PRICE:
             cheapest = cost_s.argmin()
             chosen[cheapest] = cost_s[cheapest] < auto.probe_savings_s(drafter)

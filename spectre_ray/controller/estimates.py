@@ -41,7 +41,7 @@ class DrafterEstimates:
 
 
 class Estimates:
-    def __init__(self, slots: int, free_tokens: int) -> None:
+    def __init__(self, slots: int, free_tokens: int, on_cpu: bool) -> None:
         """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
         self.drafters: dict[str, DrafterEstimates] = {}  # by lease id
         self.copying = Acceptance(COPIED_CHANCES, slots)
@@ -53,7 +53,13 @@ class Estimates:
         self.accepted_length = Estimate(memory=64)  # L
         self.draft_length = Estimate(memory=64)  # γ−1, as it turns out
         self.rollback_ratio = Estimate(memory=32)  # r
-        self._slots, self._free_tokens = slots, free_tokens
+        self._slots, self._free_tokens, self._on_cpu = slots, free_tokens, on_cpu
+
+    def drag(self, drafter: DrafterEstimates, optimism: float) -> float:
+        """The share of the drafter's time that a pass beside it loses. CPUs may share a bus."""
+        if drafter.shares_cores:
+            return 1.0
+        return self.pass_cost.drag(optimism) if self._on_cpu else 0.0
 
     def set_leases(self, leases: Sequence[Lease]) -> None:
         self.drafters = {
@@ -78,7 +84,8 @@ class Estimates:
                 if is_graded and exchange.guesses:
                     drafter.acceptance.observe(*exchange.guesses)
                 if is_graded and exchange.draft:
-                    _judge(drafter.acceptance, exchange.draft, round_)
+                    draft = _unguessed(exchange.lease_id, exchange.draft, round_)
+                    _judge(drafter.acceptance, draft, round_)
             if exchange.steps:
                 self.draft_step_s.add(exchange.busy_s / exchange.steps)
         if round_.copy:
@@ -100,7 +107,7 @@ class Estimates:
             drafting_s = round_.choice.drafting[lease_id].ahead * (drafter.step_s.value or 0.0)
             if drafter.shares_cores:
                 pass_s = max(pass_s - drafting_s, pass_s / 2)
-            else:
+            elif self._on_cpu:
                 overlap_s = max(overlap_s, min(drafting_s, pass_s))
         trust = DISTURBED_TRUST if round_.is_disturbed else 1
         self.pass_cost.observe(round_.plan.shape, pass_s, trust, overlap_s)
@@ -112,6 +119,13 @@ class Estimates:
             host_s = self.drafting_host_s if round_.exchanges else self.plain_host_s
             # A stall is not a cost of the plan, and must not scare the next ones off it.
             host_s.add(min(round_.round_s - round_.pass_s - waited_s, round_.pass_s / 4))
+
+
+def _unguessed(lease_id: str, draft: Draft, round_: Round) -> Draft:
+    """A look-ahead guesses the first unverified token again, and it must not count twice."""
+    if lease_id not in round_.ahead:
+        return draft
+    return draft._replace(counts=round_.plan.drafted[round_.plan.slots.searchsorted(draft.rows)])
 
 
 def _judge(source: Acceptance, draft: Draft, round_: Round) -> None:

@@ -26,7 +26,8 @@ class Target:
     def __init__(
         self, engine: Engine, port: Port, settings: Borrowing, clock: Callable[[], float]
     ) -> None:
-        self.controller = Controller(settings.policy, settings.gamma, engine.limits)
+        on_cpu = not engine.runner.is_async
+        self.controller = Controller(settings.policy, settings.gamma, engine.limits, on_cpu)
         self.ledger = Ledger(self.controller)
         self.drafters: dict[str, RemoteDrafter] = {}  # by lease id
         self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
