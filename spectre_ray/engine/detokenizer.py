@@ -50,8 +50,10 @@ class Detokenizer:
     def extend(self, tokens: list[int]) -> str:
         """As `push` for each in turn, and many times faster. For an answer with no stop strings."""
         self._unread += tokens
-        if (text := self._read()) and _INCOMPLETE not in text:
-            self._context, self._unread = self._unread, []
+        text, last = self._read(), self._decode(tokens[-1:])
+        if text and last and _INCOMPLETE not in text + last:
+            # The context that `push` would leave: a stray byte garbles all the bytes before it.
+            self._context, self._unread = tokens[-1:], []
             return text
         del self._unread[-len(tokens) :]
         return "".join(map(self.push, tokens))

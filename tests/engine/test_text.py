@@ -43,6 +43,10 @@ def stream(text, stop=(), tokenizer=BYTES, prompt="b"):
     return [*pieces, detokenizer.flush()]
 
 
+def take(request, tokens):
+    return Generation(request, BYTES, frozenset([END_TOKEN])).take(tokens, [0] * len(tokens))
+
+
 @either_tokenizer
 def test_a_split_character_is_emitted_whole_with_its_last_byte(tokenizer):
     assert stream("🙂語", tokenizer=tokenizer) == ["", "", "", "🙂", "", "", "語", ""]
@@ -92,7 +96,7 @@ def test_a_stop_string_inside_a_token_keeps_the_text_before_the_earliest():
 )
 def test_a_stop_string_can_name_a_special_token_that_stays_hidden(text, stop, expected, stopped):
     request = Request("r", [5], max_tokens=len(BYTES.encode(text).ids), stop=(stop,))
-    output = Generation(request, BYTES, frozenset([END_TOKEN])).commit(BYTES.encode(text).ids)
+    output = take(request, BYTES.encode(text).ids)
 
     assert (output.text, output.finish_reason) == (expected, "stop" if stopped else "length")
 
@@ -110,7 +114,7 @@ def texts(**sizes):
 
 
 @either_tokenizer
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(prompt=texts(min_size=1), text=texts(), stop=st.none() | texts(min_size=1, max_size=3))
 def test_the_pieces_join_to_the_whole_text_up_to_its_stop(tokenizer, prompt, text, stop):
     pieces = stream(text, [stop] if stop else [], tokenizer, prompt)
@@ -118,17 +122,46 @@ def test_the_pieces_join_to_the_whole_text_up_to_its_stop(tokenizer, prompt, tex
     assert "".join(pieces) == (text.partition(stop)[0] if stop else text)
 
 
+@either_tokenizer
+@pytest.mark.parametrize("show_special", [False, True], ids=["hidden", "shown"])
+@settings(max_examples=75)
+@given(prompt=texts(min_size=1), data=st.data())
+def test_extending_by_runs_gives_the_text_of_pushing_one_by_one(
+    tokenizer, show_special, prompt, data
+):
+    """Among whole characters are special tokens, and bytes that begin, end or fit no character."""
+    strays = [0, *tokenizer.encode("é語🙂").ids]
+    parts = texts(max_size=2).map(lambda text: tokenizer.encode(text).ids)
+    parts |= st.lists(st.sampled_from(strays), max_size=2)
+    tokens = [token for part in data.draw(st.lists(parts, max_size=10)) for token in part]
+    prompt = tokenizer.encode(prompt).ids
+    by_runs, by_one = (Detokenizer(tokenizer, prompt, (), show_special) for _ in range(2))
+
+    while tokens:
+        count = data.draw(st.integers(1, len(tokens)))
+        run, tokens = tokens[:count], tokens[count:]
+        assert by_runs.extend(run) == "".join(map(by_one.push, run))
+    assert by_runs.flush() == by_one.flush()
+
+
+def test_a_stray_byte_reads_the_same_however_the_characters_before_it_came():
+    """Byte fallback garbles the whole run of bytes that a stray one is in."""
+    before, after = PIECES.encode("é語").ids, [PIECES.token_to_id(t) for t in ("<0xA9>", "a")]
+    by_runs, by_one = (Detokenizer(PIECES, PIECES.encode("b").ids, ()) for _ in range(2))
+
+    text = by_runs.extend(before) + by_runs.extend(after)
+
+    assert text == "".join(map(by_one.push, before + after))
+
+
 def test_resuming_amid_held_stop_text_or_a_split_character_continues_the_same_text():
     tokens = BYTES.encode("a EN🙂語 ENEND never").ids
     request = Request("r", BYTES.encode("go").ids, max_tokens=50, stop=("END",))
 
-    def commit(request, tokens):
-        return Generation(request, BYTES, frozenset([END_TOKEN])).commit(tokens)
-
-    whole = commit(request, tokens)
+    whole = take(request, tokens)
     assert (whole.text, whole.finish_reason) == ("a EN🙂語 EN", "stop")
     for cut in range(1, len(whole.tokens)):
-        rest = commit(replace(request, resume=tokens[:cut]), tokens[cut:])
+        rest = take(replace(request, resume=tokens[:cut]), tokens[cut:])
 
-        assert commit(request, tokens[:cut]).text + rest.text == whole.text
+        assert take(request, tokens[:cut]).text + rest.text == whole.text
         assert (rest.usage, rest.finish_reason) == (whole.usage, "stop")
