@@ -60,7 +60,8 @@ class Engine:
 
     def remove(self, request_id: str) -> None:
         """Never during a pass."""
-        generation = self.generations.pop(request_id, None)
+        if generation := self.generations.pop(request_id, None):
+            self._outbox.outputs = [each for each in self._outbox.outputs if each.id != request_id]
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
         elif generation and not generation.finish_reason:
