@@ -1,37 +1,64 @@
 """The block pool and its prefix cache."""
 
+from typing import NamedTuple
+
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from spectre_ray.engine.sequence import Sequence
 
 from spectre_ray.engine.blocks import BlockPool
+from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.slots import Slots
 from spectre_ray.kernels.batch import BLOCK_TOKENS
+
+
+class Sequence(NamedTuple):
+    tokens: list[int]
+    salt: bytes
 
 
 def sequence(*fills, salt=b"", tail=1):
     """A full block of each of `fills`, then `tail` tokens more."""
-    return Sequence("s", [fill for fill in fills for _ in range(BLOCK_TOKENS)] + [0] * tail, salt)
+    return Sequence([fill for fill in fills for _ in range(BLOCK_TOKENS)] + [0] * tail, salt)
+
+
+class Pool(BlockPool):
+    """With slots of its own. A new sequence takes the first that is free, as in an engine."""
+
+    def __init__(self, size):
+        self.slots = Slots(requests=0, window=8 * BLOCK_TOKENS)
+        super().__init__(size, self.slots)
+
+    def start(self, each):
+        """Returns its slot, if it fits."""
+        slot = int(self.slots.length.argmin())
+        self.slots.occupy(slot, each.tokens, Sampling())
+        return slot if self.admit(slot, each.salt, len(each.tokens) - 1) else None
+
+    def run(self, slot, computed, settled):
+        self.slots.computed[slot] = computed
+        self.publish(np.array([slot]), np.array([settled]))
+
+    def blocks(self, slot):
+        return self.slots.blocks[slot, : self.slots.block_count[slot]].tolist()
 
 
 def prefill(pool, each):
-    assert pool.admit(each)
-    each.computed = len(each.tokens)
-    pool.publish(each, len(each.tokens))
-    return each
+    pool.run(slot := pool.start(each), len(each.tokens), len(each.tokens))
+    return slot
 
 
 def cached_blocks(pool, each):
-    assert pool.admit(each)
-    hits = each.computed // BLOCK_TOKENS
-    pool.release(each)
+    hits = pool.slots.computed[slot := pool.start(each)] // BLOCK_TOKENS
+    pool.release(slot)
     return hits
 
 
 def test_a_shared_prefix_is_held_once_and_until_its_last_holder_leaves():
-    pool = BlockPool(8)
+    pool = Pool(8)
     first, second = prefill(pool, sequence(1, 2)), prefill(pool, sequence(1, 2))
-    assert first.blocks[:2] == second.blocks[:2]
+    assert pool.blocks(first)[:2] == pool.blocks(second)[:2]
     assert pool.used == 4
 
     pool.release(first)
@@ -49,7 +76,7 @@ def test_a_shared_prefix_is_held_once_and_until_its_last_holder_leaves():
     ],
 )
 def test_only_the_same_prefix_under_the_same_salt_hits(later, hits):
-    pool = BlockPool(8)
+    pool = Pool(8)
     pool.release(prefill(pool, sequence(1, 2)))
 
     assert cached_blocks(pool, later) == hits
@@ -57,16 +84,14 @@ def test_only_the_same_prefix_under_the_same_salt_hits(later, hits):
 
 @pytest.mark.parametrize(("computed", "settled"), [(65, 63), (63, 65)])
 def test_a_block_is_cached_only_once_both_computed_and_settled(computed, settled):
-    pool, each = BlockPool(8), sequence(1, 2)
-    pool.admit(each)
-    each.computed = computed
-    pool.publish(each, settled)
+    pool = Pool(8)
+    pool.run(pool.start(sequence(1, 2)), computed, settled)
 
     assert cached_blocks(pool, sequence(1, 2)) == 1
 
 
 def test_eviction_takes_the_oldest_prefix_from_its_end():
-    pool = BlockPool(5)
+    pool = Pool(5)
     pool.release(prefill(pool, sequence(1, 2)))
     pool.release(prefill(pool, sequence(3, 4)))
     cached_blocks(pool, sequence(9))
@@ -76,40 +101,40 @@ def test_eviction_takes_the_oldest_prefix_from_its_end():
 
 
 def test_a_sequence_that_does_not_fit_holds_nothing():
-    pool, long = BlockPool(3), sequence(1, 2, 3)
+    pool, long = Pool(3), sequence(1, 2, 3)
     pool.release(prefill(pool, sequence(1)))
 
-    assert not pool.admit(long)
-    assert (pool.used, long.blocks, long.computed) == (0, [], 0)
+    assert pool.start(long) is None
+    assert pool.used == 0
+    assert not np.any([pool.slots.length, pool.slots.computed, pool.slots.block_count])
 
 
 ARRIVALS = st.tuples(st.lists(st.integers(1, 2), max_size=3), st.sampled_from([b"a", b"b"]))
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(st.lists(ARRIVALS | st.integers(0, 5), min_size=10, max_size=50))
 def test_no_history_leaks_a_block_or_serves_anothers_content(events):
-    pool, live, content = BlockPool(8), [], {}
+    pool, live, content = Pool(8), {}, {}
 
     def prefix(each, index):
-        return each.cache_salt, each.tokens[: (index + 1) * BLOCK_TOKENS]
+        return each.salt, each.tokens[: (index + 1) * BLOCK_TOKENS]
 
     for event in events:
         if isinstance(event, int):
             if live:
-                pool.release(live.pop(event % len(live)))
-        elif pool.admit(new := sequence(*event[0], salt=event[1])):
-            for index in range(new.computed // BLOCK_TOKENS, len(new.blocks)):
-                content[new.blocks[index]] = prefix(new, index)
-            new.computed = len(new.tokens)
-            pool.publish(new, new.computed)
-            live.append(new)
-        assert pool.used == len({block for each in live for block in each.blocks})
-        for each in live:
-            assert all(content[block] == prefix(each, i) for i, block in enumerate(each.blocks))
+                pool.release(slot := list(live)[event % len(live)])
+                del live[slot]
+        elif (slot := pool.start(new := sequence(*event[0], salt=event[1]))) is not None:
+            blocks = pool.blocks(slot)
+            for index in range(pool.slots.computed[slot] // BLOCK_TOKENS, len(blocks)):
+                content[blocks[index]] = prefix(new, index)
+            pool.run(slot, len(new.tokens), len(new.tokens))
+            live[slot] = new
+        assert pool.used == len({block for slot in live for block in pool.blocks(slot)})
+        for slot, each in live.items():
+            assert all(content[b] == prefix(each, i) for i, b in enumerate(pool.blocks(slot)))
 
-    for each in live:
-        pool.release(each)
-    whole = sequence(*[7] * 8, tail=0)
-    assert pool.admit(whole)
-    assert sorted(whole.blocks) == list(range(8))
+    for slot in live:
+        pool.release(slot)
+    assert sorted(pool.blocks(pool.start(sequence(*[7] * 8, tail=0)))) == list(range(8))

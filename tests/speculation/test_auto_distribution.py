@@ -3,19 +3,19 @@
 from collections import Counter
 from itertools import cycle
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 from scipy.stats import chisquare
-from spectre_ray.controller.lengths import lengths
-from spectre_ray.speculation.auto import AutoTactics
 
-from spectre_ray.channel.messages import Ask, Reply
-from spectre_ray.controller.auto import Auto, Prices
+from spectre_ray.channel.messages import GRADES, Ask, Cutoff, Reply
+from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.policy import Policy
-from spectre_ray.engine.plan import Pick, Row
+from spectre_ray.controller.rounds import Drafting, RoundPlan
+from spectre_ray.controller.selection import select
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.settings import Verification
-from tests.speculation.distributions import opening_chances
+from tests.speculation.distributions import opening_chances, propose
 from tests.support.memory_fleet import make_engine, paired
 
 # Three possible tokens, and a prompt made of them, so that there is always something to copy.
@@ -34,17 +34,21 @@ def chances(tiny):
 @pytest.fixture(autouse=True)
 def varied_prices(monkeypatch):
     """So that rounds of every kind occur, whatever the costs that would be learnt."""
-    rates, slopes = cycle([20, 150, 20, 20, 900]), cycle([0, 0, 0.02])
+    step_prices, slopes = cycle([0, 0.5, 0, 1.5, 100]), cycle([0, 0, 0.02])
+    waits_and_look_aheads = cycle([(3, 0)] * 5 + [(0, 0), (3, 3)])
 
-    def prices(self, requests, context, tokens):
-        return Prices(next(rates), 0.1, 0.1, [0.0] * 15 * requests)
+    def plan(self, state):
+        chances, shares = np.linspace(0.2, 0.9, GRADES), np.full(GRADES, 1 / GRADES)
+        cutoff = Cutoff(3, chances, shares, token_price=0.1, step_price=next(step_prices))
+        drafting = Drafting(*next(waits_and_look_aheads), cutoff)
+        prices = next(slopes) * np.arange(state.draft_budget, dtype=np.float64)
+        return RoundPlan(dict.fromkeys(self.estimates.drafters, drafting), prices, copies=True)
 
-    def lengths_at_dearer_prices(chances, token_prices):
-        slope = next(slopes)
-        return lengths(chances, [slope * index for index in range(len(token_prices))])
+    def prefill(self, lease_id, state, of):
+        return of.room > 0, of.room < 0
 
-    monkeypatch.setattr(Auto, "prices", prices)
-    monkeypatch.setattr("spectre_ray.speculation.auto.lengths", lengths_at_dearer_prices)
+    monkeypatch.setattr(Controller, "plan", plan)
+    monkeypatch.setattr(Controller, "prefill", prefill)
 
 
 def sampled(tiny, drafter):
@@ -73,14 +77,25 @@ def fit(fleet, chances):
 
 def test_cut_trimmed_and_copied_drafts_keep_the_distribution(tiny, poor, chances):
     fleet = sampled(tiny, poor)
-    drafts = [row.draft for plan in fleet.nodes["target"].plans for row in plan]
-    asked = {(ask.session, ask.round): ask.count for ask in fleet.messages(Ask)}
-    replies = fleet.messages(Reply)
+    rows = [row for plan in fleet.nodes["target"].plans for row in plan]
+    asked = {
+        (ask.round, session): count
+        for ask in fleet.messages(Ask)
+        for session, count in zip(ask.sessions, ask.counts, strict=True)
+    }
+    waited_for = {ask.round for ask in fleet.messages(Ask) if ask.cutoff}
+    made = {
+        (reply.round, session): count
+        for reply in fleet.messages(Reply)
+        for session, count in zip(reply.sessions, reply.counts, strict=True)
+    }
+    offered = sum(count for (round_, _), count in made.items() if round_ in waited_for)
     seen = {
-        "cut short": sum(len(r.draft) < asked[r.session, r.round] for r in replies),
-        "trimmed": sum(len(r.draft) for r in replies) - sum(d.drafted for d in drafts),
-        "only copied": sum(d.copied > 0 == d.drafted for d in drafts),
-        "extended": sum(d.copied > 0 < d.drafted for d in drafts),
+        "cut short": sum(count < asked[key] for key, count in made.items()),
+        "looked ahead": sum(round_ not in waited_for for round_, _ in made),
+        "trimmed": offered - sum(row.drafted for row in rows),
+        "only copied": sum(row.copied > 0 == row.drafted for row in rows),
+        "extended": sum(row.copied > 0 < row.drafted for row in rows),
     }
     assert min(seen.values()) > 20, seen
     assert fit(fleet, chances) > 0.01
@@ -89,27 +104,21 @@ def test_cut_trimmed_and_copied_drafts_keep_the_distribution(tiny, poor, chances
 def test_the_check_notices_a_token_that_decides_whether_it_is_verified(
     tiny, poor, chances, monkeypatch
 ):
-    select = AutoTactics.select
+    def up_to_a_second_choice(*arguments):
+        if not ((drafts := select(*arguments)) and drafts.proposals):
+            return drafts
+        tokens, q = drafts.proposals
+        is_second = (q * (tokens == drafts.tokens[..., None])).sum(axis=2) < q.max(axis=2)
+        first_choices = (~is_second).cumprod(axis=1).sum(axis=1)
+        return drafts._replace(counts=np.minimum(drafts.counts, first_choices))
 
-    def up_to_a_second_choice(draft):
-        for index, (token, q) in enumerate(zip(draft.tokens, draft.proposals, strict=False)):
-            if q.probabilities[q.tokens.index(token)] < max(q.probabilities):
-                return draft[:index]
-        return draft
-
-    def trim_by_value(self, drafts):
-        return {id_: up_to_a_second_choice(draft) for id_, draft in select(self, drafts).items()}
-
-    monkeypatch.setattr(AutoTactics, "select", trim_by_value)
+    monkeypatch.setattr("spectre_ray.speculation.target.select", up_to_a_second_choice)
     assert fit(sampled(tiny, poor), chances) < 0.001
 
 
 def test_a_proposals_confidence_does_not_depend_on_the_token_drawn(tiny):
     engine = make_engine(tiny)
-    picks = [
-        Pick(replace(SAMPLING, seed=n), 0, propose=True, with_confidence=True) for n in range(30)
-    ]
-    outcomes = [engine.step([Row("", 0, PROMPT, [0], pick)])[0] for pick in picks]
+    picks = [propose(engine, PROMPT, replace(SAMPLING, seed=seed)) for seed in range(30)]
 
-    assert len({outcome.tokens[0] for outcome in outcomes}) > 1
-    assert len({outcome.confidence for outcome in outcomes} - {None}) == 1
+    assert len({each.tokens[0, 0] for each in picks}) > 1
+    assert len({each.confidences[0, 0] for each in picks} - {0}) == 1

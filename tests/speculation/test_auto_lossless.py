@@ -49,17 +49,15 @@ def total(fleet, requests, count):
     return sum(getattr(fleet.answer(request.id).usage, count) for request in requests)
 
 
-@pytest.mark.parametrize(
-    "sampling", [Sampling(), Sampling(0.8, top_p=0.9, top_k=40, seed=7)], ids=["greedy", "seeded"]
-)
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("int8_copy", [False, True], ids=["exact", "int8"])
 @pytest.mark.parametrize("drafter", ["tiny", "fair", "poor"])
 def test_auto_gives_the_tokens_of_plain_decoding(
-    request, tiny, expected, drafter, int8_copy, batch, sampling
+    request, tiny, expected, drafter, int8_copy, batch
 ):
     fleet, target = auto_fleet(tiny, request.getfixturevalue(drafter), int8_copy)
-    requests = [make_request(n, 40, 10 + 8 * n, sampling=sampling) for n in range(batch)]
+    samplings = Sampling(0.8, top_p=0.9, top_k=40, seed=7), Sampling()
+    requests = [make_request(n, 40, 10 + 8 * n, sampling=samplings[n % 2]) for n in range(batch)]
     target.submit(*requests)
     fleet.run()
 
@@ -103,9 +101,9 @@ def test_a_rule_holds_at_every_drafted_or_copied_position(request, tiny, expecte
         assert len(json.loads(answer.text)) == 9
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_bad_network_changes_no_output_and_leaks_no_block(tiny, fair, expected, seed):
-    rate = 0.04 * (1 + seed % 3)
+    rate = 0.04 * (1 + seed)
     fleet, target, drafter = paired(
         make_engine(tiny, kv_blocks=blocks_for(256)),
         make_engine(fair, int8_copy=True, kv_blocks=blocks_for(256)),

@@ -23,32 +23,34 @@ def test_auto_is_the_default_policy():
     assert Borrowing().policy is Policy.AUTO
 
 
+@pytest.mark.usefixtures("eager_auto")
 def test_copies_are_counted_apart_from_a_drafters_tokens(pair):
     fleet, target, _ = pair
     target.submit(make_request(max_tokens=100, sampling=LOOPING))
     fleet.run()
 
-    drafts = [row.draft for [row] in target.plans]
+    rows = [row for [row] in target.plans]
     kept = [len(output.tokens) - 1 for output in fleet.outputs["r0"]]
-    accepted = sum(min(count, draft.drafted) for count, draft in zip(kept, drafts, strict=True))
+    accepted = sum(min(count, row.drafted) for count, row in zip(kept, rows, strict=True))
     usage, totals = fleet.answer("r0").usage, target.status.totals
-    assert any(draft.drafted and draft.copied for draft in drafts)
-    assert usage.rounds == sum(map(bool, drafts))
-    assert usage.drafted == sum(draft.drafted for draft in drafts)
-    assert usage.copied == totals.copied == sum(draft.copied for draft in drafts)
+    assert any(row.drafted and row.copied for row in rows)
+    assert usage.rounds == sum(bool(row.draft) for row in rows)
+    assert usage.drafted == sum(row.drafted for row in rows)
+    assert usage.copied == totals.copied == sum(row.copied for row in rows)
     assert usage.accepted == totals.accepted == accepted > 0
     assert usage.copied_accepted == totals.copied_accepted == sum(kept) - accepted > 0
-    assert totals.drafted_rows == sum(draft.drafted > 0 for draft in drafts)
+    assert totals.drafted_rows == sum(row.drafted > 0 for row in rows)
 
 
+@pytest.mark.usefixtures("eager_auto")
 def test_a_request_that_declines_speculation_gets_no_draft_and_no_copy(pair):
     fleet, target, _ = pair
     requests = [make_request(n, sampling=LOOPING, speculation=bool(n)) for n in range(2)]
     target.submit(*requests)
     fleet.run()
 
-    assert not any(row.draft for plan in target.plans for row in plan if row.sequence == "r0")
-    assert [message.tokens for message in fleet.messages(Open)] == [requests[1].prompt]
+    assert not any(row.draft for plan in target.plans for row in plan if row.request == "r0")
+    assert [message.tokens.tolist() for message in fleet.messages(Open)] == [requests[1].prompt]
     assert min(fleet.answer("r1").usage.drafted, fleet.answer("r1").usage.copied) > 0
 
 
@@ -67,4 +69,4 @@ def test_nothing_holds_a_request_once_it_has_ended(pair, ending):
     fleet.idle(1)
 
     assert drafter.status.draft_sessions == drafter.status.kv_blocks_used == 0
-    assert [generation.id for generation in held] == []
+    assert [generation.request.id for generation in held] == []

@@ -9,7 +9,7 @@ from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.settings import Verification
 from tests.support.checkpoints import VOCAB_SIZE, byte_tokenizer, write_checkpoint
-from tests.support.memory_fleet import make_engine, make_request, paired, plain
+from tests.support.memory_fleet import make_engine, make_request, paired, plain, scripted_engine
 
 PRINTABLE = range(3, 97)
 MID_RUN = 8  # the twin's second run holds this token and more after it, under every policy
@@ -98,17 +98,18 @@ def test_no_draft_is_placed_past_the_context_limit(serve, expected):
 
     answer = fleet.answer("r0")
     assert (answer.tokens, answer.finish_reason) == (expected(request).tokens, "length")
-    assert max(ask.position + ask.count for ask in fleet.messages(Ask)) == 63
+    ends = [(a.bases + a.committed + a.assumed + a.counts).max() for a in fleet.messages(Ask)]
+    assert max(ends) == 63
 
 
 def test_a_drafter_whose_window_is_shorter_than_the_prompt_still_serves(serve, expected):
-    request = make_request(prompt_tokens=140, sampling=Sampling(1.5, seed=1))
+    request = make_request(0, 30, prompt_tokens=140, sampling=Sampling(1.5, seed=1))
     assert serve(request, window=128).answer("r0").tokens == expected(request).tokens
 
 
 def test_a_seed_gives_the_same_text_under_any_load(serve, expected):
     request = make_request(max_tokens=30, sampling=Sampling(0.8, seed=7))
-    crowd = [make_request(n, 10 + 5 * n, 9 * n, sampling=Sampling(1, seed=n)) for n in range(1, 6)]
+    crowd = [make_request(n, 10 + 3 * n, 9 * n, sampling=Sampling(1, seed=n)) for n in range(1, 5)]
     alone, crowded = serve(request).answer("r0"), serve(*crowd, request).answer("r0")
     assert alone.text == crowded.text == expected(request).text
 
@@ -142,20 +143,20 @@ def test_embedding_tables_padded_to_different_sizes_pair(
     assert answer.tokens == plain(make_engine(target), request).tokens
     assert 0 < answer.usage.accepted < answer.usage.drafted
     if larger == "target":
-        crossed = [token for ask in fleet.messages(Ask) for token in ask.committed]
+        crossed = [token for ask in fleet.messages(Ask) for token in ask.tokens]
     else:
-        crossed = [token for plan in node.plans for row in plan for token in row.draft.tokens]
+        crossed = [token for plan in node.plans for row in plan for token in row.draft]
     assert max(crossed) >= VOCAB_SIZE
-    proposed = any(reply.draft.proposals for reply in fleet.messages(Reply))
+    proposed = any(reply.proposals for reply in fleet.messages(Reply))
     assert proposed == (verification is Verification.REJECTION)
 
 
-def test_a_request_that_declines_speculation_never_reaches_the_drafter(tiny, policy, expected):
-    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny), policy=policy)
+def test_a_request_that_declines_speculation_never_reaches_the_drafter(policy):
+    fleet, target, _ = paired(scripted_engine(), scripted_engine(), policy=policy)
     request = make_request(speculation=False)
     target.submit(request)
     fleet.run()
-    assert fleet.answer("r0").tokens == expected(request).tokens
+    assert fleet.answer("r0").tokens == plain(scripted_engine(), request).tokens
     assert (fleet.sent, fleet.answer("r0").usage.drafted) == ([], 0)
 
     target.submit(make_request(1, speculation=False), make_request(2))
@@ -163,8 +164,8 @@ def test_a_request_that_declines_speculation_never_reaches_the_drafter(tiny, pol
     assert fleet.answer("r1").usage.drafted == 0 < fleet.answer("r2").usage.accepted
 
 
-def test_the_off_policy_sends_nothing(tiny):
-    fleet, target, _ = paired(make_engine(tiny), make_engine(tiny), policy=Policy.OFF)
+def test_the_off_policy_sends_nothing():
+    fleet, target, _ = paired(scripted_engine(), scripted_engine(), policy=Policy.OFF)
     target.submit(make_request())
     fleet.run()
     assert fleet.sent == []

@@ -1,15 +1,19 @@
 """A copy continues the latest of the longest matches with a request's own text."""
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spectre_ray.controller.policy import MAX_DRAFT
+from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.slots import Slots
 from spectre_ray.speculation.copying import MATCH_LENGTHS, Copier
 
-tokens = st.sampled_from([0, 1, 0xD800])  # the last is a surrogate when spelt
-texts = st.lists(tokens, min_size=1, max_size=30)
+OPENING = 7  # a text's first token counts as repeated before it, so it is found nowhere else
+texts = st.lists(st.sampled_from([0, 1, 2**31 - 2]), min_size=1, max_size=30)
 
 
-def naive(text, count):
+def naive(text):
     matches = [
         (length, end)
         for length in MATCH_LENGTHS
@@ -17,25 +21,72 @@ def naive(text, count):
         if text[end - length : end] == text[-length:]
     ]
     if not matches:
-        return [], []
+        return None
     (length, source), longer = max(matches), list(text)
-    for index in range(count):
+    for index in range(MAX_DRAFT):
         longer.append(longer[source + index])
-    grades = [sum(each <= length + i for each in MATCH_LENGTHS) - 1 for i in range(count)]
+    grades = [sum(each <= length + i for each in MATCH_LENGTHS) - 1 for i in range(MAX_DRAFT)]
     return longer[len(text) :], grades
 
 
+def holding(*texts, window=8192):
+    """In so wide a window, a short text's n-grams seldom share a bucket."""
+    slots = Slots(len(texts), window)
+    for slot, text in enumerate(texts):
+        slots.occupy(slot, text, Sampling())
+    return slots, Copier(slots), np.arange(len(texts))
+
+
+def copies(copier, rows):
+    """Tokens and grades, for each row."""
+    found = [None] * len(rows)
+    if draft := copier.propose(rows):
+        for row, tokens, grades in zip(draft.rows, draft.tokens, draft.grades, strict=True):
+            found[row] = tokens.tolist(), grades.tolist()
+    return found
+
+
 @settings(max_examples=100)
-@given(texts, st.integers(1, 3), st.lists(tokens, max_size=4), st.integers(0, 15))
-def test_a_growing_text_is_continued_as_a_naive_search_would(part, repeats, draft, count):
-    copier, text = Copier(), part * repeats
-    for end in [*range(1, len(text), 7), len(text)]:
-        assert copier.continuation(text[:end], draft, count) == naive(text[:end] + draft, count)
+@given(st.lists(texts, min_size=1, max_size=3), st.integers(1, 3))
+def test_growing_texts_are_each_continued_as_a_naive_search_would(parts, repeats):
+    whole = [[OPENING, *part * repeats] for part in parts]
+    slots, copier, rows = holding(*whole)
+    for end in range(1, max(map(len, whole)) + 7, 7):
+        slots.length[rows] = [min(end, len(text)) for text in whole]
+        copier.index(rows)
+        assert copies(copier, rows) == [naive(text[:end]) for text in whole]
 
 
 def test_a_longer_match_beats_a_later_one():
-    assert Copier().continuation([1, 2, 3, 4, 9, 2, 5, 1], [2], 2) == ([3, 4], [1, 2])
+    _, copier, rows = holding([OPENING, 1, 2, 3, 4, 9, 2, 5, 1, 2])
+    copier.index(rows)
+    [(tokens, grades)] = copies(copier, rows)
+    assert (tokens[:2], grades[:2]) == ([3, 4], [1, 2])
 
 
-def test_a_drafted_id_beyond_unicode_matches_nothing():
-    assert Copier().continuation([1, 2, 1], [2**31 - 1], 4) == ([], [])
+def test_a_long_prompt_is_indexed_over_several_rounds():
+    _, copier, rows = holding([*range(6000), 5990, 5991])
+    copier.index(rows)
+    assert copies(copier, rows) == [None]
+    copier.index(rows)
+    assert copies(copier, rows)[0][0][:3] == [5992, 5993, 5994]
+
+
+def test_a_slots_next_request_is_offered_nothing_from_the_last_ones_text():
+    slots, copier, rows = holding([OPENING, 1, 2, 3, *range(50, 90), 1, 2])
+    copier.index(rows)
+    assert copies(copier, rows)[0][0][:2] == [3, 50]
+
+    slots.vacate(0)
+    slots.occupy(0, [OPENING, 20, 21, 22, 23, 1, 2], Sampling())
+    assert copies(copier, rows) == [None]
+    copier.index(rows)
+    assert copies(copier, rows) == [None]
+
+
+def test_a_copy_that_reaches_the_end_of_its_text_loops_and_never_reads_past_it():
+    slots, copier, rows = holding(list(range(50, 90)))
+    slots.vacate(0)
+    slots.occupy(0, [OPENING, 1, 2, 1], Sampling())
+    copier.index(rows)
+    assert copies(copier, rows)[0][0] == ([2, 1] * MAX_DRAFT)[:MAX_DRAFT]

@@ -12,7 +12,7 @@ from tests.support.memory_fleet import make_engine, make_request, paired, plain
 def test_a_batch_with_drafts_gives_the_tokens_of_each_request_alone(tmp_path, family, int8):
     large = write_checkpoint(tmp_path / "target", **FAMILIES[family])
     small = write_checkpoint(tmp_path / "drafter", noise=0.04, **FAMILIES[family])
-    requests = [make_request(number, prompt_tokens=10 + 15 * number) for number in range(3)]
+    requests = [make_request(number, 30, 10 + 20 * number) for number in range(3)]
     alone = make_engine(large, int8=int8)
     policy = Policy.AUTO if int8 else Policy.HYBRID
     fleet, target, _ = paired(make_engine(large, int8=int8), make_engine(small), policy=policy)

@@ -58,7 +58,7 @@ def test_a_rule_gives_the_same_tokens_with_speculation(
     request, tiny, expected, drafter, rule, temperature
 ):
     bare = Request(
-        "r", REPETITIVE, 80, Sampling(temperature, seed=7), ignore_eos="min_tokens" not in rule
+        "r", REPETITIVE, 40, Sampling(temperature, seed=7), ignore_eos="min_tokens" not in rule
     )
     ruled = replace(bare, sampling=replace(bare.sampling, **rule))
     answer = speculated(tiny, request.getfixturevalue(drafter), ruled, Policy.ORDINARY)

@@ -32,9 +32,10 @@ def test_own_users_get_the_text_and_logprobs_of_an_unlent_replica(tiny, expected
     fleet.run()
 
     assert [fleet.answer(request.id) for request in own] == [expected(request) for request in own]
-    kinds = [{row.int8 for row in plan} for plan in drafter.plans]
-    assert {True} in kinds
-    assert {True, False} in kinds
+    kinds = {(plan[0].int8, *sorted({bool(row.lease) for row in plan})) for plan in drafter.plans}
+    assert (True, True) in kinds  # sessions alone run on the int8 copy
+    assert (False, False, True) in kinds  # and ride in an exact pass beside own users
+    assert not any(row.int8 and row.request for plan in drafter.plans for row in plan)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_own_users_get_the_text_and_logprobs_of_an_unlent_replica(tiny, expected
     [("target", Policy.AUTO, 64), ("target", Policy.HYBRID, 0), ("drafter", Policy.AUTO, 0)],
     ids=["another int8 session", "an exact session", "an own user"],
 )
-def test_a_int8_sessions_kv_serves_only_int8_sessions(tiny, expected, user, policy, reused):
+def test_an_int8_sessions_kv_serves_only_int8_sessions(tiny, expected, user, policy, reused):
     fleet, target, drafter = lent(tiny)
     request = make_request(prompt_tokens=70, max_tokens=10, logprobs=1)
     target.submit(request)

@@ -3,19 +3,20 @@
 import pytest
 
 from spectre_ray.controller.policy import Mode, Policy
-from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired, plain
+from tests.support.memory_fleet import MemoryFleet, make_request, paired, plain, scripted_engine
 
 
 @pytest.mark.parametrize("policy", [Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID, Policy.AUTO])
-def test_the_tally_and_the_speed_up_are_what_happened(tiny, fair, policy):
-    fleet, target, drafter = paired(make_engine(tiny), make_engine(fair), policy=policy)
+def test_the_tally_and_the_speed_up_are_what_happened(policy):
+    fleet, target, drafter = paired(scripted_engine(), scripted_engine(), policy=policy)
     target.submit(make_request(max_tokens=200))
     fleet.run()
 
     status, usage, times = target.status, fleet.answer("r0").usage, fleet.output_times["r0"]
     tally = status.borrowed[0].tally
     assert (tally.drafted, tally.accepted) == (usage.drafted, usage.accepted) != (0, 0)
-    assert sum(tally.rounds.values()) == len(times) - 1
+    left = [200 - output.usage.completion_tokens for output in fleet.outputs["r0"]]
+    assert sum(tally.rounds.values()) == sum(count > 1 for count in left)  # had room for a draft
     if policy in (Policy.ORDINARY, Policy.PARALLEL):
         assert max(tally.rounds, key=tally.rounds.get) is Mode(policy)
     assert status.speed_up == pytest.approx(199 * target.step_s / (times[-1] - times[0]), rel=0.2)
@@ -23,8 +24,8 @@ def test_the_tally_and_the_speed_up_are_what_happened(tiny, fair, policy):
     assert (drafter.status.own_s, drafter.status.lent_s > 0) == (0, True)
 
 
-def test_a_breaker_trip_is_counted_and_logged(tiny, caplog):
-    fleet, target, drafter = paired(make_engine(tiny), make_engine(tiny))
+def test_a_breaker_trip_is_counted_and_logged(caplog):
+    fleet, target, drafter = paired(scripted_engine(), scripted_engine())
     target.submit(make_request(max_tokens=90))
     fleet.run_to("r0", 20)
     drafter.frozen = True
@@ -34,18 +35,20 @@ def test_a_breaker_trip_is_counted_and_logged(tiny, caplog):
 
 
 @pytest.mark.parametrize(("requests", "is_bound"), [(1, False), (24, True)])
-def test_a_target_knows_whether_it_is_compute_bound(tiny, requests, is_bound):
+def test_a_target_knows_whether_it_is_compute_bound(requests, is_bound):
     fleet = MemoryFleet()
-    target = fleet.add("target", make_engine(tiny), token_s=0.017, policy=Policy.AUTO)
+    target = fleet.add("target", scripted_engine(), token_s=0.017, policy=Policy.AUTO)
     target.free_tokens = 6
     target.submit(*(make_request(number) for number in range(requests)))
     fleet.run_to("r0", 40)
     assert target.status.is_compute_bound is is_bound
 
 
-def test_each_token_says_who_proposed_it(tiny, fair):
+@pytest.mark.usefixtures("eager_auto")
+def test_each_token_says_who_proposed_it():
     request = make_request(max_tokens=200, token_sources=True)
-    fleet, target, _ = paired(make_engine(tiny), make_engine(fair), policy=Policy.AUTO)
+    engines = scripted_engine(words=2), scripted_engine(words=2)  # so that there is much to copy
+    fleet, target, _ = paired(*engines, policy=Policy.AUTO)
     target.submit(request)
     fleet.run()
 
@@ -53,6 +56,6 @@ def test_each_token_says_who_proposed_it(tiny, fair):
     sources = [piece.source for piece in answer.pieces]
     assert "".join(piece.text for piece in answer.pieces) == answer.text
     assert sources.count("drafter") == answer.usage.accepted > 0
-    assert sources.count("copy") == answer.usage.copied_accepted
+    assert sources.count("copy") == answer.usage.copied_accepted > 0
     assert len(sources) == 200
-    assert {piece.source for piece in plain(make_engine(tiny), request).pieces} == {"target"}
+    assert {piece.source for piece in plain(scripted_engine(), request).pieces} == {"target"}

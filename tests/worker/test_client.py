@@ -18,7 +18,7 @@ from spectre_ray.engine.slots import blocks_for
 from spectre_ray.worker.client import EngineClient, EngineDiedError
 from spectre_ray.worker.commands import EngineSpec
 from tests.support.checkpoints import write_checkpoint
-from tests.support.memory_fleet import make_request
+from tests.support.memory_fleet import make_engine, make_request, plain
 
 WINDOW = 65536
 ENDLESS = make_request(1, max_tokens=WINDOW - 10)
@@ -67,7 +67,7 @@ def has_exited(process):
 
 
 def test_an_engine_streams_frees_what_is_cancelled_and_loads_no_web_stack(
-    roomy, expected, monkeypatch, capfd
+    roomy, tiny, monkeypatch, capfd
 ):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")  # lists every import on standard error
     request = make_request()
@@ -81,10 +81,10 @@ def test_an_engine_streams_frees_what_is_cancelled_and_loads_no_web_stack(
             await until(lambda: client.status.kv_blocks_used == client.status.running == 0)
             return outputs
 
-    outputs = asyncio.run(scenario())
+    outputs, expected = asyncio.run(scenario()), plain(make_engine(tiny), request)
     assert len(outputs) > 1
-    assert merged(outputs).tokens == expected(request).tokens
-    assert merged(outputs).text == expected(request).text
+    assert merged(outputs).tokens == expected.tokens
+    assert merged(outputs).text == expected.text
     lines = capfd.readouterr().err.splitlines()
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
     assert "numba" in imported
