@@ -26,7 +26,9 @@ def adjust(
         if token < len(logits):
             logits[token] += bias
     if answered < sampling.min_tokens:
-        logits[[token for token in sampling.end_tokens if token < len(logits)]] = -np.inf
+        ends = [token for token in sampling.end_tokens if token < len(logits)]
+        if len(ends) < len(logits):  # a peer could name them all, and leave none to pick
+            logits[ends] = -np.inf
     if mask:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
         logits[allowed == 0] = -np.inf
