@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import replace
+import numpy as np
 
 from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import typed
+from spectre_ray.emulation.runners import ScriptedRunner
+from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.request import Sampling
-from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.memory_fleet import make_engine, make_request, paired
+from spectre_ray.engine.setup import GPU_FREE_TOKENS
+from spectre_ray.engine.slots import blocks_for
+from spectre_ray.sim.network import Network, Node
+from spectre_ray.speculation.settings import Borrowing, Lending
+from tests.support.memory_fleet import WORDS, make_request, paired, scripted_engine
+
+SYNTHETIC_TARGET_MS = {1: 20, 640: 24, 2048: 70}
+SYNTHETIC_DRAFTER_MS = {1: 1.2, 256: 1.5, 2048: 6}
 
 
 @dataclass(frozen=True)
@@ -25,10 +34,22 @@ class Machine:
         return self.pass_s + self.token_s * max(0, tokens - self.free_tokens)
 
 
+@dataclass(frozen=True, eq=False)
+class _Script(RandomScript):
+    """Its every guess is wrong for the request that has one seed, however sure it is."""
+
+    wrong_for_seed: int | None = None
+
+    def guesses(self, requests, positions):
+        tokens, confidences = super().guesses(requests, positions)
+        is_misled = np.array([[each.seed == self.wrong_for_seed] for each in requests])
+        return (tokens + is_misled) % WORDS, confidences
+
+
 class Pair:
-    def __init__(self, target, drafter, machine, policy=Policy.AUTO):
+    def __init__(self, machine, acceptance=1.0, policy=Policy.AUTO):
         limits = {"max_model_len": 512, "free_tokens": machine.guessed_free_tokens}
-        engines = (make_engine(folder, **limits) for folder in (target, drafter))
+        engines = (scripted_engine(**limits) for _ in range(2))
         self.fleet, self.target, self.drafter = paired(
             *engines,
             draft_step_s=machine.draft_step_s,
@@ -41,8 +62,11 @@ class Pair:
         self.target.neighbour = self.drafter if machine.shares_cores else None
         self.fleet.pair()  # a lease says whether the cores are shared
         self.fleet.pair((self.target, self.drafter))
-        self.is_misled = False  # whether every token that the drafter picks is changed
-        self._step, self.drafter.run_plan = self.drafter.run_plan, self._draft
+        self.set_acceptance(acceptance)
+
+    def set_acceptance(self, acceptance, wrong_for_seed=None):
+        script = _Script(np.arange(WORDS, dtype=np.int32), acceptance, wrong_for_seed)
+        self.drafter.runner.runner = ScriptedRunner(script)
 
     def time(self, *requests):
         """Simulated seconds from their arrival to their last token."""
@@ -63,16 +87,43 @@ class Pair:
         self.fleet.run(lambda: committed() >= before + tokens)
         return (committed() - before) / (self.target.now - started)
 
-    def _draft(self, plan):
-        return [
-            replace(each, tokens=[(token + self.is_misled) % VOCAB_SIZE for token in each.tokens])
-            for each in self._step(plan)
-        ]
 
-
-def unrepetitive(count, max_tokens, first=0, temperature=1.0):
-    """Requests whose text never falls into a loop, so that copying gains nothing."""
+def make_requests(count, max_tokens, first=0, **fields):
     return [
-        make_request(n, max_tokens, sampling=Sampling(temperature, seed=n, frequency_penalty=1.0))
+        make_request(n, max_tokens, sampling=Sampling(1.0, seed=n), **fields)
         for n in range(first, first + count)
     ]
+
+
+def synthetic_rate(
+    policy, rows, tokens, acceptance=0.8, pass_ms=None, kv_tokens=500_000, to_the_end=False
+):
+    """Simulated tokens a second on two emulated GPUs whose pass stays flat for 640 tokens.
+
+    It is over the first `tokens` of the mean request, after its first, or else `to_the_end`.
+    """
+    network = Network(latency_s=2e-4)
+
+    def node(name, timings, kv_tokens):
+        limits = {"max_model_len": 2048, "max_running_requests": 128, "max_batch_tokens": 2048}
+        engine = scripted_engine(
+            acceptance, kv_blocks=blocks_for(kv_tokens), free_tokens=GPU_FREE_TOKENS, **limits
+        )
+        costs, settings = typed(timings, on_gpu=True), (Borrowing(policy), Lending())
+        return Node(network, name, engine, costs.seconds, *settings, lambda plan: 5e-4, True)
+
+    target = node("target", pass_ms or SYNTHETIC_TARGET_MS, kv_tokens)
+    network.pair((target, node("drafter", SYNTHETIC_DRAFTER_MS, 500_000)))
+    target.submit(*make_requests(rows, tokens if to_the_end else 2000, interval_s=60))
+    length = target.engine.scheduler.length
+    if to_the_end:
+        while target.engine.generations:
+            network.advance()
+        return rows * tokens / target.now
+
+    while not target.passes:
+        network.advance()
+    started, before = target.now, length.sum()
+    while length.sum() < before + rows * tokens:
+        network.advance()
+    return float((length.sum() - before) / (target.now - started))
