@@ -78,7 +78,8 @@ class GpuRunner:
             steps.append((rows, _fetch(tokens), _fetch(leads)))
             if len(going := (plan.steps[rows] > step + 1).nonzero()[0]):
                 rows, counts, firsts = rows[going], np.ones_like(going), np.arange(len(going))
-                after = Plan(plan.slots[rows], starts[rows] + step, *[counts] * 5)
+                slot, start = plan.slots[rows], starts[rows] + step
+                after = Plan(slot, start, counts, counts, 0 * counts, counts, counts)
                 fed = tokens[upload(going, self._gpu.device)]
                 logits = self._passes.run(after.batch(slots), plan.int8, fed)
         return steps
@@ -90,7 +91,7 @@ def _fetch(tensor: Tensor) -> Tensor:
 
 def _needs_host(slots: Slots, plan: Plan) -> Mask:
     positions = (slots.length + slots.skipped)[plan.slots].tolist()
-    needs = np.array(
+    needs: Mask = np.array(
         [
             slots.logprobs[slot] is not None or adjusts(slots.sampling[slot], position)
             for slot, position in zip(plan.slots.tolist(), positions, strict=True)
@@ -101,7 +102,8 @@ def _needs_host(slots: Slots, plan: Plan) -> Mask:
     if plan.proposals:
         is_sampled = [not slots.sampling[slot].greedy for slot in plan.slots.tolist()]
         needs |= (plan.drafted > 0) & is_sampled
-    return needs & (plan.logits > 0)
+    needs &= plan.logits > 0
+    return needs
 
 
 def _draws(

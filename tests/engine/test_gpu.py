@@ -1,28 +1,29 @@
 """A GPU's engine: its answers, its waits, its KV pool, and what it does when a kernel is wrong."""
 
 import sys
-from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from spectre_ray.engine.concluding import conclude
-from spectre_ray.engine.gpu_concluding import conclude_on_gpu
 from torch.overrides import TorchFunctionMode
 
+from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.gpu_loading import kv_room
-from spectre_ray.engine.plan import Draft, Pick, Proposal, Row
-from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.gpu_runner import GpuRunner
+from spectre_ray.engine.plan import Drafts, Plan, Proposals
+from spectre_ray.engine.request import Sampling, merged
+from spectre_ray.engine.sampler import sample
 from spectre_ray.engine.setup import Dtype, gpu_working_bytes
+from spectre_ray.engine.slots import Slots
 from spectre_ray.kernels.gpu import ops
 from spectre_ray.kernels.gpu.device import Memory
 from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from tests.engine.driving import advance, answers
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.gpu import DEVICE, GIB, FakeGpu, gpu_engine
-from tests.support.memory_fleet import make_engine, make_request
+from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, plain
 
 SAMPLINGS = [
     Sampling(),
@@ -65,73 +66,210 @@ class HostReads(TorchFunctionMode):
 def test_the_reads_of_a_stand_in_are_noticed(monkeypatch, tiny):
     monkeypatch.setitem(sys.modules, ops.__name__, None)
     engine = gpu_engine(tiny, gpu := FakeGpu())
-    engine.add(make_request())
 
     with HostReads(gpu) as reads:
-        advance(engine)
+        plain(engine, make_request(max_tokens=1))
 
     assert {"tolist", "__getitem__"} <= set(reads.calls)
 
 
-def test_triton_and_graphs_give_a_cpus_answer_with_one_wait_a_pass(tmp_path):
+def test_triton_and_graphs_give_a_cpus_answer_with_one_wait_a_pass_or_chain(tmp_path):
     shape = FAMILIES["qwen3_moe"] | {
         "num_hidden_layers": 2,
         "num_experts": 3,
         "num_key_value_heads": 1,
     }
     folder, gpu = write_checkpoint(tmp_path, **shape), FakeGpu()
-    request = make_request(0, 7, 13, sampling=Sampling(0.8, top_p=0.9, seed=3))
-    expected, engine = answers(make_engine(folder), request)["r0"].tokens, gpu_engine(folder, gpu)
-    gpu.replays, plans = 0, []
-
-    def draft(generation):  # one right and one wrong
-        return Draft([expected[generation.usage.completion_tokens], 0])
-
-    def watch(plan):
-        plans.append(plan)
-        reads.waits_so_far = gpu.waits
+    request = make_request(0, 5, 13, sampling=Sampling(0.8, top_p=0.9, seed=3))
+    expected, engine = plain(make_engine(folder), request).tokens, gpu_engine(folder, gpu)
+    gpu.replays, passes, outputs, scheduler = 0, 0, [], engine.scheduler
+    engine.add(request)
 
     with HostReads(gpu) as reads:
-        answer = answers(engine, request, draft=draft, watch=watch)["r0"]
+        while engine.generations:
+            engine.admit()
+            guesses = np.zeros((engine.slots.requests, 2), np.int32)  # one right and one wrong
+            guesses[0, 0] = expected[scheduler.length[0] - len(request.prompt)]
+            counts = np.minimum(scheduler.draft_room(), 2)
+            plan = scheduler.plan(engine.limits.max_batch_tokens, Drafts(guesses, counts, counts))
+            reads.waits_so_far, passes = gpu.waits, passes + 1
+            engine.commit(plan, engine.runner.launch(engine.slots, plan)())
+            outputs += engine.collect(0)
 
+    answer = merged(outputs)
     assert engine.fallbacks == {}
     assert answer.tokens == expected
     assert 0 < answer.usage.accepted < answer.usage.drafted
-    assert (gpu.waits, gpu.replays, reads.calls) == (len(plans), len(plans) - 1, [])
+    assert (gpu.waits, gpu.replays, reads.calls) == (passes, passes - 1, [])
+
+    plan = before_a_chain(engine, [(7, SAMPLINGS[3], 2, 1, 2)])
+    with HostReads(gpu) as reads:
+        chained = engine.runner.launch(engine.slots, plan)()
+    assert (new_tokens(chained), reads.calls) == (step_by_step(engine, plan)[0], [])
+
+
+def picked_both_ways(operations, slots, plan, logits):
+    """On a GPU and on the host, from the same logits."""
+    on_device = torch.tensor(logits, device=DEVICE)
+    passes = SimpleNamespace(vocab_size=logits.shape[1], run=lambda batch, int8: on_device)
+    runner = GpuRunner(passes, FakeGpu(), operations)
+    return runner.launch(slots, plan)(), sample(slots, plan, logits)
+
+
+def new_tokens(picks, table=None):
+    table = picks.tokens if table is None else table
+    return [row[:count].tolist() for row, count in zip(table, picks.counts, strict=True)]
+
+
+def decoding(samplings, requests):
+    """A slot for each, of which the first are requests', and the plan for their next tokens."""
+    slots, rows = Slots(requests, 32), np.arange(len(samplings))
+    for slot, sampling in enumerate(samplings):
+        slots.occupy(slot, [1] * 9, sampling)
+    slots.computed[rows], slots.block_count[rows] = 8, 1
+    return slots, Plan.of(slots, rows, np.ones_like(rows))
 
 
 def test_rows_that_all_have_a_top_k_are_cut_as_on_the_host():
     samplings = [Sampling(3.0, 0.8, top_k, seed) for top_k in (2, 20) for seed in range(20)]
-    plan = [Row("r", 0, [1], [0], Pick(sampling, 9)) for sampling in samplings]
-    logits = np.random.default_rng(0).standard_normal((len(plan), 259), np.float32)
+    logits = np.random.default_rng(0).standard_normal((len(samplings), 259), np.float32)
 
-    on_gpu = conclude_on_gpu(FakeGpu(), REFERENCE, plan, torch.tensor(logits, device=DEVICE))
+    actual, expected = picked_both_ways(REFERENCE, *decoding(samplings, 40), logits)
 
-    assert on_gpu == conclude(plan, logits)
+    assert new_tokens(actual) == new_tokens(expected)
 
 
 @pytest.mark.parametrize("operations", [ops.TRITON, REFERENCE], ids=["triton", "reference"])
-def test_every_kind_of_row_is_concluded_as_on_the_host(operations):
-    row = partial(Row, "r", 0, [1], [0])
-    plan = [Row("prefill", 0, [1, 2], [0], None), row(Pick(Sampling(), 9), logprobs=2)]
-    plan += [row(Pick(sampling, 9, Draft([0, 0, 0]))) for sampling in SAMPLINGS]
-    plan += [row(Pick(sampling, 9, with_confidence=True)) for sampling in SAMPLINGS]
-    plan += [row(Pick(SAMPLINGS[1], 9, Draft([3], [Proposal([3], [1.0])])))]
-    plan += [row(Pick(SAMPLINGS[1], 9, propose=True)), row(Pick(Sampling(), 9, masks=[b"\x10"]))]
-    logits = np.random.default_rng(0).standard_normal((55, 259), np.float32)
+def test_every_kind_of_request_is_verified_as_on_the_host(operations):
+    samplings = [*SAMPLINGS, *[Sampling()] * 3, SAMPLINGS[1]]
+    slots, plan = decoding(samplings, len(samplings))
+    prefilling, scored, masked, proposed = range(len(SAMPLINGS), len(samplings))
+    picks = np.array([4] * len(SAMPLINGS) + [0, 1, 1, 2])
+    slots.logprobs[scored], slots.length[prefilling], slots.tokens[proposed, 9] = 2, 20, 3
+    slots.tokens[0, 10] = 5  # a draft that is wrong from its second token
+    proposals = Proposals.empty(len(samplings), 1)
+    proposals.tokens[proposed, 0, 0], proposals.chances[proposed, 0, 0] = 3, 1
+    plan = plan._replace(counts=picks.clip(1), picks=picks, logits=picks, proposals=proposals)
+    plan = plan._replace(masks={masked: [b"\x10"]}, drafted=1 * (plan.slots == proposed))
+    logits = np.random.default_rng(0).standard_normal((picks.sum(), 259), np.float32)
     logits[:, 0] += 4.0  # so that drafts of it are accepted and rejected
 
-    expected = conclude(plan, logits)
-    actual = conclude_on_gpu(FakeGpu(), operations, plan, torch.tensor(logits, device=DEVICE))
+    actual, expected = picked_both_ways(operations, slots, plan, logits)
 
-    assert {len(outcome.tokens) for outcome in expected} >= {0, 1, 2, 4}
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert (ours.tokens, ours.scores, ours.proposal) == (
-            theirs.tokens,
-            theirs.scores,
-            theirs.proposal,
-        )
-        assert (ours.confidence or 0) == pytest.approx(theirs.confidence or 0, rel=1e-3)
+    assert set(expected.counts) >= {0, 1, 2, 4}
+    assert new_tokens(actual) == new_tokens(expected)
+    assert actual.scores == expected.scores
+    assert actual.scores.keys() == {scored}
+
+
+@pytest.mark.parametrize("operations", [ops.TRITON, REFERENCE], ids=["triton", "reference"])
+def test_every_kind_of_session_drafts_as_on_the_host(operations):
+    slots, plan = decoding([*SAMPLINGS, SAMPLINGS[1]], requests=0)
+    slots.proposes[len(SAMPLINGS)], slots.skipped[1] = True, 100
+    logits = np.random.default_rng(0).standard_normal((len(plan.slots), 259), np.float32)
+
+    actual, expected = picked_both_ways(
+        operations, slots, plan._replace(with_confidence=True), logits
+    )
+
+    assert new_tokens(actual) == new_tokens(expected)
+    assert actual.confidences == pytest.approx(expected.confidences, rel=1e-3)
+    assert all(map(np.array_equal, actual.proposals, expected.proposals))
+
+
+# A slot, how it samples, its tokens, those of them that it runs first, and its steps. Slots from 7
+# are sessions'. Some rows cross into a new block, and one is in mid-prompt.
+CHAINED = [
+    (0, Sampling(), 30, 1, 4),
+    (3, SAMPLINGS[1], 5, 1, 2),
+    (7, Sampling(), 6, 1, 1),
+    (8, SAMPLINGS[6], 31, 2, 5),
+    (9, Sampling(), 9, 0, 1),
+    (10, SAMPLINGS[3], 4, 1, 3),
+]
+
+
+def before_a_chain(engine, rows):
+    slots, numbers = engine.slots, np.array([row[0] for row in rows])
+    lengths, unseen, steps = np.array([row[2:] for row in rows]).T
+    for slot, sampling, length, *_ in rows:
+        engine.pool.release(slot)
+        prompt = make_request(slot, prompt_tokens=length).prompt
+        slots.occupy(slot, prompt, sampling, skipped=50 * (slot == 8))
+    assert not engine.pool.reserve(numbers, lengths + steps)
+    prefill = Plan.of(slots, numbers, np.where(unseen, lengths - unseen, 2))
+    prefill.advance(slots, engine.runner.launch(slots, prefill)())
+    plan = Plan.of(slots, numbers, unseen.clip(1))
+    return plan._replace(steps=steps, with_confidence=True)
+
+
+def step_by_step(engine, plan):
+    """Each row's tokens and confidences, with a wait after every step."""
+    tokens, confidences = ([[] for _ in plan.slots] for _ in range(2))
+    for step in range(plan.steps.max()):
+        rows = (plan.steps > step).nonzero()[0]
+        counts = np.ones_like(rows) if step else plan.counts
+        single = Plan.of(engine.slots, plan.slots[rows], counts)
+        single = single._replace(with_confidence=True, int8=plan.int8)
+        single.advance(engine.slots, picks := engine.runner.launch(engine.slots, single)())
+        for place in picks.counts.nonzero()[0]:
+            tokens[rows[place]].append(picks.tokens[place, 0])
+            confidences[rows[place]].append(picks.confidences[place, 0])
+    return tokens, confidences
+
+
+@pytest.mark.usefixtures("reference_kernels")
+@pytest.mark.parametrize(
+    ("banned", "int8", "catching_up", "replays"),
+    [("", False, 2, 5), ("", True, 2, 5), ("", False, 9, 4), ("graphs", False, 2, 0)],
+    ids=["graphs", "int8", "past the last graph", "no graphs"],
+)
+def test_a_chain_gives_what_single_steps_do_with_one_wait(
+    monkeypatch, tiny, banned, int8, catching_up, replays
+):
+    monkeypatch.setenv("SPECTRE_TORCH_PATH", banned)
+    engine = gpu_engine(tiny, gpu := FakeGpu(), int8_copy=int8)
+    rows = [(*row[:3], catching_up, row[4]) if row[3] > 1 else row for row in CHAINED]
+    plan = before_a_chain(engine, rows)._replace(int8=int8)
+    assert engine.runner.can_chain(engine.slots, plan)
+    gpu.waits = gpu.replays = 0
+
+    picks = engine.runner.launch(engine.slots, plan)()
+
+    assert (gpu.waits, gpu.replays) == (1, replays)
+    assert picks.counts.tolist() == [4, 2, 1, 5, 0, 3]
+    tokens, confidences = step_by_step(engine, plan)
+    assert new_tokens(picks) == tokens
+    for ours, theirs in zip(new_tokens(picks, picks.confidences), confidences, strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_a_row_that_the_host_must_pick_for_or_a_split_model_rules_out_a_chain():
+    def can_chain(sampling, is_whole=True):
+        runner = GpuRunner(SimpleNamespace(is_whole=is_whole), FakeGpu(), REFERENCE)
+        return runner.can_chain(*decoding([Sampling(), sampling], requests=1))
+
+    assert [can_chain(each) for each in SAMPLINGS] == [True] * 8 + [False] * 2
+    assert not can_chain(Sampling(), is_whole=False)
+
+
+@pytest.mark.usefixtures("reference_kernels")
+def test_a_drafters_own_user_rides_in_its_chains_and_no_answer_changes(tiny):
+    remote = make_request(0, 30, sampling=SAMPLINGS[1])
+    own = make_request(1, 40, sampling=SAMPLINGS[3])
+    fleet = MemoryFleet()
+    target = fleet.add("target", make_engine(tiny), 0.01, policy=Policy.ORDINARY)
+    drafter = fleet.add("drafter", gpu_engine(tiny, FakeGpu()), 0.005, is_async=True)
+    fleet.pair((target, drafter))
+    target.submit(remote)
+    drafter.submit(own)
+    fleet.run()
+
+    assert any([row.steps for row in plan] == [4, 4] for plan in drafter.plans)
+    for request in (remote, own):
+        assert fleet.answer(request.id).tokens == plain(make_engine(tiny), request).tokens
+    usage = fleet.answer(remote.id).usage
+    assert usage.accepted == usage.drafted > 15
 
 
 def wrong(*arguments):
@@ -164,7 +302,7 @@ def test_a_faulty_kernel_is_replaced_and_reported(
     assert cause in engine.fallbacks[name]
     assert engine.fallbacks.keys() == ({name} if has_graphs else {name, "graphs"})
     assert f"plain torch in place of {name}" in caplog.text
-    assert answers(engine, request)["r0"].tokens == answers(make_engine(tiny), request)["r0"].tokens
+    assert plain(engine, request).tokens == plain(make_engine(tiny), request).tokens
 
 
 @pytest.mark.usefixtures("reference_kernels")
@@ -177,16 +315,15 @@ def test_a_faulty_graph_is_not_used(tiny, record):
     engine = gpu_engine(tiny, gpu)
 
     assert engine.fallbacks.keys() == {"graphs"}
-    assert answers(engine, request)["r0"].tokens == answers(make_engine(tiny), request)["r0"].tokens
+    assert plain(engine, request).tokens == plain(make_engine(tiny), request).tokens
 
 
 def test_without_triton_everything_falls_back(monkeypatch, tiny):
     monkeypatch.setitem(sys.modules, ops.__name__, None)
     engine = gpu_engine(tiny, FakeGpu())
-    engine.add(make_request())
 
     assert engine.fallbacks.keys() == {*REFERENCE._fields, "graphs"}
-    assert advance(engine)[1][0].tokens
+    assert plain(engine, make_request(max_tokens=1)).tokens
 
 
 @pytest.mark.usefixtures("reference_kernels")

@@ -7,7 +7,6 @@ import torch
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.gpu_loading import load_on_gpu
 from spectre_ray.engine.loading import load_model
-from spectre_ray.engine.runner import Runner
 from spectre_ray.engine.setup import Device, Dtype, Setup
 from spectre_ray.kernels.gpu.device import Gpu, Memory
 from spectre_ray.models.checkpoint import Checkpoint
@@ -49,5 +48,6 @@ def gpu_engine(folder, gpu, kv_blocks=16, **setup):
     setup = Setup(Device.CUDA, Dtype.FLOAT32, **setup)
     loaded = load_on_gpu(gpu, checkpoint.outline, build, setup, limits)
     limits = Limits(128, loaded.passes.kv_blocks, 7, max_batch_tokens=12)  # past the last graph
-    step = Runner(loaded.passes, loaded.conclude).step
-    return Engine(step, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks)
+    return Engine(
+        loaded.runner, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks
+    )
