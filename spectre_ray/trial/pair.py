@@ -2,19 +2,23 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Message
 from spectre_ray.engine.engine import Engine
-from spectre_ray.speculation.drafter import Drafter
+from spectre_ray.engine.request import Output
 from spectre_ray.speculation.settings import Borrowing, Lending
-from spectre_ray.speculation.target import Target
+from spectre_ray.worker.commands import Assign
+from spectre_ray.worker.worker import Worker
 
 _Inbox = list[tuple[str, Message]]
 
 
 class _Port:
-    def __init__(self, inbox: _Inbox, outbox: _Inbox, meanwhile: Callable[[], None]) -> None:
+    def __init__(
+        self, inbox: _Inbox, outbox: _Inbox, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
         self._inbox, self._outbox, self._meanwhile = inbox, outbox, meanwhile
 
     def set_leases(self, leases: Sequence[Lease]) -> None:
@@ -36,18 +40,32 @@ class Pair:
         asks: _Inbox = []
         replies: _Inbox = []
         self.engine = target
-        self.target = Target(target, _Port(replies, asks, self.draft), borrowing, time.monotonic)
-        self._drafter = None
-        if drafter:
-            window = drafter.limits.max_model_len
-            lease = Lease("", "target", "drafter", "ipc", "", "", window, shares_cores=True)
-            port = _Port(asks, replies, lambda: None)
-            self._drafter = Drafter(drafter, port, Lending(), time.monotonic)
-            self._drafter.set_leases([lease])
-            self.target.remote.set_leases([lease])
+        self._outputs: list[Output] = []
+        worker = partial(
+            Worker,
+            borrowing=borrowing,
+            lending=Lending(),
+            target_port=_Port(replies, asks, self.draft),
+            drafter_port=_Port([], []),
+            clock=time.monotonic,
+            emit=self._outputs.extend,
+        )
+        self._target = worker(target)
+        self._drafter = drafter and worker(drafter, drafter_port=_Port(asks, replies))
+        if self._drafter:
+            window = self._drafter.engine.limits.max_model_len
+            leases = (Lease("", "target", "drafter", "ipc", "", "", window, shares_cores=True),)
+            self._drafter.obey(Assign(borrowing.policy, (), leases))
+            self._target.obey(Assign(borrowing.policy, leases, ()))
+
+    def round(self) -> list[Output]:
+        """On a GPU, the outputs are the last round's. With no request, it closes the sessions."""
+        self._target.turn()
+        outputs, self._outputs[:] = list(self._outputs), []
+        return outputs
 
     def draft(self) -> None:
         if self._drafter:
-            self._drafter.listen()
+            self._drafter.drafter.listen()
             while self._drafter.has_work:
-                self._drafter.step()
+                self._drafter.turn()

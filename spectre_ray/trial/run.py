@@ -4,9 +4,11 @@ import gc
 import time
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.gpu_loading import proportions
 from spectre_ray.kernels.gpu.checks import Vetting, vetted_ops
 from spectre_ray.kernels.gpu.device import Gpu
@@ -16,9 +18,10 @@ from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.ranks import ALONE
 from spectre_ray.trial.engines import load_pair
 from spectre_ray.trial.peer import Peer
-from spectre_ray.trial.script import ACCEPTANCE, Script
 from spectre_ray.trial.shapes import TINY, Shapes
 from spectre_ray.trial.timing import POLICIES, Cell, Rate, Timer, longest_context
+
+ACCEPTANCE = 0.75
 
 
 def run_trial(shapes: Shapes, gpu: Gpu | None, turns: int) -> bool:
@@ -27,7 +30,7 @@ def run_trial(shapes: Shapes, gpu: Gpu | None, turns: int) -> bool:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
     print(
         f"Random weights of {shapes.name}, on {name}, with torch {torch.__version__}.\n"
-        f"Acceptance is simulated: each draft token is right with probability {ACCEPTANCE}.\n"
+        f"Acceptance is simulated: {ACCEPTANCE:.0%} of draft tokens are right, by a script.\n"
         "Both models share the device and take turns, so this cannot show the overlap of two."
     )
     if shapes is TINY:
@@ -48,11 +51,12 @@ def run_trial(shapes: Shapes, gpu: Gpu | None, turns: int) -> bool:
 
 def _check_kernels(shapes: Shapes, device: torch.device) -> bool:
     model = proportions(Architecture.from_config(shapes.target), ALONE, int8=True)
-    # The interpreter's products are wrong in bfloat16.
-    dtype = getattr(torch, shapes.dtype) if device.type == "cuda" else torch.float16
-    vetting = Vetting()
-    vetted_ops(Samples(replace(model, bias=True, experts=128, top_k=8), device, dtype), vetting)
-    print(f"\nTriton kernels against torch{', interpreted' * (device.type == 'cpu')}")
+    # The interpreter is slow, and its products are wrong in bfloat16.
+    on_gpu, vetting = device.type == "cuda", Vetting()
+    dtype = getattr(torch, shapes.dtype) if on_gpu else torch.float16
+    model = replace(model, bias=True, experts=128 if on_gpu else 4, top_k=8 if on_gpu else 2)
+    vetted_ops(Samples(model, device, dtype), vetting)
+    print(f"\nTriton kernels against torch{', interpreted' * (not on_gpu)}")
     for name in Ops._fields:
         print(f"  {name:18}{vetting.fallbacks.get(name, 'ok')}")
     return not vetting.fallbacks
@@ -63,7 +67,7 @@ def _time_policies(
 ) -> tuple[dict[Cell, dict[Policy, Rate]], dict[str, str]]:
     bandwidth = _bandwidth(gpu) if gpu else None
     shape = Architecture.from_config(shapes.target)
-    script = Script(shape.vocab_size)
+    script = RandomScript(np.arange(shape.vocab_size, dtype=np.int32), ACCEPTANCE)
     target, drafter, blocks = load_pair(shapes, gpu, script)
     timer, fallbacks = Timer(target, drafter, script, turns), target.fallbacks | drafter.fallbacks
     if gpu:

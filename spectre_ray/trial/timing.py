@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
+from spectre_ray.emulation.runners import ScriptedRunner
+from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.plan import Outcome
-from spectre_ray.engine.request import Request, Sampling
+from spectre_ray.engine.request import Request
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.speculation.settings import Borrowing, Compression
 from spectre_ray.trial.pair import Pair
-from spectre_ray.trial.script import Script
 
 POLICIES = (Policy.OFF, Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID, Policy.AUTO)
 ANSWER_TOKENS = 128
@@ -37,7 +39,7 @@ def longest_context(batch: int, kv_blocks: int, window: int) -> int:
 
 
 class Timer:
-    def __init__(self, target: Engine, drafter: Engine, script: Script, turns: int) -> None:
+    def __init__(self, target: Engine, drafter: Engine, script: RandomScript, turns: int) -> None:
         self._script, self._turns, self._seeds = script, turns, count()
         self._pairs = {
             policy: Pair(target, drafter, Borrowing(policy, compression=Compression.OFF))
@@ -62,27 +64,26 @@ class Timer:
 
     def _decode(self, pair: Pair, cell: Cell) -> Iterator[tuple[int, int]]:
         """Yields each timed round's tokens and nanoseconds, while the batch is whole."""
-        engine = pair.engine
+        engine, scheduler = pair.engine, pair.engine.scheduler
         self._prefill(engine, cell)
         for index in range(_WARM_ROUNDS + _TIMED_ROUNDS):
-            if len(engine.generations) < cell.batch:
+            before, started = int(scheduler.length.sum()), time.perf_counter_ns()
+            pair.round()
+            round_ns = time.perf_counter_ns() - started
+            if len(scheduler.running) < cell.batch:
                 break
-            started = time.perf_counter_ns()
-            tokens = sum(len(output.tokens) for output in pair.target.round())
             if index >= _WARM_ROUNDS:
-                yield tokens, time.perf_counter_ns() - started
+                yield int(scheduler.length.sum()) - before, round_ns
         for request_id in list(engine.generations):
             engine.remove(request_id)
-        pair.target.remote.close_sessions()
+        pair.round()
         pair.draft()
 
     def _prefill(self, engine: Engine, cell: Cell) -> None:
         """Without a pass, and behind the target's back so that it learns no cost from it."""
         for seed in (next(self._seeds) for _ in range(cell.batch)):
-            prompt = [self._script.token(seed, position) for position in range(cell.context)]
-            engine.add(Request(str(seed), prompt, ANSWER_TOKENS, Sampling(seed=seed)))
-        engine.scheduler.admit()
-        plan = engine.scheduler.plan(2 * cell.batch * cell.context, {})
-        engine.commit(
-            plan, [self._script.verify(row.pick) if row.pick else Outcome() for row in plan]
-        )
+            prompt = np.random.default_rng(seed).choice(self._script.words, cell.context)
+            engine.add(Request(str(seed), prompt.tolist(), ANSWER_TOKENS))
+        engine.admit()
+        plan = engine.scheduler.plan(2 * cell.batch * cell.context)
+        engine.commit(plan, ScriptedRunner(self._script).launch(engine.slots, plan)())

@@ -1,25 +1,20 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
-import pytest
-
-from spectre_ray.engine.plan import Pick
-from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.setup import Device, Dtype, gpu_working_bytes, kv_block_bytes
 from spectre_ray.kernels.gpu import ops
 from spectre_ray.kernels.gpu.device import Memory
 from spectre_ray.kernels.reference import REFERENCE, Ops
 from spectre_ray.models.architecture import Architecture
-from spectre_ray.trial import engines, timing
-from spectre_ray.trial.run import run_trial
-from spectre_ray.trial.script import Script
+from spectre_ray.trial import engines, run, timing
 from spectre_ray.trial.shapes import TINY
 from tests.support.gpu import DEVICE, GIB, FakeGpu
 
 WITHOUT_RAY = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["ray", "zmq", "fastapi"]))
+sys.modules.update(dict.fromkeys(["ray", "zmq", "fastapi", "pydantic"]))
 runpy.run_module("spectre_ray.trial", run_name="__main__")
 """
 
@@ -29,7 +24,7 @@ def test_a_trial_on_a_cpu_checks_every_kernel_and_times_every_policy():
     result = subprocess.run(command, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout + result.stderr
-    for phrase in ("Random weights", "right with probability 0.75", "cannot show the overlap"):
+    for phrase in ("Random weights", "75% of draft tokens are right", "cannot show the overlap"):
         assert phrase in result.stdout
     assert re.findall(r"(\w+) +ok$", result.stdout, re.MULTILINE) == list(Ops._fields)
     rows = [
@@ -47,11 +42,12 @@ def test_on_a_gpu_short_of_memory_a_batch_shares_its_kv_and_is_marked(monkeypatc
         monkeypatch.setattr(ops, "TRITON", REFERENCE)  # the interpreter is too slow for this
     monkeypatch.setattr(engines, "_BATCH_TOKENS", 16)
     monkeypatch.setattr(timing, "_TIMED_ROUNDS", 2)
+    monkeypatch.setattr(run, "Peer", lambda *_: SimpleNamespace(tokens_per_s=lambda cell: None))
     gpu = FakeGpu(Memory(GIB, GIB, 0))
-    shapes = TINY._replace(batches=(1, 8), dtype=Dtype.FLOAT16)
+    shapes = TINY._replace(batches=(1, 3), dtype=Dtype.FLOAT16)
 
     monkeypatch.setattr(engines, "kv_room", lambda *_: room_for(shapes, blocks=6))
-    assert run_trial(shapes, gpu, turns=1)
+    assert run.run_trial(shapes, gpu, turns=1)
 
     output = capsys.readouterr().out
     assert [line.endswith("*") for line in output.splitlines() if "x [" in line] == [
@@ -61,7 +57,9 @@ def test_on_a_gpu_short_of_memory_a_batch_shares_its_kv_and_is_marked(monkeypatc
     ]
     assert "ok, and so are their graphs" in output
     assert "Plain at batch 1 reads weights at" in output
+    assert output.count("out of memory") == 3
     assert gpu.replays > 100
+    assert gpu.replays > 1.5 * gpu.waits  # a draft's steps share one wait
 
 
 def room_for(shapes, blocks):
@@ -71,11 +69,3 @@ def room_for(shapes, blocks):
         + blocks * kv_block_bytes(model, Device.CUDA, shapes.dtype, 1)
         for model in map(Architecture.from_config, (shapes.target, shapes.drafter))
     )
-
-
-def test_a_scripted_draft_is_right_three_times_in_four():
-    script = Script(1000)
-    picks = [Pick(Sampling(seed=seed), position) for seed in range(20) for position in range(200)]
-    right = sum(script.draft(pick).tokens == script.verify(pick).tokens for pick in picks)
-
-    assert right / len(picks) == pytest.approx(0.75, abs=0.02)
