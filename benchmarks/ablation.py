@@ -9,26 +9,26 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-from spectre_ray.speculation.borrower import Terms
-
 from benchmarks.bare import Decoded, Models, Solo, compare
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.machine import this_machine
 from spectre_ray.controller.policy import Policy
-from spectre_ray.engine import sampler
-from spectre_ray.speculation import auto
+from spectre_ray.engine import sampling
+from spectre_ray.engine.passes import Passes
 from spectre_ray.speculation.copying import Copier
 
 TOKENS = 48
 
 
 def main(path: Path) -> None:
-    models = Models()
+    models, forward = Models(), Passes._forward
     changes: dict[str, AbstractContextManager[object]] = {
         "auto": nullcontext(),
-        "no confidence": patch.object(sampler, "lead", lambda *_: 0.7),
-        "no int8": patch.object(auto, "Terms", lambda compress, int8: Terms(compress)),
-        "no copying": patch.object(Copier, "continuation", lambda *_: ([], [])),
+        "no confidence": patch.object(sampling, "lead", lambda *_: 0.7),
+        "no int8": patch.object(
+            Passes, "_forward", lambda self, batch, int8: forward(self, batch, False)
+        ),
+        "no copying": patch.object(Copier, "propose", lambda *_: None),
     }
     pairs = {name: Solo(models.target(), models.drafter(), Policy.AUTO) for name in changes}
     pairs["ordinary"] = Solo(models.target(), models.drafter(), Policy.ORDINARY)

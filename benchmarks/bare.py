@@ -13,7 +13,7 @@ from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.request import Request
-from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.settings import Borrowing
@@ -56,9 +56,9 @@ class Models:
         return self._engine(Passes(self._small, LIMITS.kv_blocks, self._int8_copy))
 
     def _engine(self, passes: Passes) -> Engine:
-        runner = Runner(passes)
-        runner.warm_up()
-        return Engine(runner.step, self._tokenizer, self._checkpoint.end_tokens, LIMITS)
+        runner = CpuRunner(passes)
+        warm_up(runner)
+        return Engine(runner, self._tokenizer, self._checkpoint.end_tokens, LIMITS)
 
 
 class Solo(Pair):
@@ -76,14 +76,14 @@ class Solo(Pair):
     def start(self, prompt: list[int], max_tokens: int) -> None:
         """Runs up to the first token."""
         self.engine.add(Request(secrets.token_hex(4), prompt, max_tokens))
-        while not (outputs := self.target.round()):
+        while not (outputs := self.round()):
             pass
         self.draft()  # its prefill, which in a fleet runs beside the target's
         self.tokens, self.decoded = list(outputs[0].tokens), Decoded(0, 0.0)
 
     def advance(self) -> None:
         started = time.monotonic()
-        self.tokens += self.target.round()[0].tokens
+        self.tokens += self.round()[0].tokens
         seconds = self.decoded.seconds + time.monotonic() - started
         self.decoded = Decoded(len(self.tokens) - 1, seconds)
 

@@ -15,12 +15,12 @@ from functools import partial
 import numba
 import numpy as np
 
+from spectre_ray.advise.timing import lone_sequence, verifying
 from spectre_ray.bench.machine import this_machine
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
-from spectre_ray.engine.plan import Draft, Pick, Row
-from spectre_ray.engine.request import Sampling
-from spectre_ray.engine.runner import Runner
+from spectre_ray.engine.plan import Plan
+from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.cpu.matmul import PANEL, TILE_ROWS, multiply
@@ -80,11 +80,6 @@ def machine_cases(threads: int) -> dict[str, Callable[[], object]]:
     return cases | {"multiply": lambda: list(pool.map(tile, range(threads)))}
 
 
-def verifying(tokens: int, context: int) -> list[Row]:
-    pick = Pick(Sampling(), context + 1, Draft([7] * (tokens - 1)))
-    return [Row("", context, [7], list(range(blocks_for(context + tokens))), pick)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -97,17 +92,24 @@ def main() -> None:
     model = load_model(
         checkpoint, CpuKernels(options.threads), options.int8, max_positions=LONG + 100
     )
-    runner = Runner(Passes(model, blocks_for(LONG + 100)))
-    runner.warm_up()
+    runner, slots = CpuRunner(Passes(model, blocks_for(LONG + 100))), lone_sequence(LONG + 100)
+    warm_up(runner)
+
+    def verify(tokens: int, context: int) -> None:
+        runner.launch(slots, verifying(slots, tokens, context))()
+
+    def prefill() -> None:
+        slots.computed[0], slots.length[0] = 0, LONG
+        runner.launch(slots, Plan.of(slots, np.array([0]), np.array([96])))()
+
     for start in range(0, LONG, 32):  # untouched KV would all be one page of zeros
-        runner.step([Row("", start, [7], list(range(blocks_for(start + 1))), None)])
+        verify(1, start)
 
     cases = machine_cases(options.threads)
     shapes = [(tokens, SHORT) for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 32)]
     shapes += [(1, LONG), (5, LONG)]
-    cases |= {str(shape): partial(runner.step, verifying(*shape)) for shape in shapes}
-    prefill = [Row("", 0, [7] * 96, [0, 1, 2], None)]
-    cases["prefill"] = partial(runner.step, prefill)
+    cases |= {str(shape): partial(verify, *shape) for shape in shapes}
+    cases["prefill"] = prefill
     timings: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(1 + options.turns):
         for name, case in cases.items():

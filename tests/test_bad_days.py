@@ -38,7 +38,7 @@ from spectre_ray.bench import saved
 from spectre_ray.bench.dataset import load_dataset
 from spectre_ray.bench.traffic import saved as saved_traffic
 from spectre_ray.bench.traffic.trace import load_trace
-from spectre_ray.channel.messages import decode
+from spectre_ray.channel.messages import PROTOCOL_VERSION, decode
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.sim.profile import read_profile
 
@@ -53,7 +53,8 @@ attempt(read_logs, [Path("/dev/zero")])
 attempt(saved.load, sparse)
 attempt(lambda: saved_traffic.is_traffic(sparse) or saved_traffic.load(sparse))
 attempt(asyncio.run, _JsonRequest({"type": "http"}, endless).read())
-attempt(decode, b"\\x02\\x98\\xa4Open\\x01\\xdd\\xff\\xff\\xff\\xff")  # of 4 billion tokens
+frame = b"\\x98\\xa4Open\\x01\\xdd\\xff\\xff\\xff\\xff"  # of 4 billion tokens
+attempt(decode, bytes([PROTOCOL_VERSION]) + frame)
 attempt(load_dataset, returns)
 for bomb in bombs:
     attempt(read_yaml, bomb)
