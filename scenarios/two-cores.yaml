@@ -13,4 +13,4 @@ pair:
   prompt_tokens: 50
   answer_tokens: 32
   concurrency: [1, 4, 8]
-  requests: 64
+  requests: 32

@@ -32,13 +32,10 @@ class RecordedScript:
     """A request's seed is the index of its transcript. Past an answer's end no guess is right."""
 
     def __init__(self, transcripts: Sequence[Transcript]) -> None:
-        self._answers, self._guesses, self._confidences = (
-            np.concatenate(column)
-            for column in (
-                [np.array([*each.answer, _UNSAID], np.int32) for each in transcripts],
-                [np.array([*each.guesses, _UNSAID + 1], np.int32) for each in transcripts],
-                [np.array([*each.confidences, each.confidences[0]]) for each in transcripts],
-            )
+        self._answers = np.array([x for t in transcripts for x in (*t.answer, _UNSAID)], np.int32)
+        self._guesses = np.array([x for t in transcripts for x in (*t.guesses, _WRONG)], np.int32)
+        self._confidences = np.array(
+            [x for t in transcripts for x in (*t.confidences, t.confidences[0])]
         )
         prompts, answers = np.array([(len(t.prompt), len(t.answer)) for t in transcripts]).T
         self._ends = (answers + 1).cumsum()[:, None] - 1

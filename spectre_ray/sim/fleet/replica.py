@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import simpy
 from msgspec.structs import replace
 
 from spectre_ray.bench.traffic.result import Request
 from spectre_ray.bench.traffic.schedule import Arrival
-from spectre_ray.controller.cost import PASS_NOISE, CostCurve, Shape
+from spectre_ray.controller.cost import PASS_NOISE, CostCurve
 from spectre_ray.controller.payoff import Payoff
 from spectre_ray.emulation.costs import PassCosts
+from spectre_ray.engine.plan import Shape
+from spectre_ray.engine.slots import Reals
 from spectre_ray.router.meter import Meter
 from spectre_ray.router.reports import SUSTAINED_S, Load
 from spectre_ray.sim.fleet.batch import Batch, Rates
@@ -162,8 +165,6 @@ class _KnownCurve(CostCurve):
     def seconds(self, shape: Shape) -> float:
         return self._costs.seconds(shape)
 
-    def token_seconds(self, after: int, count: int, context: float) -> list[float]:
-        return [
-            self.seconds(Shape(tokens + 1, 0, context)) - self.seconds(Shape(tokens))
-            for tokens in range(after, after + count)
-        ]
+    def token_seconds(self, after: int, count: int, context: float) -> Reals:
+        seconds, sizes = self.seconds, range(after, after + count)
+        return np.array([seconds(Shape(n + 1, 0, context)) - seconds(Shape(n)) for n in sizes])

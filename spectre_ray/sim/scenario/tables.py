@@ -29,7 +29,7 @@ def assumptions(scenario: Scenario, models: Mapping[str, Model], host: Host) -> 
     yield f"For the host: {host.assumptions}."
     yield (
         f"A draft token is right with chance {scenario.acceptance:g}, compressed or not, "
-        "whatever came before. Nothing is copied from a prompt or found in a cache."
+        "over easy and hard stretches. Nothing is copied from a prompt or found in a cache."
     )
     if scenario.fleet:
         yield (
