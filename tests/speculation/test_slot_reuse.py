@@ -1,21 +1,13 @@
 """A slot passes from one request to the next, and nothing of the first one's text goes with it."""
 
 import pytest
-from msgspec.structs import replace
 
 from spectre_ray.channel.messages import Reply
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.speculation.settings import Verification
 from spectre_ray.worker.commands import Cancel
-from tests.support.memory_fleet import (
-    Faults,
-    make_engine,
-    make_request,
-    paired,
-    plain,
-    scripted_engine,
-)
+from tests.support.memory_fleet import make_engine, make_request, paired, plain, scripted_engine
 
 
 def speaking(name, letters, tokens, **fields):
@@ -72,22 +64,17 @@ def test_a_reply_holds_nothing_past_the_end_of_each_rows_draft():
     assert set(spare) == {0}
 
 
-@pytest.mark.parametrize("policy", [Policy.ORDINARY, Policy.PARALLEL, Policy.AUTO])
-def test_a_late_reply_for_a_slots_last_holder_is_not_its_next_ones_draft(policy):
+def test_a_late_reply_for_a_slots_last_holder_is_not_its_next_ones_draft():
     """The drafter is never wrong, so a draft that is rejected was made for another request."""
-    fleet, target, _ = paired(
-        scripted_engine(max_running_requests=2),
-        scripted_engine(acceptance=1),
-        faults=Faults(delay=0.2, duplication=0.5, max_delay_s=0.3),
-        policy=policy,
-        is_async=True,
-        breaker_rounds=1,
-    )
-    requests = [make_request(n, 12 + n % 5) for n in range(16)]
-    target.submit(*requests)
+    engines = scripted_engine(max_running_requests=1), scripted_engine(acceptance=1)
+    fleet, target, _ = paired(*engines, policy=Policy.ORDINARY, is_async=True)
+    target.submit(make_request(0, 16))
+    fleet.run()
+    late = fleet.messages(Reply)[0]
+    fleet._carry = lambda message: [(0, late)] * isinstance(message, Reply) + [(0, message)]
+    target.submit(request := make_request(1, 16))
     fleet.run()
 
-    assert target.status.borrowed[0].tally.drafted == target.status.totals.accepted > 20
-    for request in requests:
-        answer, whole = fleet.answer(request.id), plain(scripted_engine(), request)
-        assert replace(answer, usage=whole.usage) == whole
+    answer = fleet.answer("r1")
+    assert answer.usage.accepted == answer.usage.drafted == 12
+    assert answer.text == plain(scripted_engine(), request).text

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec import json
 
+from spectre_ray.emulation.costs import typed
+from spectre_ray.emulation.loading import Emulation
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.request import merged
 from spectre_ray.engine.slots import blocks_for
@@ -22,14 +25,15 @@ from tests.support.memory_fleet import make_engine, make_request, plain
 
 WINDOW = 65536
 ENDLESS = make_request(1, max_tokens=WINDOW - 10)
+EMULATION = Emulation(typed({1: 5, 96: 5}, on_gpu=True))  # whose process starts much sooner
 PARENT = """
 import asyncio, sys
-from spectre_ray.engine.engine import Limits
+from msgspec import json
 from spectre_ray.worker.client import EngineClient
 from spectre_ray.worker.commands import EngineSpec
 
 async def main():
-    client = EngineClient(EngineSpec(sys.argv[1], Limits(64, 4)))
+    client = EngineClient(json.decode(sys.argv[1], type=EngineSpec))
     await client.start()
     print(client.pid, client.status.address.ipc, flush=True)
     await asyncio.to_thread(sys.stdin.read)
@@ -45,8 +49,9 @@ def roomy(tmp_path_factory):
 
 
 @asynccontextmanager
-async def started(checkpoint):
-    client = EngineClient(EngineSpec(str(checkpoint), Limits(WINDOW, blocks_for(WINDOW))))
+async def started(checkpoint, emulation=None):
+    limits = Limits(WINDOW, blocks_for(WINDOW))
+    client = EngineClient(EngineSpec(str(checkpoint), limits, emulation=emulation))
     try:
         await client.start()
         yield client
@@ -92,11 +97,13 @@ def test_an_engine_streams_frees_what_is_cancelled_and_loads_no_web_stack(
 
 
 def test_a_bad_checkpoint_fails_the_start_with_its_cause(tmp_path):
+    (write_checkpoint(tmp_path) / "config.json").write_text("{")
+
     async def scenario():
-        async with started(write_checkpoint(tmp_path, model_type="mamba")):
+        async with started(tmp_path):
             pass
 
-    with pytest.raises(EngineDiedError, match="mamba"):
+    with pytest.raises(EngineDiedError, match=r"cannot read .*config\.json"):
         asyncio.run(scenario())
 
 
@@ -105,7 +112,7 @@ def test_a_bad_checkpoint_fails_the_start_with_its_cause(tmp_path):
 )
 def test_a_killed_or_frozen_engine_fails_its_streams_and_is_cleared_away(roomy, blow, cause):
     async def scenario():
-        async with started(roomy) as client:
+        async with started(roomy, EMULATION) as client:
             process, stream = psutil.Process(client.pid), client.generate(ENDLESS)
             await anext(stream)
             os.kill(client.pid, blow)
@@ -120,7 +127,8 @@ def test_a_killed_or_frozen_engine_fails_its_streams_and_is_cleared_away(roomy, 
 
 
 def test_the_process_and_its_private_folder_go_when_the_parent_dies(tiny):
-    command = [sys.executable, "-c", PARENT, tiny]
+    spec = EngineSpec(str(tiny), Limits(64, 4), emulation=EMULATION)
+    command = [sys.executable, "-c", PARENT, json.encode(spec)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as parent:
