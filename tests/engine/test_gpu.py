@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from spectre_ray.controller.policy import Policy
+from spectre_ray.engine import gpu_loading
 from spectre_ray.engine.gpu_loading import kv_room
 from spectre_ray.engine.gpu_runner import GpuRunner
 from spectre_ray.engine.plan import Drafts, Plan, Proposals
@@ -73,7 +74,8 @@ def test_the_reads_of_a_stand_in_are_noticed(monkeypatch, tiny):
     assert {"tolist", "__getitem__"} <= set(reads.calls)
 
 
-def test_triton_and_graphs_give_a_cpus_answer_with_one_wait_a_pass_or_chain(tmp_path):
+def test_triton_and_graphs_give_a_cpus_answer_with_one_wait_a_pass_or_chain(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_loading, "vetted_ops", lambda *_: ops.TRITON)  # the trial vets them
     shape = FAMILIES["qwen3_moe"] | {
         "num_hidden_layers": 2,
         "num_experts": 3,
