@@ -50,7 +50,7 @@ def unknown_key(
 
 
 def _where_it_belongs(key: Any) -> str | None:
-    sections = [*Section.__subclasses__(), EmulateConfig]
+    sections: list[type[Section]] = [*Section.__subclasses__(), EmulateConfig]
     places = [each.place for each in sections if each.place and key in each.model_fields]
     return f"it belongs under {' or '.join(places)}" if places else None
 

@@ -69,11 +69,10 @@ class Footprint:
     @property
     def fewest_kv_blocks(self) -> int:
         config = self.config
-        if self.emulation:
-            return blocks_for(self.emulated_kv_tokens)
         if config.kv_cache_gib:
             return int(config.kv_cache_gib * GIB) // (self.token_bytes * BLOCK_TOKENS)
-        return blocks_for(config.max_model_len or min(self.max_positions, _FEWEST_TOKENS))
+        tokens = config.max_model_len or min(self.max_positions, _FEWEST_TOKENS)
+        return int(blocks_for(self.emulated_kv_tokens or tokens))
 
     @property
     def fewest_gpu_bytes(self) -> int:

@@ -63,6 +63,8 @@ class ModelReplica:
             )
         self._followers = followers = Followers(model)
         checkpoint = Checkpoint.fetch(config.source, config.revision, weights=not model.emulation)
+        if model.emulation:  # on a new node this imports torch, which the engine is then spared
+            _ = checkpoint.tokenization
         here, cores = Place.here(), machine.usable_cores()
         spec = EngineSpec(
             checkpoint=str(checkpoint.folder),

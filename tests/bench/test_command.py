@@ -75,6 +75,15 @@ def test_changed_text_on_a_gpu_is_shown_and_is_no_failure(server):
     assert "prompt 'code' differs at character 2" in result.stdout
 
 
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_an_emulated_fleets_tables_and_plots_say_so(server, tmp_path, device):
+    server.replica["device"] = device
+    shown = invoke("--limit", 2, "--concurrency", "1,2", "--plots", tmp_path / "plots").stdout
+    drawn = next((tmp_path / "plots").glob("*concurrency.svg")).read_text()
+    labels = "figures are emulated" in shown, "(emulated)" in shown, "(emulated)" in drawn
+    assert set(labels) == {device == "emulated"}
+
+
 def test_a_peer_may_differ_and_never_sees_the_key(server, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
     result = invoke("--limit", 1, "--peer-url", "127.0.0.1:8080", "--api-key-env", "KEY")

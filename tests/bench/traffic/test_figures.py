@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from spectre_ray.bench.traffic.comparison import compare, titled
 from spectre_ray.bench.traffic.economics import economics_of
 from spectre_ray.bench.traffic.figures import figures_of, over_time
 from spectre_ray.bench.traffic.result import Outcome, Pairings, Price, Replicas, Snapshot
@@ -94,3 +95,13 @@ def test_a_status_is_counted_from_its_models_or_else_its_replicas():
     status["models"] = [{"name": "big", "state": "ready", **counts}]
     assert snapshot_of(json.dumps(status).encode(), 3).models == {"big": Replicas(**counts)}
     assert snapshot_of(b"<html>", 3).models is None
+
+
+def test_a_run_is_labelled_emulated_if_its_fleets_status_was():
+    status = {"replicas": [{"id": "a", "model": "big", "device": "emulated"}]}
+    emulated = run([request(0)], [snapshot_of(json.dumps(status).encode(), 0)])
+    columns = compare([emulated, run([request(0)], label="real")])
+
+    assert [column.name for column in columns] == ["run (emulated)", "real"]
+    assert titled("Cost", columns[:1]) == "Cost (emulated)"
+    assert titled("Cost", columns) == "Cost (partly emulated)"
