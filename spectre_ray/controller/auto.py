@@ -12,9 +12,9 @@ from spectre_ray.channel.messages import Cutoff
 from spectre_ray.controller.breaker import grace_s
 from spectre_ray.controller.estimates import DrafterEstimates, Estimates
 from spectre_ray.controller.policy import MAX_DRAFT
-from spectre_ray.controller.rounds import BatchState, Drafting
+from spectre_ray.controller.rounds import BatchState, Drafting, Prefills
 from spectre_ray.engine.plan import Shape
-from spectre_ray.engine.slots import Ints, Mask, Reals
+from spectre_ray.engine.slots import Mask, Reals
 
 PROBE_SHARE = 0.01
 """Of the time in which a drafter is left unused may go to finding out if that is still right."""
@@ -134,24 +134,35 @@ def _step_s(drafter: DrafterEstimates, rows: Any) -> Any:
     return drafter.step_cost.seconds(Shape(rows)) if drafter.step_cost.is_measured else 0.0
 
 
-def probe_savings_s(drafter: DrafterEstimates) -> float:
+def _probe_savings_s(drafter: DrafterEstimates) -> float:
     """What is left for a probe's prefill, after its one step. Below zero, none is due."""
     cost_s: float = _step_s(drafter, 1) + (drafter.overhead_s.value or 0.0)
     return PROBE_SHARE * drafter.unused_s - cost_s
 
 
 def probe(drafter: DrafterEstimates) -> Drafting:
-    return Drafting(wait=1, is_probe=True) if probe_savings_s(drafter) > 0 else Drafting()
+    return Drafting(wait=1, is_probe=True) if _probe_savings_s(drafter) > 0 else Drafting()
 
 
-def worth_prefill(
-    drafting: Drafting, token_s: float, room: Ints, whole_s: Reals, compressed_s: Reals
-) -> tuple[Mask, Reals, Reals]:
-    """For some requests: whether to compress, what the prefill then costs, and what it is worth.
+def prefill(
+    estimates: Estimates, strategy: Strategy, lease_id: str, of: Prefills
+) -> tuple[Mask, Mask]:
+    """Which of the requests are worth the drafter's reading, and which only at their two ends."""
+    drafter, speed_up = estimates.drafters[lease_id], strategy.drafting[lease_id].speed_up
+    lost_s = (of.token_s or 0.0) * estimates.drag(drafter, optimism=-1)  # for each token
+    saved_s = strategy.plain_s / strategy.rows * (1 - 1 / speed_up) / _SESSION_MARKUP
+    worth_s = saved_s * np.minimum(of.room, _USUAL_ANSWER_TOKENS)
+    compress = lost_s * of.unseen > _COMPRESS_AT * worth_s
+    cost_s = lost_s * np.where(compress, of.compressed, of.unseen)
+    chosen = cost_s < worth_s
 
-    `token_s` is the target's time for one plain token, and the last two what it would lose.
-    """
-    saved = (1 - 1 / drafting.speed_up) / _SESSION_MARKUP
-    worth_s = np.minimum(room, _USUAL_ANSWER_TOKENS) * (token_s * saved)
-    compress = whole_s > _COMPRESS_AT * worth_s
-    return compress, np.where(compress, compressed_s, whole_s), worth_s
+    if drafter.shares_cores and (of.token_s is None or not drafter.step_cost.is_measured):
+        is_learning = of.is_under_way or (of.has_rows and not drafter.step_cost.is_measured)
+        chosen &= (chosen.cumsum() == 1) & (not is_learning)  # one at a time, until its costs show
+    # A request stays with its drafter, so a probe must not take one from another that pays.
+    has_rival = speed_up == 1 and any(each.speed_up > 1 for each in strategy.drafting.values())
+    is_idle = not (chosen.any() or of.has_rows or of.is_under_way or has_rival)
+    if is_idle and strategy.prices[strategy.rows] < HOPELESS_PRICE:
+        cheapest = cost_s.argmin()
+        chosen[cheapest] = cost_s[cheapest] < _probe_savings_s(drafter)
+    return chosen, compress

@@ -1,7 +1,6 @@
 """Makes every choice about drafting: from the batch's state to the round's plan."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,24 +8,14 @@ from spectre_ray.channel.lease import Lease
 from spectre_ray.controller import auto
 from spectre_ray.controller.estimates import Estimates
 from spectre_ray.controller.policy import Mode, Policy, rollback_threshold
-from spectre_ray.controller.rounds import BatchState, Drafting, Round, RoundPlan
+from spectre_ray.controller.rounds import BatchState, Drafting, Prefills, Round, RoundPlan
 from spectre_ray.engine.engine import Limits
-from spectre_ray.engine.slots import Ints, Mask
+from spectre_ray.engine.slots import Mask
 
 _RETHINK_S = 0.15  # `auto` keeps a strategy this long, once it has had it for some rounds
 _SETTLING_ROUNDS = 8
 _SAME_BATCH = 0.15  # a change in its size that calls for no new strategy
-
-
-class Prefills(NamedTuple):
-    """For some requests that a drafter has not read, or has fallen far behind on."""
-
-    room: Ints  # for more of the answer
-    unseen: Ints  # the tokens that it would have to run
-    compressed: Ints  # likewise, if it were given only the context's two ends
-    token_s: float | None  # what it takes for each
-    is_under_way: bool  # another prefill
-    has_rows: bool  # to draft for
+_FEW_ROWS = 3  # which no device is bound by computing
 
 
 class Controller:
@@ -38,6 +27,7 @@ class Controller:
         self._max_batch_tokens = limits.max_batch_tokens
         self._strategy: auto.Strategy | None = None
         self._age_rounds, self._age_s = 0, 0.0
+        self._timed_scales: set[int] = set()
 
     @property
     def r_star(self) -> float | None:
@@ -78,30 +68,14 @@ class Controller:
         if self.policy is not Policy.AUTO:
             return everyone, everyone & is_slow
 
-        strategy, drafter = self._strategy_for(state), known.drafters[lease_id]
-        lost_s = (of.token_s or 0.0) * known.drag(drafter, optimism=-1)
-        compress, cost_s, worth_s = auto.worth_prefill(
-            strategy.drafting[lease_id],
-            strategy.plain_s / strategy.rows,
-            of.room,
-            lost_s * of.unseen,
-            lost_s * of.compressed,
-        )
-        chosen = cost_s < worth_s
-        if drafter.shares_cores and of.token_s is None:  # one first, to learn what they cost
-            chosen &= (chosen.cumsum() == 1) & (not of.is_under_way)
-        # A request stays with its drafter, so a probe must not take one from a drafter that pays.
-        is_served = any(each.speed_up > 1 for each in strategy.drafting.values())
-        is_idle = not (chosen.any() or of.has_rows or of.is_under_way)
-        is_idle &= not is_served or strategy.drafting[lease_id].speed_up > 1
-        if is_idle and strategy.prices[len(state.rows)] < auto.HOPELESS_PRICE:
-            cheapest = cost_s.argmin()
-            chosen[cheapest] = cost_s[cheapest] < auto.probe_savings_s(drafter)
+        chosen, compress = auto.prefill(known, self._strategy_for(state), lease_id, of)
         return chosen, compress | is_slow
 
     def learn(self, round_: Round) -> None:
         """Also thinks ahead for `plan`, since a pass may hide this call and never that one."""
         self.estimates.observe(round_)
+        if (rows := len(round_.state.rows)) == round_.plan.counts.sum():
+            self._timed_scales.add(rows.bit_length())
         self._age_rounds += 1
         self._age_s += round_.round_s
         if any(each.is_probe for each in round_.choice.drafting.values()) and round_.exchanges:
@@ -117,7 +91,7 @@ class Controller:
     def _auto_plan(self, state: BatchState) -> RoundPlan:
         strategy = self._strategy_for(state)
         prices = strategy.prices[state.tokens :][: state.draft_budget]
-        if not len(prices) or prices[0] >= 1:
+        if not len(prices) or prices[0] >= 1 or self._needs_plain_pass(state):
             return RoundPlan(prices=prices[:0])
         drafting = strategy.drafting
         if prices[0] < auto.HOPELESS_PRICE:
@@ -127,6 +101,11 @@ class Controller:
                 for each in [drafting[lease_id]]
             }
         return RoundPlan(drafting, prices, copies=True)
+
+    def _needs_plain_pass(self, state: BatchState) -> bool:
+        """Drafts are judged against plain decoding, so that is timed once at each scale."""
+        rows = len(state.rows)
+        return _FEW_ROWS < rows == state.tokens and rows.bit_length() not in self._timed_scales
 
     def _strategy_for(self, state: BatchState) -> auto.Strategy:
         strategy = self._strategy

@@ -21,7 +21,7 @@ DISTURBED_TRUST = 0.3  # in a pass that had a drafter in prefill beside it, for 
 # Each term's first mean and standard deviation. All but the last two are logarithms.
 _READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _TOLL, _SPREAD, _DRAG = range(8)
 _MEANS = np.array([0, 0, math.log(4), math.log(3e-4), math.log(3e-5), math.log(0.05), 0, 0.3])
-_DEVIATIONS = np.array([0.4, 0.4, 0.6, 1, 1, 1, 0.06, 0.3])
+_DEVIATIONS = np.array([0.6, 0.6, 0.6, 1, 1, 1, 0.06, 0.3])
 _LOWEST = np.array([-20, -30, 0, -20, -20, -7, 0, 0])
 _HIGHEST = np.array([10, 10, math.log(24), -4, -4, 0, 0.6, 1.2])
 _SPEED = np.outer(*2 * [np.array([1, 1, 0, 0, 0, 0, 0, 0])])  # what a faster machine changes

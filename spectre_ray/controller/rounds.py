@@ -42,6 +42,17 @@ class RoundPlan(NamedTuple):
     mode: Mode | None = None  # if the policy names one
 
 
+class Prefills(NamedTuple):
+    """For some requests that a drafter has not read, or has fallen far behind on."""
+
+    room: Ints  # for more of the answer
+    unseen: Ints  # the tokens that it would have to run
+    compressed: Ints  # likewise, if it were given only the context's two ends
+    token_s: float | None  # what it takes for each
+    is_under_way: bool  # another prefill
+    has_rows: bool  # to draft for
+
+
 class Draft(NamedTuple):
     """From one source, for some rows."""
 

@@ -20,9 +20,8 @@ from spectre_ray.channel.messages import (
     rows_of,
 )
 from spectre_ray.controller.breaker import Breaker, BreakerState, patience_s
-from spectre_ray.controller.controller import Prefills
 from spectre_ray.controller.estimate import Estimate
-from spectre_ray.controller.rounds import Draft, Exchange, Guesses
+from spectre_ray.controller.rounds import Draft, Exchange, Guesses, Prefills
 from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, Ints, Mask, Slots
 from spectre_ray.speculation import compression
 from spectre_ray.speculation.compression import compressed_length
@@ -43,6 +42,7 @@ MAX_BACKLOG = 24
 class _Asked(NamedTuple):
     ask: Ask
     rows: Ints
+    length: Ints  # that each row will have if its draft is to be of use
     looks_ahead: bool
     backlog: int  # tokens that the drafter must run first, over all rows
     at: float
@@ -181,7 +181,8 @@ class RemoteDrafter:
             token_s = self._token_latency_s.value
             expected_s = token_s and token_s * int((counts + backlog).max())
             deadline = now + patience_s(expected_s, pass_s)
-            self._asked = _Asked(ask, rows, looks_ahead, int(backlog.sum()), now, deadline)
+            due = length + assumed + looks_ahead
+            self._asked = _Asked(ask, rows, due, looks_ahead, int(backlog.sum()), now, deadline)
             self._reply = None
         return len(rows)
 
@@ -251,13 +252,13 @@ class RemoteDrafter:
         return is_ours
 
     def _is_live(self, asked: _Asked) -> Mask:
-        return self.has_session[asked.rows] & (self._session[asked.rows] == asked.ask.sessions)
+        is_same: Mask = self._session[asked.rows] == asked.ask.sessions
+        return is_same & self.has_session[asked.rows]
 
     def _is_wanted(self, asked: _Asked) -> Mask:
         """A look-ahead is of use only if all that it assumed was accepted, and a bonus added."""
-        ask = asked.ask
-        length = ask.bases + ask.committed + ask.assumed + asked.looks_ahead
-        return self._is_live(asked) & (self._length[asked.rows] == length)
+        is_due: Mask = self._length[asked.rows] == asked.length
+        return is_due & self._is_live(asked)
 
     def _answers(self, reply: Reply, asked: _Asked) -> bool:
         """Whether it is a sound reply to that very ask."""

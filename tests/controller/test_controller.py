@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from spectre_ray.channel.lease import Lease
-from spectre_ray.controller.controller import Controller, Prefills
+from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.policy import Mode, Policy, rollback_threshold
-from spectre_ray.controller.rounds import BatchState
+from spectre_ray.controller.rounds import BatchState, Prefills
 from spectre_ray.engine.engine import Limits
 
 ROWS = 500
