@@ -28,9 +28,7 @@ async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int
     async def work() -> None:
         try:
             for index, job in todo:
-                is_awaited = index == 0 and len(jobs) > 1  # so its outputs must not be merged
-                sent = replace(job, is_admitted=index > 0, stream=job.stream or is_awaited)
-                async with aclosing(run(sent)) as outputs:
+                async with aclosing(run(replace(job, is_admitted=index > 0))) as outputs:
                     async for output in outputs:
                         await arrivals.put((index, output))
         except Exception as error:

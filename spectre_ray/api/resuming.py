@@ -26,21 +26,21 @@ _TRIAL_ROUNDS = 2  # a prefill and a decoding round
 class Losses:
     """The replicas that one request has cost, over all its jobs.
 
-    Until a job has shown that a replica survives it, at first and after each loss, the request
-    runs one job at a time.
+    After each loss it starts one job at a time, until a replica has survived one.
     """
 
     def __init__(self) -> None:
         self.replicas: set[str] = set()
-        self._is_cleared = False
+        self._is_suspect = False
         self._trial = asyncio.Lock()
 
     async def attempt(self, backend: Backend, model: str, job: Job) -> AsyncGenerator[Output, None]:
         replica, rounds = None, 0
         async with AsyncExitStack() as trial:
             await trial.enter_async_context(self._trial)
-            is_on_trial = not self._is_cleared
-            if not is_on_trial:
+            if is_on_trial := self._is_suspect:
+                job = replace(job, stream=True)  # the others wait for its rounds, so none is merged
+            else:
                 await trial.aclose()
             _check_losses(len(self.replicas))
             try:
@@ -49,13 +49,13 @@ class Losses:
                         replica = output.replica if isinstance(output, Taken) else replica
                         rounds += bool(output.tokens)
                         if is_on_trial and (rounds >= _TRIAL_ROUNDS or output.finish_reason):
-                            self._is_cleared, is_on_trial = True, False
+                            self._is_suspect = is_on_trial = False
                             await trial.aclose()
                         yield output
             except ReplicaLostError:
                 if replica is not None and replica not in self.replicas:
                     self.replicas.add(replica)
-                    self._is_cleared = False
+                    self._is_suspect = True
                 raise
 
 

@@ -18,18 +18,23 @@ def _no_pause(monkeypatch):
 
 
 class Doomed(Script):
-    """Each attempt reaches a replica of its own, which dies after so many tokens."""
+    """Jobs that start before any loss share a replica, and each later one reaches its own.
+
+    Every replica dies after so many tokens.
+    """
 
     def __init__(self, tokens=0):
         super().__init__()
-        self._tokens = tokens
+        self.replicas, self._tokens, self._has_lost = set(), tokens, False
 
     async def attempt(self, model, job):
         self.jobs.append(job)
-        yield Taken("", [], "", Usage(2), replica=str(len(self.jobs)))
+        self.replicas.add(replica := str(len(self.jobs)) if self._has_lost else "first")
+        yield Taken("", [], "", Usage(2), replica=replica)
         for _ in range(self._tokens):
             yield Output("", [5], "a", Usage(2, completion_tokens=len(job.resume) + 1))
         await asyncio.sleep(0.01)
+        self._has_lost = True
         raise ReplicaLostError("gone")
 
 
@@ -47,7 +52,31 @@ def fail_through_the_sdk(fleet, resume_timeout_s=30, **fields):
 def test_a_request_that_kills_each_replica_loses_three(tokens, fields):
     fleet = Doomed(tokens)
     assert fail_through_the_sdk(fleet, **fields) == 500
-    assert len(fleet.jobs) == 3
+    assert len(fleet.replicas) == 3
+
+
+def test_the_prompts_of_a_batch_do_not_wait_for_one_anothers_tokens():
+    class Together(Script):
+        def __init__(self):
+            super().__init__()
+            self._all_taken = asyncio.Barrier(4)
+
+        async def attempt(self, model, job):
+            self.jobs.append(job)
+            yield Taken("", [], "", Usage(2))
+            await asyncio.wait_for(self._all_taken.wait(), 5)
+            yield Output("", [5], "a", Usage(2), "length")
+
+    fleet = Together()
+    response = serve(fleet).post("/v1/completions", json=COMPLETION | {"prompt": list("abcd")})
+    assert len(response.json()["choices"]) == 4
+    assert not any(job.stream for job in fleet.jobs)
+
+
+def test_the_job_that_others_wait_for_after_a_loss_reports_each_round():
+    fleet = Script((1, ReplicaLostError("gone")))
+    serve(fleet).post("/v1/completions", json=COMPLETION)
+    assert [job.stream for job in fleet.jobs] == [False, True]
 
 
 def test_tokens_between_losses_buy_no_more_replicas():
