@@ -42,6 +42,7 @@ class Job(Struct, frozen=True):
     schema: Json | None = None
     token_sources: bool = False
     resume: list[int] = []
+    weights: str = ""  # of the replica that last took it
     is_admitted: bool = False  # its request is under way, so it waits for room in a full queue
 
     @property
@@ -66,3 +67,4 @@ class Taken(Output, frozen=True):
 
     dialect: Dialect = Dialect()
     replica: str = ""
+    weights: str = ""  # a commit on the hub, or a folder

@@ -1,7 +1,7 @@
 """Carries a job over the loss of its replica.
 
 An answer depends only on the seed and the tokens before, so another replica that is given both
-goes on with the very same text.
+goes on with the very same text, if it has the same weights.
 """
 
 import asyncio
@@ -73,6 +73,8 @@ async def run_job(
         try:
             async with aclosing(losses.attempt(backend, model, job)) as outputs:
                 async for output in outputs:
+                    if isinstance(output, Taken):
+                        job = replace(job, weights=output.weights)
                     tokens += output.tokens
                     usage, was_taken = _continued(earlier, output.usage), True
                     if output.tokens:
@@ -95,6 +97,16 @@ async def run_job(
         await asyncio.sleep(_RETRY_PAUSE_S)
         if model not in await backend.models():
             raise ApiError(404, f"{model} has left the fleet", "model", "model_not_found")
+
+
+def check_resumable(job: Job, weights: str) -> None:
+    """For a replica with these `weights`, which a redeploy may have changed under the job."""
+    if job.resume and job.weights != weights:
+        message = (
+            f"the model changed from {job.weights} to {weights} in the middle of the answer; "
+            "send the request again"
+        )
+        raise ApiError(503, message, code="model_changed")
 
 
 def _check_losses(count: int, cause: str = "") -> None:

@@ -14,6 +14,7 @@ from spectre_ray.api.backend import Question, ReplicaLostError
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Json, Taken
+from spectre_ray.api.resuming import check_resumable
 from spectre_ray.deployments import machine
 from spectre_ray.deployments.claims import claim
 from spectre_ray.deployments.config import ConfigError, FleetConfig
@@ -107,6 +108,7 @@ class ModelReplica:
 
     async def _run(self, job: Job) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
+        check_resumable(job, weights := config.revision or config.source)
         if self._admitted >= self._capacity:
             if not job.is_admitted:  # or else the gateway tries again, and no client is refused
                 self._metrics.count_refusal()
@@ -116,7 +118,9 @@ class ModelReplica:
             self._engine.check()
             request, dialect = await self._codec.request(job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
-            yield Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
+            yield Taken(
+                request.id, [], "", usage, dialect=dialect, replica=self._id, weights=weights
+            )
             outputs = self._metrics.timed(
                 self._engine.generate(request), arrived_at, bool(job.resume)
             )

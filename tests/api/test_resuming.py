@@ -1,15 +1,18 @@
-"""How many replicas one request can cost, counting its choices and its client's retries."""
+"""Where a request goes on after a loss, and how many replicas it can cost."""
 
 import asyncio
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from spectre_ray.api import resuming
 from spectre_ray.api.backend import ReplicaLostError
-from spectre_ray.api.job import Taken
+from spectre_ray.api.job import Dialect, Taken
+from spectre_ray.deployments.config import ModelConfig
+from spectre_ray.deployments.replica import ModelReplica
 from spectre_ray.engine.request import Output, Usage
-from tests.api.test_routes import COMPLETION, Script, serve
+from tests.api.test_routes import COMPLETION, Script, events, serve
 
 
 @pytest.fixture(autouse=True)
@@ -113,3 +116,56 @@ def test_one_replica_lost_under_many_choices_is_one_loss():
 
     answer = serve(DiesOnce()).post("/v1/completions", json=COMPLETION | {"n": 8}).json()
     assert [choice["text"] for choice in answer["choices"]] == ["abab"] * 8
+
+
+class Redeployed(Script):
+    """Its first replica has the `old` config, and is lost after so many tokens."""
+
+    def __init__(self, old, new, tokens):
+        super().__init__()
+        self._replicas = [
+            ScriptedReplica(old, Script((tokens, ReplicaLostError("gone")))),
+            ScriptedReplica(new, Script()),
+        ]
+
+    def attempt(self, model, job):
+        return self._replicas.pop(0)._run(job)
+
+
+class ScriptedReplica(ModelReplica):
+    """A replica's own handling of a job, with a script for its engine."""
+
+    def __init__(self, config, script):
+        async def request(job):
+            return SimpleNamespace(id="", prompt=[1, 2], job=job), Dialect()
+
+        def generate(request):
+            return (each async for each in script.attempt("m", request.job) if each.tokens)
+
+        self._id, self._config = "replica", ModelConfig(name="m", **config)
+        self._admitted, self._capacity = 0, 1
+        self._codec = SimpleNamespace(request=request, present=lambda job, output: output)
+        self._engine = SimpleNamespace(check=lambda: None, generate=generate)
+        self._metrics = SimpleNamespace(timed=lambda outputs, *_: outputs)
+
+    def __del__(self):
+        """Serve awaits the real one."""
+
+
+ONE, TWO = ({"source": "org/m", "revision": commit} for commit in ("one", "two"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "tokens", "text", "codes"),
+    [
+        (ONE, ONE, 1, "abc", []),
+        (ONE, TWO, 0, "abc", []),
+        (ONE, TWO, 1, "a", ["model_changed"]),
+        ({"source": "/old"}, {"source": "/new"}, 1, "a", ["model_changed"]),
+    ],
+)
+def test_an_answer_goes_on_only_with_the_weights_that_began_it(old, new, tokens, text, codes):
+    client = serve(Redeployed(old, new, tokens))
+    chunks = events(client.post("/v1/completions", json=COMPLETION | {"stream": True}))
+    assert "".join(each["choices"][0]["text"] for each in chunks if "choices" in each) == text
+    assert [each["error"]["code"] for each in chunks if "error" in each] == codes
