@@ -55,7 +55,7 @@ class Codec:
         grammar = write_grammar(job.schema, tools, dialect, prompts.added_token)
         max_tokens = job.max_tokens
         if max_tokens is None:
-            max_tokens = min(room, max(needed, self._usual_answer(len(prompt))))
+            max_tokens = min(room, max(needed, defaults.max_new_tokens or room))
         request = Request(
             id=secrets.token_hex(8),
             prompt=prompt,
@@ -73,19 +73,6 @@ class Codec:
             token_sources=job.token_sources,
         )
         return request, dialect
-
-    def _usual_answer(self, prompt_tokens: int) -> int:
-        """The limit for a request that sets none."""
-        defaults = self._defaults
-        if defaults.max_new_tokens or not defaults.max_length:
-            return defaults.max_new_tokens or self._max_model_len
-        if prompt_tokens >= defaults.max_length:
-            message = (
-                f"the prompt has {prompt_tokens} tokens, and this model's generation settings "
-                f"have max_length {defaults.max_length}; set max_tokens to go beyond that"
-            )
-            raise ApiError(400, message, "max_tokens", "context_length_exceeded")
-        return defaults.max_length - prompt_tokens
 
     def present(self, job: Job, output: Output) -> Output:
         if output.error:

@@ -13,7 +13,6 @@ from spectre_ray.models.fields import ModelError
 _FILE = "generation_config.json"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _BANNED = -100.0  # as in OpenAI's logit_bias
-_STOCK_MAX_LENGTH = 20  # older versions of transformers wrote it into files that asked for none
 
 # What would change transformers' tokens and we cannot do, each with its value for "off". Settings
 # that matter only to beam search are covered by `num_beams`.
@@ -44,7 +43,6 @@ _UNSUPPORTED: dict[str, Any] = {
     "watermarking_config": None,
 }
 
-_Length = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(min_length=1)]
 
 
@@ -53,8 +51,8 @@ class _Settings(Struct):
     suppress_tokens: list[Token] = []
     bad_words_ids: list[list[Token]] = []
     stop_strings: _Stop | list[_Stop] = []
-    max_new_tokens: _Length | None = None
-    max_length: _Length = _STOCK_MAX_LENGTH
+    # Not max_length, which is often left from another model: Llama 3's is half its window.
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
 
 
 class GenerationDefaults(Struct, frozen=True):
@@ -62,7 +60,6 @@ class GenerationDefaults(Struct, frozen=True):
     logit_bias: dict[int, float]
     stop: tuple[str, ...]
     max_new_tokens: int | None
-    max_length: int | None  # of the prompt and the answer
 
 
 def generation_defaults(checkpoint: Checkpoint) -> GenerationDefaults:
@@ -102,5 +99,4 @@ def generation_defaults(checkpoint: Checkpoint) -> GenerationDefaults:
         logit_bias={token: _BANNED for token in banned if token < checkpoint.vocab_size},
         stop=(stop,) if isinstance(stop, str) else tuple(stop),
         max_new_tokens=settings.max_new_tokens,
-        max_length=None if settings.max_length == _STOCK_MAX_LENGTH else settings.max_length,
     )

@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from spectre_ray.api.codec import Codec
-from spectre_ray.api.errors import ApiError
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.job import Job
 from spectre_ray.deployments.config import ConfigError, FleetConfig
@@ -62,18 +61,13 @@ def test_stop_strings_end_an_answer_as_the_end_token_does(having, strings):
     [
         ({"max_new_tokens": 9, "max_length": 5}, 9),
         ({"max_new_tokens": 999}, 254),
-        ({"max_length": 30}, 28),
-        ({"max_length": 20}, 254),
+        ({"max_length": 30}, 254),
+        ({"max_length": 2}, 254),
     ],
 )
-def test_a_length_is_the_limit_of_a_request_that_has_none(having, settings, limit):
+def test_only_max_new_tokens_is_the_limit_of_a_request_that_has_none(having, settings, limit):
     assert request(having(**settings)).max_tokens == limit
     assert request(having(**settings), max_tokens=100).max_tokens == 100
-
-
-def test_a_prompt_that_fills_max_length_is_told_the_way_out(having):
-    with pytest.raises(ApiError, match="max_length 2; set max_tokens"):
-        request(having(max_length=2))
 
 
 @pytest.mark.parametrize(
