@@ -9,6 +9,7 @@ from spectre_ray.api.job import Json
 
 _EMPTY: tuple[Any, ...] = ("", [], {})
 _LIKENESS = 0.85  # one slip in a name of about seven letters
+_MOST_SLIPS = 1.6  # so that a long name is not near every other with its first word
 _LONGEST_NAME = 40
 
 
@@ -45,7 +46,8 @@ class Spellings:
         swaps = (
             given[:i] + given[i + 1] + given[i] + given[i + 2 :] for i in range(len(given) - 1)
         )
-        matches = get_close_matches(given, near, 1, _LIKENESS) or [s for s in swaps if s in near]
+        likeness = max(_LIKENESS, 1 - _MOST_SLIPS / max(len(given), 1))
+        matches = get_close_matches(given, near, 1, likeness) or [s for s in swaps if s in near]
         return self._names[matches[0]] if matches else None
 
 

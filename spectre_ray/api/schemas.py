@@ -45,6 +45,10 @@ def _few_biases(biases: Any) -> Any:
     return biases
 
 
+def _lower(word: Any) -> Any:
+    return word.strip().lower() if isinstance(word, str) else word
+
+
 def _check_enforceable(schema: Json, field: str) -> None:
     """JSON Schema ignores unknown keywords, so one that is wrapped or bare would allow anything."""
     if key := misplaced_in(schema):
@@ -104,7 +108,7 @@ class GenerationRequest(Body):
     model: str
     n: int = Field(1, ge=1, le=128)
     temperature: float | None = Field(None, ge=0, le=2)
-    do_sample: bool | None = None  # transformers' name, which must agree with the temperature
+    do_sample: bool | None = None  # transformers' name, which may only repeat the temperature
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
@@ -143,7 +147,7 @@ class GenerationRequest(Body):
                 )
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise ApiError(400, f"min_tokens is above the limit of {max_tokens}", "min_tokens")
-        samples = self.temperature != 0
+        samples = None if self.temperature is None else self.temperature > 0
         if self.do_sample not in (None, samples):
             message = "do_sample is not supported here; use temperature, of which 0 is greedy"
             raise ApiError(400, message, "do_sample", REFUSED)
@@ -310,7 +314,7 @@ class ModelChange(Change):
 
 class PolicyChange(Change):
     model: str
-    policy: Policy | None  # null returns to the config's
+    policy: Annotated[Policy | None, BeforeValidator(_lower)]  # null returns to the config's
 
 
 class ReplicaChange(Change):

@@ -216,7 +216,7 @@ class FleetConfig(Section):
     api_keys_env: str | None = None
     admin_keys_env: str | None = None
     open_without_keys: bool = False
-    cors_origins: list[str] = []
+    cors_origins: list[Annotated[str, AfterValidator(lambda origin: origin.rstrip("/"))]] = []
     channel_ports: tuple[Port, Port] = CHANNEL_PORTS
     pairing_actors: bool = True
     resume_timeout_s: Number = Field(120, ge=0, le=3600)

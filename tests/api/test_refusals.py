@@ -52,6 +52,8 @@ def function(**fields):
         ("topP", 0.5, "use top_p"),
         ("stpo", "a", "use stop"),
         ("do_sample", False, "use temperature"),
+        ("do_sample", True, "use temperature"),  # the checkpoint's default may be greedy
+        ("repitition_penality", 1.1, "use repetition_penalty"),
         ("best_of", 2, "leave it out"),
         ("reasoning_effort", "low", "chat_template_kwargs|chat/completions"),
     ],
@@ -117,6 +119,7 @@ def test_what_is_in_the_wrong_place_is_refused_with_the_right_one(post, fields, 
         {"max_new_tokens": 7, "do_sample": False, "extra_body": {"max_tokens": 7, "top_k": None}},
         {"request_id": "a", "stream_id": "a", "prompt_id": "a", "priority": 1, "top_secret": 1},
         {"cache_prompt": True, "return_token_ids": True, "models": ["a"], "tags": ["a"]},
+        {"reasoning_format": "auto", "": 1},
     ],
 )
 def test_what_asks_for_nothing_more_is_ignored(post, body, fields):

@@ -266,6 +266,16 @@ def test_keys_guard_all_but_health(keys, key, reading, changing):
         assert client.get(path).status_code == 200
 
 
+@pytest.mark.parametrize(("given", "policy"), [("Hybrid", "hybrid"), (None, None)])
+def test_a_policy_is_read_in_any_case_as_in_the_config(given, policy):
+    class Echo(Script):
+        async def change(self, action, subject, policy):
+            return {"policy": policy}
+
+    response = serve(Echo()).post("/fleet/policy", json={"model": "m", "policy": given})
+    assert response.json() == {"policy": policy}
+
+
 def test_cors_is_only_for_the_origins_listed():
     def allowed(client, origin):
         headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}

@@ -50,6 +50,10 @@ def test_a_config_that_is_unclear_about_who_gets_in_is_refused(args, message):
         config(**args)
 
 
+def test_an_origin_is_spelt_as_a_browser_sends_it():
+    assert config(cors_origins=["https://app.example/"]).cors_origins == ["https://app.example"]
+
+
 @pytest.fixture
 def serve_on_every_interface(monkeypatch):
     client = SimpleNamespace(http_config=SimpleNamespace(host="0.0.0.0"))
