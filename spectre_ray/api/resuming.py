@@ -1,7 +1,7 @@
 """Carries a job over the loss of its replica.
 
 An answer depends only on the seed and the tokens before, so another replica that is given both
-goes on with the very same text.
+goes on with the very same text, if it has the same weights.
 """
 
 import asyncio
@@ -26,21 +26,21 @@ _TRIAL_ROUNDS = 2  # a prefill and a decoding round
 class Losses:
     """The replicas that one request has cost, over all its jobs.
 
-    Until a job has shown that a replica survives it, at first and after each loss, the request
-    runs one job at a time.
+    After each loss it starts one job at a time, until a replica has survived one.
     """
 
     def __init__(self) -> None:
         self.replicas: set[str] = set()
-        self._is_cleared = False
+        self._is_suspect = False
         self._trial = asyncio.Lock()
 
     async def attempt(self, backend: Backend, model: str, job: Job) -> AsyncGenerator[Output, None]:
         replica, rounds = None, 0
         async with AsyncExitStack() as trial:
             await trial.enter_async_context(self._trial)
-            is_on_trial = not self._is_cleared
-            if not is_on_trial:
+            if is_on_trial := self._is_suspect:
+                job = replace(job, stream=True)  # the others wait for its rounds, so none is merged
+            else:
                 await trial.aclose()
             _check_losses(len(self.replicas))
             try:
@@ -49,13 +49,13 @@ class Losses:
                         replica = output.replica if isinstance(output, Taken) else replica
                         rounds += bool(output.tokens)
                         if is_on_trial and (rounds >= _TRIAL_ROUNDS or output.finish_reason):
-                            self._is_cleared, is_on_trial = True, False
+                            self._is_suspect = is_on_trial = False
                             await trial.aclose()
                         yield output
             except ReplicaLostError:
                 if replica is not None and replica not in self.replicas:
                     self.replicas.add(replica)
-                    self._is_cleared = False
+                    self._is_suspect = True
                 raise
 
 
@@ -73,6 +73,8 @@ async def run_job(
         try:
             async with aclosing(losses.attempt(backend, model, job)) as outputs:
                 async for output in outputs:
+                    if isinstance(output, Taken):
+                        job = replace(job, weights=output.weights)
                     tokens += output.tokens
                     usage, was_taken = _continued(earlier, output.usage), True
                     if output.tokens:
@@ -95,6 +97,16 @@ async def run_job(
         await asyncio.sleep(_RETRY_PAUSE_S)
         if model not in await backend.models():
             raise ApiError(404, f"{model} has left the fleet", "model", "model_not_found")
+
+
+def check_resumable(job: Job, weights: str) -> None:
+    """For a replica with these `weights`, which a redeploy may have changed under the job."""
+    if job.resume and job.weights != weights:
+        message = (
+            f"the model changed from {job.weights} to {weights} in the middle of the answer; "
+            "send the request again"
+        )
+        raise ApiError(503, message, code="model_changed")
 
 
 def _check_losses(count: int, cause: str = "") -> None:

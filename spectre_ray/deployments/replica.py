@@ -14,6 +14,7 @@ from spectre_ray.api.backend import Question, ReplicaLostError
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Json, Taken
+from spectre_ray.api.resuming import check_resumable
 from spectre_ray.config import machine
 from spectre_ray.config.schema import ConfigError, FleetConfig
 from spectre_ray.config.sizing import GIB, Footprint, default_kv_tokens
@@ -110,6 +111,7 @@ class ModelReplica:
 
     async def _run(self, job: Job, interval_s: float) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
+        check_resumable(job, weights := config.revision or config.source)
         if self._admitted >= self._capacity:
             if not job.is_admitted:  # or else the gateway tries again, and no client is refused
                 self._metrics.count_refusal()
@@ -120,7 +122,7 @@ class ModelReplica:
             request, dialect = await self._codec.request(job)
             usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
             taken = Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
-            yield replace(taken, is_emulated=bool(config.emulate))
+            yield replace(taken, weights=weights, is_emulated=bool(config.emulate))
             outputs = self._engine.generate(replace(request, interval_s=interval_s))
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):

@@ -1,15 +1,18 @@
-"""How many replicas one request can cost, counting its choices and its client's retries."""
+"""Where a request goes on after a loss, and how many replicas it can cost."""
 
 import asyncio
+from types import SimpleNamespace
 
 import openai
 import pytest
 
 from spectre_ray.api import resuming
 from spectre_ray.api.backend import ReplicaLostError
-from spectre_ray.api.job import Taken
+from spectre_ray.api.job import Dialect, Taken
+from spectre_ray.deployments.config import ModelConfig
+from spectre_ray.deployments.replica import ModelReplica
 from spectre_ray.engine.request import Output, Usage
-from tests.api.test_routes import COMPLETION, Script, serve
+from tests.api.test_routes import COMPLETION, Script, events, serve
 
 
 @pytest.fixture(autouse=True)
@@ -18,18 +21,23 @@ def _no_pause(monkeypatch):
 
 
 class Doomed(Script):
-    """Each attempt reaches a replica of its own, which dies after so many tokens."""
+    """Jobs that start before any loss share a replica, and each later one reaches its own.
+
+    Every replica dies after so many tokens.
+    """
 
     def __init__(self, tokens=0):
         super().__init__()
-        self._tokens = tokens
+        self.replicas, self._tokens, self._has_lost = set(), tokens, False
 
     async def attempt(self, model, job):
         self.jobs.append(job)
-        yield Taken("", [], "", Usage(2), replica=str(len(self.jobs)))
+        self.replicas.add(replica := str(len(self.jobs)) if self._has_lost else "first")
+        yield Taken("", [], "", Usage(2), replica=replica)
         for _ in range(self._tokens):
             yield Output("", [5], "a", Usage(2, completion_tokens=len(job.resume) + 1))
         await asyncio.sleep(0.01)
+        self._has_lost = True
         raise ReplicaLostError("gone")
 
 
@@ -47,7 +55,31 @@ def fail_through_the_sdk(fleet, resume_timeout_s=30, **fields):
 def test_a_request_that_kills_each_replica_loses_three(tokens, fields):
     fleet = Doomed(tokens)
     assert fail_through_the_sdk(fleet, **fields) == 500
-    assert len(fleet.jobs) == 3
+    assert len(fleet.replicas) == 3
+
+
+def test_the_prompts_of_a_batch_do_not_wait_for_one_anothers_tokens():
+    class Together(Script):
+        def __init__(self):
+            super().__init__()
+            self._all_taken = asyncio.Barrier(4)
+
+        async def attempt(self, model, job):
+            self.jobs.append(job)
+            yield Taken("", [], "", Usage(2))
+            await asyncio.wait_for(self._all_taken.wait(), 5)
+            yield Output("", [5], "a", Usage(2), "length")
+
+    fleet = Together()
+    response = serve(fleet).post("/v1/completions", json=COMPLETION | {"prompt": list("abcd")})
+    assert len(response.json()["choices"]) == 4
+    assert not any(job.stream for job in fleet.jobs)
+
+
+def test_the_job_that_others_wait_for_after_a_loss_reports_each_round():
+    fleet = Script((1, ReplicaLostError("gone")))
+    serve(fleet).post("/v1/completions", json=COMPLETION)
+    assert [job.stream for job in fleet.jobs] == [False, True]
 
 
 def test_tokens_between_losses_buy_no_more_replicas():
@@ -84,3 +116,56 @@ def test_one_replica_lost_under_many_choices_is_one_loss():
 
     answer = serve(DiesOnce()).post("/v1/completions", json=COMPLETION | {"n": 8}).json()
     assert [choice["text"] for choice in answer["choices"]] == ["abab"] * 8
+
+
+class Redeployed(Script):
+    """Its first replica has the `old` config, and is lost after so many tokens."""
+
+    def __init__(self, old, new, tokens):
+        super().__init__()
+        self._replicas = [
+            ScriptedReplica(old, Script((tokens, ReplicaLostError("gone")))),
+            ScriptedReplica(new, Script()),
+        ]
+
+    def attempt(self, model, job):
+        return self._replicas.pop(0)._run(job)
+
+
+class ScriptedReplica(ModelReplica):
+    """A replica's own handling of a job, with a script for its engine."""
+
+    def __init__(self, config, script):
+        async def request(job):
+            return SimpleNamespace(id="", prompt=[1, 2], job=job), Dialect()
+
+        def generate(request):
+            return (each async for each in script.attempt("m", request.job) if each.tokens)
+
+        self._id, self._config = "replica", ModelConfig(name="m", **config)
+        self._admitted, self._capacity = 0, 1
+        self._codec = SimpleNamespace(request=request, present=lambda job, output: output)
+        self._engine = SimpleNamespace(check=lambda: None, generate=generate)
+        self._metrics = SimpleNamespace(timed=lambda outputs, *_: outputs)
+
+    def __del__(self):
+        """Serve awaits the real one."""
+
+
+ONE, TWO = ({"source": "org/m", "revision": commit} for commit in ("one", "two"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "tokens", "text", "codes"),
+    [
+        (ONE, ONE, 1, "abc", []),
+        (ONE, TWO, 0, "abc", []),
+        (ONE, TWO, 1, "a", ["model_changed"]),
+        ({"source": "/old"}, {"source": "/new"}, 1, "a", ["model_changed"]),
+    ],
+)
+def test_an_answer_goes_on_only_with_the_weights_that_began_it(old, new, tokens, text, codes):
+    client = serve(Redeployed(old, new, tokens))
+    chunks = events(client.post("/v1/completions", json=COMPLETION | {"stream": True}))
+    assert "".join(each["choices"][0]["text"] for each in chunks if "choices" in each) == text
+    assert [each["error"]["code"] for each in chunks if "error" in each] == codes
