@@ -11,6 +11,7 @@ applications:
           source: HuggingFaceTB/SmolLM2-135M-Instruct  # only for its tokenizer
           device: emulated
           max_queued_requests: 512
+          speculation: {compression: on}  # as in the paper
           emulate:
             gpu: H200
             config:

@@ -12,6 +12,7 @@ applications:
           device: emulated
           tensor_parallel: 8
           max_queued_requests: 512
+          speculation: {compression: on}  # as in the paper
           emulate:
             gpu: H200
             config:

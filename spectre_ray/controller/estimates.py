@@ -75,8 +75,8 @@ class Estimates:
 
     def observe(self, round_: Round) -> None:
         state, is_graded = round_.state, round_.choice.prices is not None
-        for drafter in self.drafters.values():
-            drafter.unused_s += round_.round_s
+        for each in self.drafters.values():
+            each.unused_s += round_.round_s
         for exchange in round_.exchanges:
             if drafter := self.drafters.get(exchange.lease_id):
                 asked = round_.choice.drafting.get(exchange.lease_id)

@@ -1,7 +1,7 @@
 """One pass as arrays: what a runner is told, and what it answers."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -87,8 +87,11 @@ class Plan(NamedTuple):
 
     def join(self, other: "Plan") -> "Plan":
         """Int8 rows ride in an exact pass, whose weights are being read anyway."""
-        columns = map(np.concatenate, zip(self[:7], other[:7], strict=True))
-        joined = dict(zip(self._fields, columns, strict=False))
+        joined: dict[str, Any] = {
+            name: np.concatenate([ours, theirs])
+            for name, ours, theirs in zip(self._fields, self, other, strict=True)
+            if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)
+        }
         return self._replace(**joined, with_confidence=other.with_confidence)
 
     def batch(self, slots: Slots) -> Batch:

@@ -72,8 +72,8 @@ class Scheduler:
         """The draft that each is sure of room for, whatever KV the others take."""
         has_spare = self._pool.free >= len(self.running)
         capacity = (self._slots.block_count[: len(self.length)] + has_spare) * BLOCK_TOKENS
-        room = np.minimum(self.limit - 1, capacity) - self.length
-        return np.maximum(room, 0) * (self.pending == 1)
+        room: Ints = np.minimum(self.limit - 1, capacity) - self.length
+        return np.where(self.pending == 1, np.maximum(room, 0), 0)
 
     def plan(self, budget: int, drafts: Drafts | None = None) -> Plan:
         """Every decoding request gets its row, even past `budget`. Call `admit` first.

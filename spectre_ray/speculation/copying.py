@@ -34,7 +34,7 @@ class Copier:
         new = rows[self._serial[rows] != slots.serial[rows]]
         self._tables[new], self._indexed[new], self._serial[new] = 0, 0, slots.serial[new]
         behind = slots.length[rows] - 1 - self._indexed[rows]
-        share = _INDEXED_AT_ONCE // max(1, np.count_nonzero(behind > len(COLUMNS)))
+        share = _INDEXED_AT_ONCE // max(1, int(np.count_nonzero(behind > len(COLUMNS))))
         counts = np.minimum(behind, max(share, len(COLUMNS)))
         owners, ends = rows.repeat(counts), ranges(self._indexed[rows] + 1, counts)
         hashes, buckets = self._hash(owners, ends)

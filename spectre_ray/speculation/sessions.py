@@ -5,6 +5,7 @@ A session's tokens are the committed ones, then the assumed ones, then its own d
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -133,9 +134,9 @@ class Sessions:
         if picks.confidences is not None:
             columns = drafted[:, None] + COLUMNS[: picks.tokens.shape[1]]
             self._grades[slots[:, None], columns] = grades_of(picks.confidences)
-        if picks.proposals:
-            for kept, new in zip(self._proposals, picks.proposals, strict=True):
-                kept[slots, drafted] = new[:, 0]
+        if picks.proposals:  # which are never chained
+            self._proposals.tokens[slots, drafted] = picks.proposals.tokens[:, 0]
+            self._proposals.chances[slots, drafted] = picks.proposals.chances[:, 0]
         plan.advance(self._slots, picks)
         served = set(self._job[slots].tolist())
         self._jobs = [
@@ -257,7 +258,7 @@ class Sessions:
         is_drafted = COLUMNS[:width] < counts[:, None]
         tokens = self._slots.read_table(slots, self._start[slots], width) * is_drafted
         grades = self._grades[slots, :width] * (is_drafted & job.ask.graded)
-        proposals = []
+        proposals: list[Any] = []
         if (proposes := self._slots.proposes[slots]).any():
             is_proposed = (is_drafted & proposes[:, None])[..., None]
             proposals = [(each[slots, :width] * is_proposed).ravel() for each in self._proposals]
