@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from spectre_ray.advise.result import Advice, DrafterAdvice, Finding
-from spectre_ray.advise.selection import listed
+from spectre_ray.advise.selection import is_same_model, listed
 from spectre_ray.bench.render import say, show
 from spectre_ray.bench.tables import Table
 from spectre_ray.bench.text import printable
@@ -61,10 +61,6 @@ def show_advice(console: Console, advice: Advice) -> None:
     )
     if advice.logged_as:
         say(console, f"In the logs it is {', '.join(advice.logged_as)}.")
-    if advice.other_models:
-        say(console, f"Left out, as not its answers: {listed(advice.other_models)}.")
-    for line in _warnings(advice):
-        say(console, line, "yellow")
     for drafter in advice.drafters:
         if drafter.overall:
             show(console, _table(drafter, drafter.overall, advice.concurrency))
@@ -72,6 +68,8 @@ def show_advice(console: Console, advice: Advice) -> None:
         for line in ["", *_notes(advice)]:
             say(console, line, "dim")
     console.print()
+    for line in _warnings(advice):  # beside the verdicts, which may be all that is read
+        say(console, line, "yellow")
     for drafter in advice.drafters:
         say(console, f"{drafter.drafter}: {drafter.verdict.upper()}: {drafter.reason}.", "bold")
 
@@ -92,6 +90,13 @@ def _warnings(advice: Advice) -> Iterator[str]:
         yield from (f"  {each}" for each in skipped[:_SKIPPED_SHOWN])
         if len(skipped) > _SKIPPED_SHOWN:
             yield f"  and {len(skipped) - _SKIPPED_SHOWN} more, which --json lists"
+    if advice.other_models:
+        yield f"Left out, as not its answers: {listed(advice.other_models)}."
+    if others := [name for name in advice.logged_as if not is_same_model(name, advice.target)]:
+        yield (
+            f"The answers are logged as {', '.join(others)}; "
+            f"this advice holds only if that is {advice.target}."
+        )
     if advice.answer_tokens < _FEW_TOKENS:
         yield f"{advice.answer_tokens} tokens of answers are few; give {_FEW_TOKENS} or more."
     overall = next((each.overall for each in advice.drafters if each.overall), None)

@@ -15,6 +15,7 @@ from spectre_ray.advise.selection import check_varied, split_by_model
 from spectre_ray.advise.timing import CONTEXT_TOKENS
 from spectre_ray.bench.dataset import Skipped
 from spectre_ray.bench.errors import BenchError
+from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.plan import Shape
@@ -48,6 +49,8 @@ def advise(question: Question, stage: Stage) -> Advice:
     if repeated := [name for name, count in Counter(question.drafters).items() if count > 1]:
         raise BenchError(f"--drafter {repeated[0]} is given twice; drop one")
     log = read_logs(question.logs)
+    if not log.exchanges:
+        _check_not_trace(question.logs, log.skipped)
     _require(log.exchanges, log.skipped)
     log.exchanges, other_models = split_by_model(log.exchanges, question.target, question.logged_as)
     check_varied(log.exchanges)
@@ -108,6 +111,21 @@ def open_model(option: str, source: str, weights: bool = False) -> Checkpoint:
     except ModelError as error:
         raise BenchError(f"{option} {source}: {error}") from None
     return checkpoint
+
+
+def _check_not_trace(paths: Sequence[Path], skipped: Sequence[Skipped]) -> None:
+    for path in filter(Path.is_file, paths):  # a pipe cannot be read twice
+        try:
+            requests = len(load_trace(path))
+        except BenchError:
+            continue
+        # A log with usage reads as a trace too, and its records have a fault of their own.
+        cause = "" if path.suffix.lower() in (".csv", ".tsv") or not skipped else f" ({skipped[0]})"
+        raise BenchError(
+            f"{path} is a trace of {requests:,} requests, with times and lengths but no usable "
+            f"text{cause}; give logs of prompts and answers, or play it with "
+            f"`spectre simulate SCENARIO --trace {path}`"
+        )
 
 
 def _require(usable: Sequence[object], skipped: Sequence[Skipped]) -> None:

@@ -22,7 +22,7 @@ def split_by_model(
         raise BenchError(f"--logged-as is {missing[0]!r}; use one of {listed(counts)}")
     if len(counts) == 1:  # a server calls its model what it likes
         return list(exchanges), {}
-    own = set(logged_as) or {name for name in counts if _is_same(name, target)}
+    own = set(logged_as) or {name for name in counts if is_same_model(name, target)}
     if not own:
         raise BenchError(
             f"the logs have answers of {listed(counts)}, and none of those is named {target}; "
@@ -60,7 +60,7 @@ def listed(counts: Mapping[str, int]) -> str:
     return ", ".join(names) + ", ..." * (len(counts) > _NAMES_SHOWN)
 
 
-def _is_same(logged: str, target: str) -> bool:
+def is_same_model(logged: str, target: str) -> bool:
     """Either may have more in front: a provider, an owner or a folder."""
     if Path(target).is_dir():
         target = str(Path(target).absolute())

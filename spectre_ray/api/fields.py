@@ -8,7 +8,7 @@ from msgspec import json
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from spectre_ray.api.errors import quote
+from spectre_ray.api.keywords import SHAPING
 from spectre_ray.api.refusals import Refusal, Refusals, Spellings, renamed
 
 MAX_BODY_BYTES = 4 << 20
@@ -20,13 +20,6 @@ MAX_BIASES = 4096
 MAX_FIELDS = 128  # of an object whose spelling is checked, which takes 0.1 ms for each
 
 REFUSED: Final = "unsupported_parameter"
-
-_SHAPING = {"properties", "items", "$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
-_HOLDS_AN_OBJECT = {
-    *("$defs", "definitions", "default", "example", "not", "if", "then", "else", "contains"),
-    *("additionalProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems"),
-}
 
 
 class Body(BaseModel):
@@ -78,18 +71,9 @@ def schema_only_in(place: str, fields: Any, way_out: str) -> Any:
     """Refuses an object that has nothing in `place`, and what looks like a schema elsewhere."""
     if isinstance(fields, dict) and not fields.get(place):
         for name, value in fields.items():
-            if isinstance(value, dict) and ("type" in value or value.keys() & _SHAPING):
+            if isinstance(value, dict) and ("type" in value or value.keys() & SHAPING):
                 raise _refused(name, way_out)
     return fields
-
-
-def misplaced_in(schema: dict[str, Any]) -> str | None:
-    """The key under which a schema that shapes nothing has what was meant to be the schema."""
-    if schema.keys() & _SHAPING:
-        return None
-    objects = (key for key, value in schema.items() if isinstance(value, dict) and value)
-    strays = (key for key in objects if key not in _HOLDS_AN_OBJECT and not key.startswith("x-"))
-    return next(map(quote, strays), None)
 
 
 def bounded(value: dict[str, Any]) -> dict[str, Any]:

@@ -17,8 +17,11 @@ class Refusal(NamedTuple):
     way_out: str
     harmless: tuple[Any, ...] = _EMPTY  # the values that ask for nothing
     ours: str | None = None  # our name for the field; a client may send both, with one value
+    kind: type = object  # of the values that are refused, where the name has other uses
 
     def applies(self, value: Any, fields: Json) -> bool:
+        if not isinstance(value, self.kind):
+            return False
         is_wrapper = isinstance(value, dict) and value
         if is_wrapper and all(each in (None, fields.get(key)) for key, each in value.items()):
             return False  # it only repeats what is in the right place
@@ -71,7 +74,13 @@ SCHEMA_PLACE = 'send response_format: {"type": "json_schema", "json_schema": {"s
 TOOL_PLACE = 'send {"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}'
 _SCHEMA_NAMES = "input_schema inputSchema args_schema parameters_schema params"
 _SCHEMA_PARTS = "properties required additionalProperties items enum anyOf oneOf allOf $ref $defs"
-_THINKING = "set the template's variable in chat_template_kwargs, such as enable_thinking"
+_THINKING = (
+    "leave it out, unless the model's chat template reads such a variable (Qwen3's reads "
+    "enable_thinking): set that in chat_template_kwargs, where any other has no effect"
+)
+_DOCUMENTS = "put their text in a message, or in chat_template_kwargs if the template reads them"
+_PLAIN_FORMAT, _PLAIN_VERBOSITY = {"format": {"type": "text"}}, {"verbosity": "medium"}
+_PLAIN_TEXT = (*_EMPTY, _PLAIN_FORMAT, _PLAIN_VERBOSITY, {**_PLAIN_FORMAT, **_PLAIN_VERBOSITY})
 _CHAT_ROUTE = "use /v1/chat/completions"
 
 GENERATION: Refusals = {
@@ -88,12 +97,17 @@ GENERATION: Refusals = {
     **renamed("streaming", "stream", False),
     **renamed("n_probs top_n_tokens return_logprob", "logprobs", 0, False),
     **renamed("include_usage", "stream_options.include_usage", False),
+    **renamed("speculative speculate speculative_decoding spec_decode", "speculation", True),
+    **renamed("use_speculation enable_speculation allow_speculation", "speculation", True),
+    **_refuse("disable_speculation no_speculation", "use speculation: false", False),
     **_refuse("stop_token_ids eos_token_id stop_regex", "put the text in stop"),
     **_refuse("bad_words bad_words_ids banned_strings suppress_tokens", "use logit_bias"),
     **_refuse("sequence_bias allowed_token_ids", "use logit_bias"),
     **_refuse("json_schema schema response_schema output_schema guided_json", SCHEMA_PLACE),
     **_refuse("structured_outputs guided_decoding output_format output_config", SCHEMA_PLACE),
     **_refuse("format response_mime_type json_mode", SCHEMA_PLACE, False, "text", "text/plain"),
+    **_refuse("text_format response_json_schema", SCHEMA_PLACE),
+    "text": Refusal(f"leave it out, and for a format {SCHEMA_PLACE}", _PLAIN_TEXT, kind=dict),
     **_refuse("grammar ebnf regex structural_tag", f"only JSON can be enforced: {SCHEMA_PLACE}"),
     **_refuse("guided_grammar guided_regex guided_choice", SCHEMA_PLACE),
     **_refuse(
@@ -120,7 +134,7 @@ CONVERSATION: Refusals = {
     ),
     **_refuse("prompt input inputs contents chat_history history", "put the text in messages"),
     **_refuse("enable_thinking thinking think reasoning reasoning_effort", _THINKING),
-    **_refuse("documents", "put it in chat_template_kwargs"),
+    **_refuse("documents", _DOCUMENTS),
     **renamed("chat_template_args template_kwargs template_vars", "chat_template_kwargs"),
     **renamed("functions", "tools"),
     **_lacking("chat_template images"),

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -26,10 +27,10 @@ from spectre_ray.api.fields import (
     Document,
     Stops,
     TokenIds,
-    misplaced_in,
     schema_only_in,
 )
 from spectre_ray.api.job import Chat, Job, Json, Prompt, Tools
+from spectre_ray.api.keywords import schema_fault
 from spectre_ray.api.messages import Message, NamedTool, Tool, few_parts
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
@@ -49,14 +50,9 @@ def _lower(word: Any) -> Any:
     return word.strip().lower() if isinstance(word, str) else word
 
 
-def _check_enforceable(schema: Json, field: str) -> None:
-    """JSON Schema ignores unknown keywords, so one that is wrapped or bare would allow anything."""
-    if key := misplaced_in(schema):
-        message = (
-            f"{field} has a schema under {key}, which is no JSON Schema keyword; "
-            'write it as {"type": "object", "properties": {NAME: SCHEMA}}'
-        )
-        raise ApiError(400, message, field)
+def _check_enforceable(schemas: Iterable[Json], field: str) -> None:
+    if fault := schema_fault(schemas):
+        raise ApiError(400, f"{field} has {fault}", field)
 
 
 class StreamOptions(Body):
@@ -89,8 +85,12 @@ class ResponseFormat(Body):
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("type json_schema needs json_schema.schema")
+        has_schema = self.json_schema and "schema_" in self.json_schema.model_fields_set
+        if self.type == "json_schema" and not has_schema:
+            raise ValueError(
+                f"type json_schema needs json_schema.schema; {refusals.SCHEMA_PLACE}, "
+                "or use the type json_object"
+            )
         if self.type != "json_schema" and self.json_schema and self.json_schema.schema_:
             raise ValueError(f"type {self.type} takes no schema; use the type json_schema")
         return self
@@ -152,7 +152,9 @@ class GenerationRequest(Body):
             message = "do_sample is not supported here; use temperature, of which 0 is greedy"
             raise ApiError(400, message, "do_sample", REFUSED)
         if self.response_format.enforced is not None:
-            _check_enforceable(self.response_format.enforced, "response_format.json_schema.schema")
+            _check_enforceable(
+                [self.response_format.enforced], "response_format.json_schema.schema"
+            )
             self._allow_grammar("response_format")
         sampling = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
         if self.top_k == -1:
@@ -225,8 +227,7 @@ class ChatRequest(GenerationRequest, Conversation):
         tools = self._callable_tools()
         if tools and (tools.required or tools.strict):
             self._allow_grammar("tool_choice")
-            for schema in tools.schemas.values():
-                _check_enforceable(schema, "tools")
+            _check_enforceable(tools.schemas.values(), "tools")
         max_tokens = min(filter(None, (self.max_completion_tokens, self.max_tokens)), default=None)
         logprobs = self.top_logprobs if self.logprobs else None
         return self._jobs([self.chat(tools)], caller, max_tokens, logprobs=logprobs)

@@ -34,6 +34,7 @@ class ChatTemplate:
         sandbox.globals |= {name: rewrite(token) for name, token in special_tokens.items()}
         try:
             tree = sandbox.parse(source)
+            self._reads = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             for data in tree.find_all(nodes.TemplateData):
                 data.data = rewrite(data.data)
             for constant in tree.find_all(nodes.Const):
@@ -66,6 +67,9 @@ class ChatTemplate:
         if (has_used_tools or "tools" in variables) and not self.tool_format:
             message = "this model has no tool support: its chat template is not Hermes or Llama 3"
             raise ApiError(400, message, "messages" if has_used_tools else "tools")
+        if variables.get("documents") and "documents" not in self._reads:
+            message = "this model's chat template reads no documents; put their text in a message"
+            raise ApiError(400, message, "chat_template_kwargs")
         if self.tool_format == "llama3":
             messages = [part for message in messages for part in _one_call_each(message)]
         try:

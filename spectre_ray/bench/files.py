@@ -56,6 +56,8 @@ class Outputs:
 
     def claim_in(self, option: str, folder: Path, names: Iterable[str]) -> None:
         with _writing(folder):
+            if folder.exists() and not folder.is_dir():
+                raise BenchError(f"{option} takes a folder, and {folder} is a file; name a folder")
             folder.mkdir(parents=True, exist_ok=True)
         for name in names:
             self.claim(option, folder / name)

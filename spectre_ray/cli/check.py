@@ -21,6 +21,7 @@ def check(
     """Check a config, and show each model's memory and drafters. Loads no weights."""
     # Here, so that the other commands start without Ray.
     from spectre_ray.config import machine
+    from spectre_ray.config.gpus import accelerator_warnings
     from spectre_ray.config.preview import memory_table, pairing_lines, total_lines
     from spectre_ray.config.schema import ConfigError
     from spectre_ray.config.sizing import survey_all
@@ -38,6 +39,7 @@ def check(
         members = [name for name, fleet in file.fleets.items() if host in (name, fleet.join)]
         typer.echo("\n" + "\n".join(pairing_lines([m for name in members for m in fleets[name]])))
     typer.echo()
-    for warning in file.warnings():
+    models = (model for fleet in file.fleets.values() for model in fleet.models)
+    for warning in (*file.warnings(), *accelerator_warnings(models)):
         typer.echo(f"Warning: {warning}")
     typer.echo(f"{config} is valid.")

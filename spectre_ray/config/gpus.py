@@ -1,7 +1,7 @@
 """Decides which models run on a GPU, how much of one each replica reserves, and if that will do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from spectre_ray.config.schema import ModelConfig
 
@@ -59,11 +59,24 @@ def gpus_needed(models: Sequence[ModelConfig], shares: Sequence[float]) -> float
 
 def accelerator_fault(kind: str | None, share: float, needed_gib: float) -> str | None:
     """Why a rank would not start on its `share` of this `accelerator_type`, if that is known."""
-    if kind in _BEFORE_AMPERE:
+    name = kind and kind.upper()  # as all of Ray's names for these cards are
+    if name in _BEFORE_AMPERE:
         return "use a GPU from Ampere on"
+    if name in _MEMORY_GIB and name != kind:
+        return f"Ray matches the case too, so use {name!r}"
     if kind in _MEMORY_GIB and needed_gib > (own := share * _MEMORY_GIB[kind]):
         return (
             f"each rank needs {needed_gib:.1f} GiB and has {own:.1f}; use a larger GPU, more "
             "num_gpus or tensor_parallel, `quantization: int8`, or a lower max_model_len"
         )
     return None
+
+
+def accelerator_warnings(models: Iterable[ModelConfig]) -> Iterator[str]:
+    for model in models:
+        if (kind := model.accelerator_type) and kind not in _MEMORY_GIB:
+            yield (
+                f"{model.name} has accelerator_type {kind!r}, whose memory is not known, so its "
+                "fit is not checked. It will wait until a node has exactly that name. "
+                f"The known ones are {', '.join(_MEMORY_GIB)}."
+            )

@@ -73,6 +73,7 @@ class Checkpoint:
         path = self.folder / name
         if not required and not path.exists():
             return {}
+        hub.check_not_placeholder(path)
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
@@ -90,6 +91,12 @@ class Checkpoint:
             )
         if not self._has("config.json") and self._has("*.gguf"):
             raise ModelError(f"{self.folder} holds GGUF files; use the model's safetensors release")
+        if not self._has("config.json") and (snapshots := self.folder / "snapshots").is_dir():
+            commits = " or ".join(sorted(str(each) for each in snapshots.glob("*/")))
+            raise ModelError(
+                f"{self.folder} is a model's folder in the hub's cache; give the model's id, "
+                f"or a folder under snapshots/{commits and f': {commits}'}"
+            )
         config = self.read_json("config.json")
         if "configuration_files" in config:
             raise ModelError(
@@ -200,10 +207,12 @@ class Checkpoint:
     def check_weights(self) -> None:
         """Refuses weights that would not load. Of those still on the hub, it sees only names."""
         outline, files = self.outline, self._weight_files
+        for name in files:
+            hub.check_not_placeholder(self.folder / name)
         if absent := [name for name in files if not self._has(glob.escape(name))]:
             raise ModelError(
                 f"{self.folder} lacks {absent[0]} ({len(absent)} of {len(files)} weight files "
-                "are missing); fetch the model again, without HF_HUB_OFFLINE"
+                f"are missing); {self._way_to_weights}"
             )
         is_here = all((self.folder / name).exists() for name in files)
         if not isinstance(outline, Architecture):
@@ -232,8 +241,13 @@ class Checkpoint:
         if name := self._named_weights:
             return name
         for name in ("model.safetensors", "model.safetensors.index.json"):
-            if self._has(name):
+            if self._has(name) or (self.folder / name).is_symlink():
                 return name
+        if self._has("model-*.safetensors"):
+            raise ModelError(
+                f"{self.folder} has shards but no model.safetensors.index.json to list them; "
+                f"{self._way_to_weights}"
+            )
         if self._has("pytorch_model*.bin"):
             raise ModelError(
                 f"{self.folder} has its weights only as pytorch_model.bin, a pickle; convert them: "
@@ -241,8 +255,14 @@ class Checkpoint:
             )
         raise ModelError(
             f"{self.folder} has neither model.safetensors nor model.safetensors.index.json; "
-            "fetch the model's weights, without HF_HUB_OFFLINE"
+            f"{self._way_to_weights}"
         )
+
+    @property
+    def _way_to_weights(self) -> str:
+        if self.commit:
+            return "fetch the model again, without HF_HUB_OFFLINE"
+        return "fetch or copy what is missing into that folder"
 
     @cached_property
     def _shards(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import errno
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
@@ -12,6 +12,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from spectre_ray.models.fields import ModelError, first_line
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def download(source: str, revision: str | None, patterns: list[str], progress: bool) -> Path:
@@ -39,6 +40,19 @@ def hub_id(folder: Path) -> str | None:
     return (
         name.replace("--", "/") if (kind, folder.parent.name) == ("models", "snapshots") else None
     )
+
+
+def check_not_placeholder(path: Path) -> None:
+    """Refuses what a clone, or a copy out of the cache, leaves in place of a file."""
+    with suppress(OSError):  # whoever reads the file reports that
+        if path.is_symlink() and not path.exists():
+            raise ModelError(
+                f"{path} is a link to {path.readlink()}, which does not exist; "
+                "copy the model again with `cp -rL`, which follows links"
+            )
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ModelError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")
 
 
 def _download_fault(source: str, revision: str | None, error: Exception) -> str:

@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.fields import ModelError
+from spectre_ray.models.hub import check_not_placeholder
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -32,6 +33,7 @@ def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
     """As in transformers, a later file's tensor replaces an earlier one's."""
     tensors = {}
     for path in paths:
+        check_not_placeholder(path)
         try:
             with safe_open(path, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118
@@ -55,7 +57,10 @@ def stored_name(name: str, names: Container[str], is_tied: bool) -> str:
 
 def check_tensor(stored: Stored, shape: Shape) -> None:
     if stored.shape != shape:
-        raise ModelError(f"{stored.name} has shape {stored.shape}; config.json implies {shape}")
+        raise ModelError(
+            f"{stored.name} has shape {stored.shape}, but config.json implies {shape}; "
+            "use the config.json that was saved with these weights, or fetch both again"
+        )
     if stored.dtype not in DTYPES and not (stored.is_fp8 and len(shape) == 2):
         raise ModelError(
             f"{stored.name} is {stored.dtype}; use bfloat16, float16, float32 or FP8 weights"

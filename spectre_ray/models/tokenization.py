@@ -7,6 +7,7 @@ the result is kept on disk under a digest of all that it depends on: one process
 import hashlib
 import os
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from huggingface_hub import constants
 from msgspec import DecodeError, Struct, convert, json
 
 from spectre_ray.models.fields import ModelError, first_line
-from spectre_ray.models.hub import hub_id
+from spectre_ray.models.hub import check_not_placeholder, hub_id
 
 TOKENIZER_FILES = (
     "config.json",
@@ -35,6 +36,7 @@ class Tokenization(Struct, frozen=True):
 
 
 def read_tokenization(folder: Path) -> Tokenization:
+    check_not_placeholder(folder / "tokenizer.json")
     if not (folder / "tokenizer.json").is_file():  # transformers might make up an empty one
         raise ModelError(
             f"{folder} has no tokenizer.json; write one with transformers: "
@@ -52,12 +54,19 @@ def read_tokenization(folder: Path) -> Tokenization:
     return tokenization
 
 
+@cache
+def _versions() -> tuple[str, str]:
+    """Each look-up searches the installed packages."""
+    return version("transformers"), version("tokenizers")
+
+
 def _digest(folder: Path) -> str:
-    inputs = [version("transformers"), version("tokenizers"), hub_id(folder)]
+    inputs = [*_versions(), hub_id(folder)]
     for path in [
         Path(__file__),
         *sorted(path for name in TOKENIZER_FILES for path in folder.glob(name)),
     ]:
+        check_not_placeholder(path)
         try:
             inputs += [path.name, hashlib.sha256(path.read_bytes()).hexdigest()]
         except OSError as error:

@@ -113,3 +113,11 @@ def test_token_spellings_join_to_the_texts_bytes():
     tokenizer, text = byte_tokenizer(), "a 🙂\né<|im_end|>"
     scores = [Speller(tokenizer).spell(Score(token, 0.0)) for token in tokenizer.encode(text).ids]
     assert b"".join(score.spelling for score in scores) == text.encode()
+
+
+def test_documents_need_a_template_that_reads_them():
+    documents, deaf = {"documents": ["a"]}, ChatTemplate("No documents", {})
+    assert ChatTemplate("{{ documents[0] }}", {}).render(HELLO, documents) == "a"
+    assert deaf.render(HELLO, {"documents": [], "enable_thinking": False}) == "No documents"
+    with pytest.raises(ApiError, match="reads no documents"):
+        deaf.render(HELLO, documents)

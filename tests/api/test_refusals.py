@@ -54,8 +54,12 @@ def function(**fields):
         ("do_sample", False, "use temperature"),
         ("do_sample", True, "use temperature"),  # the checkpoint's default may be greedy
         ("repitition_penality", 1.1, "use repetition_penalty"),
+        ("text", {"format": {"type": "json_schema", "schema": SCHEMA}}, FORMAT),
+        ("speculative", False, "use speculation"),
+        ("speculate", False, "use speculation"),
+        ("disable_speculation", True, "use speculation"),
         ("best_of", 2, "leave it out"),
-        ("reasoning_effort", "low", "chat_template_kwargs|chat/completions"),
+        ("reasoning_effort", "low", "unless the model's chat template reads|chat/completions"),
     ],
 )
 def test_another_name_for_a_field_is_refused_with_ours(post, body, name, value, way_out):
@@ -90,6 +94,9 @@ def test_another_name_for_a_field_is_refused_with_ours(post, body, name, value, 
             "response_format.json_schema.schema",
             "under 'schema'",
         ),
+        (formatted("json_schema", json_schema={"name": "s"}), "response_format", FORMAT),
+        (function(parameters=SCHEMA | {"requierd": ["a"]}, strict=True), "tools", "use required"),
+        (function(parameters={"a": "string"}, strict=True), "tools", '"properties"'),
         (function(input_schema=SCHEMA), "tools[0].function.input_schema", TOOL),
         (function(parameters=SCHEMA, required=["a"]), "tools[0].function.required", TOOL),
         (function(paramters=SCHEMA), "tools[0].function.paramters", TOOL),
@@ -119,6 +126,8 @@ def test_what_is_in_the_wrong_place_is_refused_with_the_right_one(post, fields, 
         {"max_new_tokens": 7, "do_sample": False, "extra_body": {"max_tokens": 7, "top_k": None}},
         {"request_id": "a", "stream_id": "a", "prompt_id": "a", "priority": 1, "top_secret": 1},
         {"cache_prompt": True, "return_token_ids": True, "models": ["a"], "tags": ["a"]},
+        {"text": {"format": {"type": "text"}}, "speculative": True},
+        {"text": "a"},
         {"reasoning_format": "auto", "": 1},
     ],
 )
@@ -175,3 +184,33 @@ def test_tokenize_refuses_for_a_chat_only_what_a_chat_cannot_have():
     assert client.post("/tokenize", json=COMPLETION | {"add_special_tokens": True}).is_success
     for extra in ("system", "prompt"):
         assert client.post("/tokenize", json=CHAT | {extra: "a"}).json()["error"]["param"] == extra
+
+
+@pytest.mark.parametrize(
+    ("schema", "way_out"),
+    [
+        ({"city": "string", "population": "integer"}, '"properties"'),
+        ({"city": "its name"}, '"properties"'),
+        ({"title": "string"}, '"properties"'),
+        ({"type": "array", "items": {"city": "string"}}, '"properties"'),
+        (SCHEMA | {"requierd": ["a"]}, "use required"),
+        ({"properties": {"a": {"anyOf": [{"type": "string", "max_length": 3}]}}}, "use maxLength"),
+    ],
+)
+def test_a_schema_that_would_enforce_less_than_it_says_is_refused(post, schema, way_out):
+    error = post(CHAT | formatted("json_schema", json_schema={"schema": schema}))
+    assert way_out in error["message"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {},
+        {"$schema": "https://json-schema.org/draft/2020-12/schema", "description": "Anything"},
+        SCHEMA | {"note": "a", "nullable": True, "propertyOrdering": ["a"], "x-requierd": 1},
+        {"properties": {"requierd": {"default": "string"}, "item": {"const": {"tpye": "string"}}}},
+        {"type": "string", "javaType": "string", "enumNames": ["a"]},
+    ],
+)
+def test_a_schemas_annotations_names_and_values_are_its_own(post, schema):
+    assert post(CHAT | formatted("json_schema", json_schema={"schema": schema})).schema == schema

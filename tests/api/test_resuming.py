@@ -9,9 +9,9 @@ import pytest
 from spectre_ray.api import resuming
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.api.job import Dialect, Taken
-from spectre_ray.deployments.config import ModelConfig
+from spectre_ray.config.schema import ModelConfig
 from spectre_ray.deployments.replica import ModelReplica
-from spectre_ray.engine.request import Output, Usage
+from spectre_ray.engine.request import Output, Request, Usage
 from tests.api.test_routes import COMPLETION, Script, events, serve
 
 
@@ -129,7 +129,7 @@ class Redeployed(Script):
         ]
 
     def attempt(self, model, job):
-        return self._replicas.pop(0)._run(job)
+        return self._replicas.pop(0)._run(job, interval_s=0)
 
 
 class ScriptedReplica(ModelReplica):
@@ -137,10 +137,11 @@ class ScriptedReplica(ModelReplica):
 
     def __init__(self, config, script):
         async def request(job):
-            return SimpleNamespace(id="", prompt=[1, 2], job=job), Dialect()
+            self._job = job
+            return Request("", [1, 2], max_tokens=16), Dialect()
 
         def generate(request):
-            return (each async for each in script.attempt("m", request.job) if each.tokens)
+            return (each async for each in script.attempt("m", self._job) if each.tokens)
 
         self._id, self._config = "replica", ModelConfig(name="m", **config)
         self._admitted, self._capacity = 0, 1

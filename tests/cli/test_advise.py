@@ -126,6 +126,9 @@ def test_a_mixed_log_gives_the_advice_of_the_targets_records(logs, target, parro
         assert (advice["logged_answers"], advice["other_models"]) == (5, {left_out: 5})
         assert advice["drafters"][0]["overall"]["acceptance"] == acceptance
         assert f"not its answers: '{left_out}' (5)" in result.stdout
+        ending = " ".join(result.stdout.rpartition("\n\n")[2].split())
+        assert "are few" in ending
+        assert ("logged as" in ending) == bool(options)
 
 
 @pytest.mark.parametrize(
@@ -150,3 +153,12 @@ def test_an_earlier_result_is_kept_and_no_model_is_opened(logs, tmp_path):
 def test_the_log_is_never_overwritten(logs, target, poor):
     result = spectre("advise", logs, "--target", target, "--drafter", poor, "--json", logs)
     assert "--json would overwrite the log" in result.stderr
+
+
+def test_a_trace_is_sent_to_simulate(tmp_path):
+    rows = "TIMESTAMP,ContextTokens,GeneratedTokens\n" + "2023-11-16 18:17:03.97,48,10\n" * 3
+    (trace := tmp_path / "trace.csv").write_text(rows)
+    error = spectre("advise", trace, "--target=./a", "--drafter=./b").stderr
+    assert "a trace of 3 requests" in error
+    assert "simulate SCENARIO --trace" in error
+    assert "skipped" not in error

@@ -123,6 +123,7 @@ def test_it_says_when_this_machine_is_too_small(check, monkeypatch, gib, warns):
         ({"speculation": {"drafters": ["[big]"]}}, "'[big]', which is its only replica"),
         ({"drafting": {"targets": ["small"]}}, "has 'small', but '[big]' is not smaller"),
         ({"accelerator_type": "T4"}, "accelerator_type is 'T4'; use a GPU from Ampere on"),
+        ({"accelerator_type": "l4"}, "is 'l4'; Ray matches the case too, so use 'L4'"),
         ({"accelerator_type": "H200", "num_gpus": 0.4}, "and has 56.4"),
     ],
 )
@@ -206,3 +207,10 @@ def test_a_shipped_emulated_fleet_fits_a_laptop(tmp_path, weightless, name, hard
     for expected in (hardware, pairing, "0.5 GiB of main memory and 0 GPU(s)", "is emulated, from"):
         assert expected in shown
     assert "slow" not in shown
+
+
+@pytest.mark.parametrize(("kind", "warns"), [("A40", True), ("H200", False)])
+def test_it_says_when_it_does_not_know_a_cards_size(check, kind, warns):
+    result = check("--gpus", "3", accelerator_type=kind)
+
+    assert (result.exit_code, "memory is not known" in result.stdout) == (0, warns)

@@ -1,8 +1,9 @@
 """Which models get a GPU, and what is asked of Ray for them."""
 
 import pytest
+from ray.util.accelerators import accelerators
 
-from spectre_ray.config.gpus import gpu_shares
+from spectre_ray.config.gpus import accelerator_fault, gpu_shares
 from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.config.sizing import GIB, survey
 from spectre_ray.deployments import fleet
@@ -113,3 +114,10 @@ def test_replicas_take_turns_on_one_gpu_or_the_same_cores(gpus, shared):
     target, drafter = (profile("135m", gpu=gpu, core_share=1.0) for gpu in gpus)
 
     assert target.takes_turns_with(drafter) is shared
+
+
+def test_every_nvidia_card_that_ray_names_is_known_in_its_own_case():
+    names = [name for key, name in vars(accelerators).items() if key.startswith("NVIDIA_")]
+    faults = {(accelerator_fault(name, 1, 10_000) or "unknown")[:9] for name in names}
+
+    assert faults == {"each rank", "use a GPU"}

@@ -107,7 +107,7 @@ def test_a_truncated_file_is_named_before_transformers_meets_it(tmp_path):
     ("replacement", "cause"),
     [
         ({}, f"lack {UP}"),
-        ({UP: torch.zeros(64, 120)}, rf"{UP} has shape \(64, 120\)"),
+        ({UP: torch.zeros(64, 120)}, rf"{UP} has shape \(64, 120\).*use the config.json"),
         ({UP: torch.zeros(120, 64, dtype=torch.int8)}, f"{UP} is I8"),
     ],
 )
@@ -185,3 +185,42 @@ def test_a_path_is_never_looked_up_on_the_hub(folder):
         Checkpoint.fetch(str(folder / "model.safetensors"), weights=True)
     with pytest.raises(ModelError, match="has no revision 'v2'"):
         Checkpoint.fetch(str(folder), "v2", weights=True)
+
+
+@pytest.mark.parametrize(
+    ("gone", "cause"),
+    [("model.safetensors.index.json", "shards but no"), ("model-1.safetensors", "lacks model-1")],
+)
+def test_a_local_folder_is_told_to_get_what_it_lacks(tmp_path, gone, cause):
+    (write_checkpoint(tmp_path, shards=2) / gone).unlink()
+
+    with pytest.raises(ModelError, match=f"{cause}.*into that folder$"):
+        Checkpoint(tmp_path).check_weights()
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+@pytest.mark.parametrize("cause", ["git lfs pull", "cp -rL"])
+def test_a_pointer_or_a_dangling_link_is_named_as_one(folder, name, cause):
+    (path := folder / name).unlink()
+    if "lfs" in cause:
+        path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    else:
+        path.symlink_to("../../blobs/00")
+    checkpoint = Checkpoint(folder)
+
+    with pytest.raises(ModelError, match=f"{name} is a .*{cause}"):
+        checkpoint.tokenizer() if name == "tokenizer.json" else checkpoint.check_weights()
+
+
+def test_a_folder_of_the_hubs_cache_points_to_its_snapshots(tmp_path):
+    (tmp_path / "snapshots/abc").mkdir(parents=True)
+
+    with pytest.raises(ModelError, match=r"under snapshots/: .*snapshots/abc"):
+        Checkpoint(tmp_path).check_weights()
+
+
+def test_the_libraries_versions_are_looked_up_once(folder, monkeypatch):
+    first = Checkpoint(folder).tokenization
+    monkeypatch.delattr("spectre_ray.models.tokenization.version")
+
+    assert Checkpoint(folder).tokenization == first

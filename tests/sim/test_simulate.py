@@ -256,3 +256,19 @@ def test_the_shipped_scenarios_are_what_their_names_say():
 def test_it_imports_neither_ray_nor_torch():
     code = "import sys, spectre_ray.sim.scenario.report; print({'ray', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_files_of_another_run_are_kept_and_named(write, tmp_path):
+    old, _ = write("old", "none.json"), write("mine", "notes.json")
+    result = simulate(write({"pair": PAIR}), "--out", tmp_path, "--force")
+    assert "not from this run: none.json." in " ".join(result.stdout.split())
+    assert old.read_text() == "old"
+
+
+def test_out_says_that_it_takes_a_folder(write):
+    assert "takes a folder" in simulate(write({"pair": PAIR}), "--out", write("a", "file")).stderr
+
+
+def test_a_source_with_keys_of_both_kinds_is_told_to_choose(write):
+    fleet = {"traffic": {"source": SOURCE | {"start_s": 5}}}
+    assert "and `start_s`, for a trace; drop" in simulate(write({"fleet": fleet})).stderr

@@ -1,6 +1,6 @@
 """Runs a scenario's studies, shows their tables, and keeps what they made."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -15,7 +15,7 @@ from spectre_ray.bench.traffic.output import PLOT_NAME
 from spectre_ray.bench.traffic.tables import describe, economics_table, model_table, service_table
 from spectre_ray.sim.scenario.arms import TITLES, Arms
 from spectre_ray.sim.scenario.pair import cells_of
-from spectre_ray.sim.scenario.schema import FleetStudy, PairStudy, Scenario
+from spectre_ray.sim.scenario.schema import ARMS, FleetStudy, PairStudy, Scenario
 from spectre_ray.sim.scenario.setup import Setup
 from spectre_ray.sim.scenario.tables import assumptions, hold_table, pair_table
 
@@ -48,13 +48,26 @@ def report(
             show(console, table)
     if keep:
         keep(_REPORT_NAME, markdown(lines, tables).encode())
+    if out and (others := _from_other_runs(out, scenario, inputs)):
+        say(console, f"Also in {out}, and not from this run: {', '.join(others)}.", "yellow")
 
 
-def _claim(out: Path, scenario: Scenario, outputs: Outputs) -> Keep:
+def _names(scenario: Scenario) -> list[str]:
     names = [_PAIR_NAME] if scenario.pair else []
     if scenario.fleet:
         names += [*(f"{arm}.json" for arm in dict.fromkeys(scenario.fleet.arms)), PLOT_NAME]
-    outputs.claim_in("--out", out, [*names, _REPORT_NAME])
+    return [*names, _REPORT_NAME]
+
+
+def _from_other_runs(out: Path, scenario: Scenario, inputs: Iterable[Path]) -> list[str]:
+    possible = {_PAIR_NAME, PLOT_NAME, *(f"{arm}.json" for arm in ARMS)}
+    paths = (out / name for name in sorted(possible - set(_names(scenario))))
+    read = {path.resolve() for path in inputs}
+    return [path.name for path in paths if path.is_file() and path.resolve() not in read]
+
+
+def _claim(out: Path, scenario: Scenario, outputs: Outputs) -> Keep:
+    outputs.claim_in("--out", out, _names(scenario))
     return lambda name, content: outputs.write(out / name, content)
 
 
