@@ -56,6 +56,14 @@ def poor(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def weightless(tmp_path_factory):
+    """A source for emulated models, whose words are single letters."""
+    folder = write_checkpoint(tmp_path_factory.mktemp("weightless"), max_position_embeddings=4096)
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+@pytest.fixture(scope="session")
 def steady(tmp_path_factory):
     """A target slow enough to interrupt, and a drafter that is its weights rounded to bf16."""
     folder = tmp_path_factory.mktemp("steady")

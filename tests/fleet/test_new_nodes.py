@@ -11,7 +11,7 @@ import yaml
 from ray import serve
 
 from spectre_ray import build_fleet
-from tests.support.real_fleet import Fleet, eventually, free_port, stop_family
+from tests.support.real_fleet import HYBRID, Fleet, emulated, eventually, free_port, stop_family
 
 pytestmark = [pytest.mark.fleet, pytest.mark.extended]
 
@@ -79,10 +79,9 @@ def nodes():
     return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
 
 
-def test_a_node_joins_for_a_drafter_pairs_over_tcp_and_leaves_when_it_is_idle(cluster, steady):
-    head = {"name": "head", "source": steady["target"], "threads": 1, "num_cpus": 1}
-    head |= {"speculation": {"policy": "hybrid"}}
-    tail = {"name": "tail", "source": steady["drafter"], "threads": 1, "resources": {"tail": 1}}
+def test_a_node_joins_for_a_drafter_pairs_over_tcp_and_leaves_when_it_is_idle(cluster, weightless):
+    head = emulated("head", weightless, 5, num_cpus=1, speculation=HYBRID)
+    tail = emulated("tail", weightless, 0.5, resources={"tail": 1})
     tail |= {"replicas": {"min": 0, "max": 1, "down_delay_s": 5}}
     fleet = Fleet(port := free_port())
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
@@ -91,7 +90,7 @@ def test_a_node_joins_for_a_drafter_pairs_over_tcp_and_leaves_when_it_is_idle(cl
     sampled = {"max_tokens": 300, "temperature": 0.8, "seed": 3}
     expected, (first,) = fleet.text("head", **sampled), nodes()
 
-    with fleet.load("head", 1, max_tokens=1000):
+    with fleet.load("head", 1, max_tokens=300):
         (pairing,) = eventually(fleet.pairings, 180)
         assert pairing["transport"] == "tcp"
         assert sorted(nodes()) == sorted([first, fleet.replica("tail")["node"]])

@@ -1,10 +1,9 @@
-"""Two targets and two tails on two Ray nodes, under shifting load and every kind of fault."""
+"""Two emulated targets and two tails on two Ray nodes, under shifting load and every fault."""
 
 import contextlib
 import os
 import signal
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,22 +16,30 @@ from spectre_ray import build_fleet
 from spectre_ray.engine.request import Sampling
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.memory_fleet import make_engine, make_request, plain
-from tests.support.real_fleet import Fleet, eventually, free_port, is_alive, model_of
+from tests.support.real_fleet import (
+    HYBRID,
+    Fleet,
+    emulated,
+    eventually,
+    free_port,
+    is_alive,
+    model_of,
+)
 
 pytestmark = pytest.mark.fleet
 
 TARGETS, TAILS = ["head-a", "head-b"], ["near", "far"]
-LONG = {"max_tokens": 3000, "temperature": 0.8, "seed": 11}
-HYBRID = {"policy": "hybrid"}  # which drafts whatever it costs
+LONG = {"max_tokens": 1000, "temperature": 0.8, "seed": 11}
+TARGET_MS, TAIL_MS = 5, 0.5
 FAULTS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 
-def model(name, source, node, **options):
-    return {"name": name, "source": source, "threads": 1, "resources": {node: 1}} | options
+def model(name, source, pass_ms, node, **keys):
+    return emulated(name, source, pass_ms, resources={node: 1}, **keys)
 
 
 @pytest.fixture(scope="module")
-def fleet(steady):
+def fleet(weightless):
     cluster, port = Cluster(), free_port()
     try:
         node = {"num_cpus": 1, "object_store_memory": 100 << 20}
@@ -42,9 +49,9 @@ def fleet(steady):
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
         lends = {"drafting": {"session_idle_s": 5}}
         models = [
-            *(model(name, steady["target"], "first", speculation=HYBRID) for name in TARGETS),
-            model("near", steady["drafter"], "first", **lends),
-            model("far", steady["drafter"], "second", **lends),
+            *(model(name, weightless, TARGET_MS, "first", speculation=HYBRID) for name in TARGETS),
+            model("near", weightless, TAIL_MS, "first", **lends),
+            model("far", weightless, TAIL_MS, "second", **lends),
         ]
         serve.run(build_fleet({"models": models, "pairing_actors": False}), name="fleet")
         yield Fleet(port)
@@ -86,7 +93,7 @@ def target_of(fleet, drafter):
 
 
 def drafts_again(fleet, target):
-    return eventually(lambda: fleet.complete(target, max_tokens=300)["speculation"]["accepted"])
+    return eventually(lambda: fleet.complete(target, max_tokens=100)["speculation"]["accepted"])
 
 
 @contextlib.contextmanager
@@ -135,7 +142,7 @@ def test_draft_exchange_makes_no_ray_call_and_no_put(fleet):
     seen = ray.get([replica.__ray_call__.remote(lambda r: r.seen) for replica in replicas])
     reports_due = (time.monotonic() - started) / 0.5 + 2
 
-    assert rounds > 200
+    assert rounds > 100
     for calls in seen:
         others = [
             call for call in calls if "placement" not in call and "ServeController" not in call
@@ -149,7 +156,7 @@ def test_draft_exchange_makes_no_ray_call_and_no_put(fleet):
 
 def test_drafters_follow_the_load_and_steady_load_moves_none(fleet):
     for busy, idle in (TARGETS, reversed(TARGETS)):
-        with fleet.load(busy, 4, max_tokens=600):
+        with fleet.load(busy, 4, max_tokens=300):
             eventually(lambda: fleet.drafters(busy) == set(TAILS) and not fleet.drafters(idle))  # noqa: B023
             eventually(lambda: all(pairing["accepted_length"] for pairing in fleet.pairings()))
             steady_until = time.monotonic() + 4
@@ -225,8 +232,7 @@ def test_a_stream_outlives_its_target(fleet, plain_text, process, fault):
     assert fleet.replica("head-a")["id"] != victim["id"]
 
 
-@pytest.mark.extended
-def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, plain_text):
+def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, weightless, plain_text):
     def processes():
         return {name: fleet.replica(name)["pid"] for name in TARGETS + TAILS}
 
@@ -234,7 +240,7 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
         return [card["id"] for card in fleet.http.get("/v1/models").json()["data"]]
 
     before = processes()
-    guest = model("guest", steady["target"], "second", replicas=2, speculation=HYBRID)
+    guest = model("guest", weightless, 2 * TARGET_MS, "second", replicas=2, speculation=HYBRID)
     with fleet.load("head-b", 1, stream=False, max_tokens=50):
         serve.run(
             build_fleet({"join": "fleet", "models": [guest]}), name="extra", route_prefix=None
@@ -243,16 +249,16 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
         drafts_again(fleet, "guest")
 
         # Load spreads over both replicas, and a stream moves to the sibling of one that dies.
-        with fleet.load("guest", 6, max_tokens=500):
+        with fleet.load("guest", 6, max_tokens=200):
             eventually(lambda: all(replica["running"] for replica in fleet.replicas("guest")))
         eventually(lambda: not any(replica["running"] for replica in fleet.replicas("guest")))
-        engines = [psutil.Process(replica["pid"]) for replica in fleet.replicas("guest")]
-        spent = {engine: sum(engine.cpu_times()) for engine in engines}
 
         def kill_the_busy_one():
-            max(engines, key=lambda engine: sum(engine.cpu_times()) - spent[engine]).kill()
+            (busy,) = eventually(lambda: [r for r in fleet.replicas("guest") if r["running"]])
+            os.kill(busy["pid"], signal.SIGKILL)
 
-        assert fleet.interrupted("guest", kill_the_busy_one, **LONG)[0] == plain_text
+        slow = LONG | {"max_tokens": 600, "speculation": False}
+        assert fleet.interrupted("guest", kill_the_busy_one, **slow)[0] == plain_text[:600]
 
         def leave():
             serve.delete("extra", _blocking=False)
@@ -262,50 +268,49 @@ def test_a_model_joins_and_leaves_without_disturbing_the_rest(fleet, steady, pla
     assert processes() == before
 
 
-@pytest.mark.extended
-def test_an_application_that_reuses_a_name_is_refused(fleet, steady):
-    namesake = build_fleet({"join": "fleet", "models": [model("far", steady["drafter"], "first")]})
-    with pytest.raises(RuntimeError, match="'namesake' has a model named 'far', and so has"):
+def test_an_application_that_reuses_a_name_is_refused(fleet, weightless):
+    namesake = build_fleet(
+        {"join": "fleet", "models": [model("far", weightless, TAIL_MS, "first")]}
+    )
+    with pytest.raises(RuntimeError, match="namesake failed"):
         serve.run(namesake, name="namesake", route_prefix=None)
+    status = serve.status().applications["namesake"]
+    assert "'namesake' has a model named 'far', and so has" in str(status.deployments)
     assert len(fleet.replicas("far")) == 1
     serve.delete("namesake")
 
 
-@pytest.mark.extended
-def test_two_ranks_give_one_ranks_text_and_outlive_the_loss_of_one(fleet, steady, tmp_path):
-    shape = {"hidden_size": 256, "intermediate_size": 2048, "dtype": torch.float32}
-    experts = write_checkpoint(
-        tmp_path, **FAMILIES["qwen3_moe"] | shape | {"moe_intermediate_size": 256}
-    )
-    sources = {"dense": Path(steady["target"]), "experts": experts}
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.extended)])
+def test_two_ranks_give_one_ranks_text_and_outlive_the_loss_of_one(fleet, tmp_path, family):
+    """With real weights, since an emulated model has no followers."""
+    shape = FAMILIES[family] | {"hidden_size": 256, "intermediate_size": 2048}
+    source = write_checkpoint(tmp_path / "split", dtype=torch.float32, **shape)
     request = make_request(max_tokens=400, sampling=Sampling(0.8, seed=11))
     fields = {"prompt": request.prompt, "max_tokens": 400, "temperature": 0.8, "seed": 11}
-    expected = {
-        name: plain(make_engine(source, max_model_len=512), request).text
-        for name, source in sources.items()
-    }
+    usual = {"threads": 1, "resources": {"second": 1}, "drafting": {"int8": False}}
     models = [
-        model(name, str(source), "second", tensor_parallel=2, speculation=HYBRID)
-        for name, source in sources.items()
+        usual
+        | {"name": "split", "source": str(source), "tensor_parallel": 2, "speculation": HYBRID},
+        usual | {"name": "twin", "source": str(write_checkpoint(tmp_path / "twin", **shape))},
     ]
-    serve.run(build_fleet({"join": "fleet", "models": models}), name="split", route_prefix=None)
+    serve.run(build_fleet({"join": "fleet", "models": models}), name="real", route_prefix=None)
+    expected = plain(make_engine(source, max_model_len=512), request).text
 
-    def drafts(name):
-        answer = fleet.complete(name, **fields)
-        assert answer["choices"][0]["text"] == expected[name]
-        return answer["speculation"]
+    def accepted():
+        answer = fleet.complete("split", **fields)
+        assert answer["choices"][0]["text"] == expected
+        return answer["speculation"]["accepted"]
 
-    eventually(lambda: len(fleet.status()["replicas"]) == 6)
-    eventually(lambda: drafts("experts")["drafted"])  # which has no twin
-    eventually(lambda: drafts("dense")["accepted"])
+    eventually(lambda: fleet.drafters("split") == {"twin"})
+    eventually(accepted)
 
-    victim = fleet.replica("dense")
+    victim = fleet.replica("split")
     first, second = (rank["pid"] for rank in victim["ranks"])
-    text, _ = fleet.interrupted("dense", lambda: os.kill(second, signal.SIGKILL), **fields)
+    text, _ = fleet.interrupted("split", lambda: os.kill(second, signal.SIGKILL), **fields)
 
-    assert text == expected["dense"]
-    assert fleet.replica("dense")["id"] != victim["id"]
+    assert text == expected
+    assert fleet.replica("split")["id"] != victim["id"]
     assert not is_alive(first)
-    ranks = [rank["pid"] for name in sources for rank in fleet.replica(name)["ranks"]]
-    serve.delete("split")
+    ranks = [rank["pid"] for rank in fleet.replica("split")["ranks"]]
+    serve.delete("real")
     eventually(lambda: not any(map(is_alive, ranks)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,6 +14,15 @@ from pathlib import Path
 import httpx
 import psutil
 import yaml
+
+HYBRID = {"policy": "hybrid"}  # which drafts whatever it costs
+
+
+def emulated(name, source, pass_ms, **keys):
+    """A model's config. Its pass takes about `pass_ms` at any size that a test reaches."""
+    costs = {"pass_ms": {1: pass_ms, 2048: 2 * pass_ms}, "kv_tokens": 50_000, "acceptance": 0.9}
+    model = {"name": name, "source": str(source), "device": "emulated", "emulate": costs}
+    return model | {"stream_interval_s": 0.05} | keys
 
 
 def free_port():
@@ -39,6 +49,7 @@ def is_alive(pid):
 class Fleet:
     def __init__(self, port, api_key=None):
         self.url = f"http://127.0.0.1:{port}"
+        self._api_key = api_key
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.http = httpx.Client(base_url=self.url, timeout=150, headers=headers)
 
@@ -66,6 +77,16 @@ class Fleet:
 
     def change(self, action, **body):
         return self.http.post(f"/fleet/{action}", json=body).raise_for_status().json()
+
+    def spectre(self, *arguments):
+        """Runs a command against this fleet, and returns what it printed."""
+        keys = {"SPECTRE_ADMIN_KEY": self._api_key or ""}
+        command = [Path(sys.executable).with_name("spectre"), *arguments, "--url", self.url]
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | keys, check=False
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     def complete(self, model, **fields):
         response = self.http.post("/v1/completions", json=_body(model, fields))
@@ -153,6 +174,11 @@ class Served(Fleet):
                 return self.http.get("/health").status_code == 200
 
         eventually(healthy, 240)
+
+    def wait_until_listening(self):
+        """For `spectre serve`, which then has printed all its addresses."""
+        eventually(lambda: "Metrics:" in self.output or self.process.poll() is not None, 240)
+        assert self.process.poll() is None, self.output
 
     def __enter__(self):
         return self

@@ -15,32 +15,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from spectre_ray.cli import app
+from tests.fleet.served import DRAFTER, HEAD, LARGE, MODELS, TARGET
 from tests.support.browser import chromium
-from tests.support.real_fleet import Served, eventually, free_port
+from tests.support.real_fleet import eventually, free_port
 
 pytestmark = pytest.mark.fleet
 
-LARGE, SMALL = '<img src=x onerror="hit()"> [b]é', "small"
-MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
-
-
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory, steady):
-    large = {"name": LARGE, "source": steady["target"], "speculation": {"policy": "hybrid"}}
-    models = [large | {"threads": 1}, {"name": SMALL, "source": steady["drafter"], "threads": 1}]
-    args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
-    env = os.environ | {"USERS": "user-key", "ADMINS": "admin-key"}
-    env["RAY_metrics_report_interval_ms"] = "1000"
-    with Served(tmp_path_factory.mktemp("watching"), args, env=env, api_key="admin-key") as fleet:
-        fleet.wait_until_healthy()
-        fleet.dashboard = eventually(lambda: re.search(r"dashboard: (\S+)", fleet.output))[1]
-        fleet.token = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
-        yield fleet
-
-
-@pytest.fixture(autouse=True)
-def _paired(fleet):
-    eventually(fleet.pairings)
+MONITORING = Path(__file__).parents[3] / "deploy" / "monitoring"
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +43,7 @@ def page(browser, fleet):
             ),
         )
         page.goto(f"{fleet.url}/fleet")
-        for key, message in [("wrong", "needs an API key"), ("user-key", "refused that key")]:
+        for key, message in [("wrong", "needs an API key"), ("first-key", "refused that key")]:
             expect(page.get_by_role("alert")).to_contain_text(message)
             page.keyboard.type(f"{key}\n")
         expect(page.locator("#link")).to_have_text("Live")
@@ -70,14 +51,26 @@ def page(browser, fleet):
         assert faults == []
 
 
+def dashboard(fleet):
+    return re.search(r"dashboard: (\S+)", fleet.output)[1]
+
+
+def token():
+    return Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
+
+
 def ray_api(fleet, path, **parameters):
-    headers = {"Authorization": f"Bearer {fleet.token}"}
-    return httpx.get(fleet.dashboard + path, params=parameters, headers=headers, timeout=30)
+    headers = {"Authorization": f"Bearer {token()}"}
+    return httpx.get(dashboard(fleet) + path, params=parameters, headers=headers, timeout=30)
 
 
 def live_actors(fleet, of_class):
     listed = ray_api(fleet, "/api/v0/actors", limit=1000).json()["data"]["result"]["result"]
     return [each for each in listed if of_class in each["class_name"] and each["state"] == "ALIVE"]
+
+
+def pairing_actors(fleet):
+    return [each for each in live_actors(fleet, "Pairing") if each["name"].startswith(DRAFTER)]
 
 
 def log_of(fleet, actor):
@@ -105,63 +98,71 @@ def samples(fleet, model):
 
 
 def test_the_metrics_count_what_a_request_did(fleet):
-    before = eventually(lambda: (s := samples(fleet, LARGE)).get("pairings small closed") and s)
-    answer = fleet.complete(LARGE, max_tokens=300)
+    def at_rest():
+        """The exporter is behind, so it must first have seen the last request before this test."""
+        seen = samples(fleet, TARGET)
+        return seen.get("pairings tail closed") and seen["requests_total stop"] > stops and seen
+
+    stops = samples(fleet, TARGET).get("requests_total stop", 0)
+    fleet.complete(TARGET, stop=fleet.text(TARGET, max_tokens=1))
+    before = eventually(at_rest)
+    answer = fleet.complete(TARGET, max_tokens=321)
     expected = {
         "requests_total length": 1,
         "requests_total cancelled": 0,
         "prompt_tokens_total": answer["usage"]["prompt_tokens"],
-        "generated_tokens_total": 300,
+        "generated_tokens_total": 321,
         "time_to_first_token_seconds_count": 1,
-        "inter_token_seconds_count": 299,
-        "pairing_drafted_tokens_total small": answer["speculation"]["drafted"],
-        "pairing_accepted_tokens_total small": answer["speculation"]["accepted"],
+        "inter_token_seconds_count": 320 / 16,
+        "pairing_drafted_tokens_total tail": answer["speculation"]["drafted"],
+        "pairing_accepted_tokens_total tail": answer["speculation"]["accepted"],
     }
 
     def rises():
-        after = samples(fleet, LARGE)
+        after = samples(fleet, TARGET)
         return {name: after.get(name, 0) - before.get(name, 0) for name in expected}
 
     assert answer["speculation"]["accepted"] > 0
     eventually(lambda: rises() == expected, 30)
-    assert "pairing_breaker_trips_total small" in before
-    assert samples(fleet, SMALL)["busy_seconds_total draft"] > 0
-    assert samples(fleet, SMALL)["busy_seconds_total own"] == 0
+    assert "pairing_breaker_trips_total tail" in before
+    assert (before["emulated"], samples(fleet, LARGE)["emulated"]) == (1, 0)
+    assert samples(fleet, DRAFTER)["busy_seconds_total draft"] > 0
+    assert samples(fleet, DRAFTER)["busy_seconds_total own"] == 0
 
 
 def test_a_pairing_is_a_named_actor_until_its_drafter_is_taken_back(fleet):
-    name = f"{fleet.replica(SMALL)['id']} drafts for {fleet.replica(LARGE)['id']}"
-    (actor,) = eventually(lambda: live_actors(fleet, "Pairing"))
+    name = f"{fleet.replica(DRAFTER)['id']} drafts for {fleet.replica(TARGET)['id']}"
+    (actor,) = eventually(lambda: pairing_actors(fleet))
     assert actor["name"] == name
-    fleet.complete(LARGE, max_tokens=300)
+    fleet.complete(TARGET, max_tokens=300)
     eventually(lambda: re.search(r"mode \w+, r \d\S+, r\* \d\S+, L \d", log_of(fleet, actor)))
     assert re.search("over ipc: (a spare|the best free) drafter", log_of(fleet, actor))
 
-    with fleet.load(SMALL, 6, max_tokens=1000):
-        eventually(lambda: not live_actors(fleet, "Pairing"))
+    with fleet.load(DRAFTER, 6, max_tokens=1000):
+        eventually(lambda: not pairing_actors(fleet))
         assert "Ended: the drafter is busy with its own users" in log_of(fleet, actor)
         assert fleet.status()["decisions"][0]["reason"] == "the drafter is busy with its own users"
-        eventually(lambda: "pairing_accepted_length small" not in samples(fleet, LARGE), 30)
-        assert samples(fleet, LARGE)["pairings small closed"] == 0
-    (drafter,) = live_actors(fleet, "model:small")
-    assert f"No longer drafting for {fleet.replica(LARGE)['id']}" in log_of(fleet, drafter)
-    assert [each["name"] for each in eventually(lambda: live_actors(fleet, "Pairing"))] == [name]
+        eventually(lambda: "pairing_accepted_length tail" not in samples(fleet, TARGET), 30)
+        assert samples(fleet, TARGET)["pairings tail closed"] == 0
+    (drafter,) = live_actors(fleet, "model:tail")
+    assert f"No longer drafting for {fleet.replica(TARGET)['id']}" in log_of(fleet, drafter)
+    assert [each["name"] for each in eventually(lambda: pairing_actors(fleet))] == [name]
 
 
 def test_rays_dashboard_shows_the_pairing(fleet, browser):
-    (actor,) = eventually(lambda: live_actors(fleet, "Pairing"))
+    (actor,) = eventually(lambda: pairing_actors(fleet))
     with browser.new_context() as context:
         page = context.new_page()
-        page.goto(f"{fleet.dashboard}/#/actors")
-        page.get_by_role("dialog").locator("input").fill(fleet.token)
+        page.goto(f"{dashboard(fleet)}/#/actors")
+        page.get_by_role("dialog").locator("input").fill(token())
         page.keyboard.press("Enter")
         row = page.get_by_role("row").filter(has_text=actor["name"]).filter(has_text="ALIVE")
         expect(row).to_be_visible()
 
 
 def test_the_page_follows_pairings_and_keeps_the_focus(fleet, page):
-    drafter = fleet.replica(SMALL)["id"]
-    edge = page.get_by_role("button", name=f"{drafter} drafts for {fleet.replica(LARGE)['id']}")
+    drafter = fleet.replica(DRAFTER)["id"]
+    edge = page.get_by_role("button", name=f"{drafter} drafts for {fleet.replica(TARGET)['id']}")
     edge.focus()
     with page.expect_response("**/fleet/status*"):
         pass
@@ -175,7 +176,8 @@ def test_the_page_follows_pairings_and_keeps_the_focus(fleet, page):
 
 
 def test_the_race_ends_with_equal_texts_and_only_one_has_drafts(page):
-    page.get_by_label("Tokens", exact=True).fill("400")
+    page.locator("#model").select_option(TARGET)
+    page.get_by_label("Tokens", exact=True).fill("100")
     page.get_by_label("Prompt").press("Control+Enter")
 
     expect(page.locator("#verdict")).to_contain_text("The texts are identical")
@@ -188,7 +190,7 @@ def test_markup_in_a_name_or_an_answer_stays_text_and_a_difference_is_noticed(pa
     def answer(route):
         ending = "!" if route.request.post_data_json["speculation"] else "?"
         pieces = [
-            {"text": LARGE, "source": "drafter"},
+            {"text": TARGET, "source": "drafter"},
             {"text": f"<i>{ending}", "source": "target"},
         ]
         event = json.dumps({"choices": [{"token_sources": pieces}]})
@@ -198,11 +200,12 @@ def test_markup_in_a_name_or_an_answer_stays_text_and_a_difference_is_noticed(pa
     page.get_by_role("button", name="Race").click()
 
     expect(page.locator("#verdict")).to_have_text(
-        f"The texts differ from character {len(LARGE) + 4}."
+        f"The texts differ from character {len(TARGET) + 4}."
     )
-    expect(page.locator("#on pre")).to_have_text(f"{LARGE}<i>!")
-    expect(page.locator(".card.target bdi")).to_have_text(LARGE)
-    expect(page.locator("main img, main i")).to_have_count(0)
+    expect(page.locator("#on pre")).to_have_text(f"{TARGET}<i>!")
+    expect(page.locator(".card.target bdi").filter(has_text="hit()")).to_have_text(TARGET)
+    expect(page.locator("#emulated")).to_contain_text(f"{TARGET}, {HEAD}, {DRAFTER}.")
+    expect(page.locator("#emulated img, main img, main i")).to_have_count(0)
 
 
 def test_the_page_says_when_it_is_disconnected_and_recovers(page):
@@ -214,15 +217,14 @@ def test_the_page_says_when_it_is_disconnected_and_recovers(page):
 
 
 def test_the_status_command_shows_the_pairing_with_names_as_text(fleet):
-    def status(*flags, key="user-key"):
+    def status(*flags, key="first-key"):
         arguments = ["status", "--url", fleet.url, *flags]
         return CliRunner().invoke(app, arguments, env={"SPECTRE_API_KEY": key})
 
-    assert f"{fleet.replica(SMALL)['id']} → {fleet.replica(LARGE)['id']}" in status().stdout
-    assert [model["name"] for model in json.loads(status("--json").stdout)["models"]] == [
-        LARGE,
-        SMALL,
-    ]
+    shown = status().stdout
+    assert f"{fleet.replica(DRAFTER)['id']} → {fleet.replica(TARGET)['id']}" in shown
+    assert f"emulated: {TARGET}" in shown
+    assert [model["name"] for model in json.loads(status("--json").stdout)["models"]] == MODELS
     assert "put it in SPECTRE_API_KEY" in status(key="").stderr
 
 
@@ -248,7 +250,7 @@ def test_every_query_of_the_grafana_dashboard_returns_data(fleet, tmp_path):
     command = ["prometheus", f"--web.listen-address={address}", "--log.level=error"]
     with subprocess.Popen(command, cwd=tmp_path) as prometheus:
         try:
-            with fleet.load(LARGE, 1, max_tokens=200):
+            with fleet.load(TARGET, 1, max_tokens=200):
                 for query in queries:
                     eventually(lambda query=query: has_data(query))
             assert len(queries) > 20

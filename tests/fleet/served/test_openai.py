@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -11,11 +10,11 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.real_fleet import Served, eventually
+from tests.fleet.served import LARGE, SMALL
 
 pytestmark = pytest.mark.fleet
 
-ASK = {"model": "large", "messages": [{"role": "user", "content": "Hello"}], "seed": 5}
+ASK = {"model": LARGE, "messages": [{"role": "user", "content": "Hello"}], "seed": 5}
 
 
 class Weather(pydantic.BaseModel):
@@ -27,31 +26,6 @@ TOOL = openai.pydantic_function_tool(Weather)
 WEATHER_FORMAT = {"type": "json_schema", "json_schema": {"schema": Weather.model_json_schema()}}
 
 
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory, steady):
-    models = [
-        {
-            "name": "large",
-            "source": steady["target"],
-            "threads": 1,
-            "speculation": {"policy": "hybrid"},
-        },
-        {"name": "small", "source": steady["drafter"], "threads": 1},
-    ]
-    args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
-    env = os.environ | {"USERS": "first-key,second-key", "ADMINS": "admin-key"}
-    with Served(tmp_path_factory.mktemp("openai"), args, env=env, api_key="first-key") as fleet:
-        fleet.wait_until_healthy()
-        eventually(lambda: fleet.drafters("large"))
-        yield fleet
-
-
-@pytest.fixture
-def client(fleet):
-    with openai.OpenAI(base_url=f"{fleet.url}/v1", api_key="first-key", max_retries=0) as client:
-        yield client
-
-
 def test_a_wrong_key_is_refused_and_every_response_has_a_request_id(client):
     with pytest.raises(openai.AuthenticationError) as refusal:
         client.with_options(api_key="wrong").models.list()
@@ -60,7 +34,7 @@ def test_a_wrong_key_is_refused_and_every_response_has_a_request_id(client):
 
 
 def test_a_model_card_has_its_root(client, steady):
-    card = client.models.retrieve("large")
+    card = client.models.retrieve(LARGE)
     assert (card.root, card.max_model_len) == (steady["target"], 4096)
 
 
@@ -68,7 +42,7 @@ def test_keys_do_not_share_cached_prefixes(client):
     def cached(key):
         messages = [{"role": "user", "content": "y" * 100}]
         answer = client.with_options(api_key=key).chat.completions.create(
-            model="large", messages=messages, max_completion_tokens=1
+            model=LARGE, messages=messages, max_completion_tokens=1
         )
         return answer.usage.prompt_tokens_details.cached_tokens
 
@@ -111,7 +85,7 @@ def test_the_async_client_streams_the_same_text_and_logprobs(fleet, client):
 
 def test_a_character_split_over_tokens_arrives_whole(fleet):
     only = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"const": "好🙂é"}}}
-    events = fleet.events("large", response_format=only, ignore_eos=False)
+    events = fleet.events(LARGE, response_format=only, ignore_eos=False)
     pieces = [choice["text"] for event in events for choice in event["choices"]]
     assert "".join(pieces) == '"好🙂é"'
 
@@ -131,8 +105,8 @@ def test_parse_returns_a_pydantic_model(client):
 )
 def test_a_feature_keeps_its_text_and_its_drafts(fleet, feature):
     ask = {"temperature": 0.8, "seed": 2, "max_tokens": 300} | feature
-    fast = fleet.complete("large", **ask)
-    assert fast["choices"] == fleet.complete("large", speculation=False, **ask)["choices"]
+    fast = fleet.complete(LARGE, **ask)
+    assert fast["choices"] == fleet.complete(LARGE, speculation=False, **ask)["choices"]
     assert fast["speculation"]["accepted"] > 0
 
 
@@ -155,11 +129,11 @@ def test_a_tool_round_trip(client):
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
     history = [*ASK["messages"], first.choices[0].message, result]
     second = client.chat.completions.create(
-        model="large", messages=history, tools=[TOOL], max_completion_tokens=5, seed=1
+        model=LARGE, messages=history, tools=[TOOL], max_completion_tokens=5, seed=1
     )
     assert second.usage.prompt_tokens > first.usage.prompt_tokens + len(call.function.arguments)
     with pytest.raises(openai.BadRequestError, match="no tool support"):
-        client.chat.completions.create(model="small", messages=history)
+        client.chat.completions.create(model=SMALL, messages=history)
 
 
 def test_text_after_an_opened_think_is_reasoning(client):
@@ -174,11 +148,11 @@ def test_batched_token_ids_are_echoed_with_their_logprobs(fleet, max_tokens):
     prompts = [[70, 71, 72], [80, 81]]
     stops = list("!#$%&*")
     answer = fleet.complete(
-        "large", prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, stop=stops
+        LARGE, prompt=prompts, echo=True, logprobs=1, max_tokens=max_tokens, stop=stops
     )
     assert answer["usage"]["prompt_tokens"] == 5
     for prompt, choice in zip(prompts, answer["choices"], strict=True):
-        text = fleet.http.post("/detokenize", json={"model": "large", "tokens": prompt}).json()[
+        text = fleet.http.post("/detokenize", json={"model": LARGE, "tokens": prompt}).json()[
             "prompt"
         ]
         first, *rest = choice["logprobs"]["token_logprobs"]
@@ -190,7 +164,7 @@ def test_batched_token_ids_are_echoed_with_their_logprobs(fleet, max_tokens):
 
 
 def test_usage_can_come_with_every_chunk(fleet):
-    events = list(fleet.events("large", stream_options={"continuous_usage_stats": True}))
+    events = list(fleet.events(LARGE, stream_options={"continuous_usage_stats": True}))
     counts = [event["usage"]["completion_tokens"] for event in events]
     assert counts == sorted(counts)
     assert counts[-1] == 64
@@ -202,12 +176,10 @@ def test_tokenize_and_detokenize_agree_with_a_chats_usage(fleet, client):
         len(tokens)
         == client.chat.completions.create(**ASK, max_completion_tokens=1).usage.prompt_tokens
     )
-    text = fleet.http.post("/detokenize", json={"model": "large", "tokens": tokens}).json()[
-        "prompt"
-    ]
+    text = fleet.http.post("/detokenize", json={"model": LARGE, "tokens": tokens}).json()["prompt"]
     assert text == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     assert (
-        fleet.http.post("/tokenize", json={"model": "large", "prompt": text}).json()["tokens"]
+        fleet.http.post("/tokenize", json={"model": LARGE, "prompt": text}).json()["tokens"]
         == tokens
     )
 
@@ -228,15 +200,15 @@ def test_tokenize_and_detokenize_agree_with_a_chats_usage(fleet, client):
 )
 def test_extreme_values_leave_the_engines_running(fleet, fields):
     pids = [replica["pid"] for replica in fleet.status()["replicas"]]
-    assert fleet.complete("large", **fields)["usage"]["completion_tokens"] == 64
+    assert fleet.complete(LARGE, **fields)["usage"]["completion_tokens"] == 64
     assert [replica["pid"] for replica in fleet.status()["replicas"]] == pids
 
 
-def test_no_prompt_or_key_reaches_a_log(fleet):
+def test_no_prompt_or_key_reaches_a_log(fleet, client):
     secret = "an-unrepeatable-confidence"
-    fleet.complete("large", prompt=secret)
+    client.completions.create(model=LARGE, prompt=secret)
     for bad in ({"max_tokens": 9999}, {"temperature": 9}, {"model": "other"}):
-        body = {"model": "large", "prompt": secret} | bad
+        body = {"model": LARGE, "prompt": secret} | bad
         assert fleet.http.post("/v1/completions", json=body).is_client_error
 
     logs = Path(re.search("Logs are in (.*)", fleet.output)[1])
@@ -244,4 +216,5 @@ def test_no_prompt_or_key_reaches_a_log(fleet):
     assert b"drafts for" in written
     assert secret.encode() not in written
     assert b"first-key" not in written
+    assert b"admin-key" not in written
     assert secret not in json.dumps(fleet.status())

@@ -1,0 +1,45 @@
+import os
+
+import openai
+import pytest
+
+from tests.fleet.served import DRAFTER, HEAD, LARGE, OURS, SMALL, STOCK, TARGET
+from tests.support.real_fleet import HYBRID, Served, emulated, eventually
+
+QUICK = {"up_delay_s": 1, "down_delay_s": 4}
+
+
+@pytest.fixture(scope="package")
+def fleet(tmp_path_factory, steady, weightless):
+    def target(name, drafters, **keys):
+        return emulated(name, weightless, 10, speculation=HYBRID | {"drafters": drafters}, **keys)
+
+    asleep = QUICK | {"min": 0, "max": 1}
+    models = [
+        {"name": LARGE, "source": steady["target"], "threads": 1, "speculation": HYBRID},
+        {"name": SMALL, "source": steady["drafter"], "threads": 1},
+        target(TARGET, [DRAFTER], max_running_requests=4, max_queued_requests=1),
+        emulated(DRAFTER, weightless, 1),
+        target(
+            HEAD, [OURS, STOCK], replicas=QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 8}
+        ),
+        emulated(OURS, weightless, 1, replicas=asleep),
+        emulated(STOCK, weightless, 1, replicas=asleep | {"policy": "stock"}),
+    ]
+    args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
+    env = os.environ | {"USERS": "first-key,second-key", "ADMINS": "admin-key"}
+    env |= {"RAY_metrics_report_interval_ms": "1000", "CUDA_VISIBLE_DEVICES": ""}
+    with Served(tmp_path_factory.mktemp("served"), args, env=env, api_key="admin-key") as fleet:
+        fleet.wait_until_listening()
+        yield fleet
+
+
+@pytest.fixture(autouse=True)
+def _at_rest(fleet):
+    eventually(lambda: fleet.is_idle() and fleet.drafters(None) >= {SMALL, DRAFTER})
+
+
+@pytest.fixture
+def client(fleet):
+    with openai.OpenAI(base_url=f"{fleet.url}/v1", api_key="first-key", max_retries=0) as client:
+        yield client
