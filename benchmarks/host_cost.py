@@ -51,12 +51,24 @@ class End:
         engine = emulated_engine(tokenizer, frozenset(), Emulation(costs), limits)
         assert isinstance(engine.runner, PacedRunner)
         engine.runner.seconds, self._costs, self.device_s = self._price, costs, 0.0
+        engine.runner.sleep = self._sleep
         context, keys = zmq.Context(), KeyPair.generate()
         self.asking = TargetPort(context, keys)
         self.answering = DrafterPort(context, keys, folder, "127.0.0.1", (0, 0))
+        self.asked_at = 0.0  # for drafts that it will wait for
+        self._send = self.asking.send
+        self.asking.send = self._ask  # type: ignore[method-assign]
         ports = self.asking, self.answering
         self.worker = Worker(engine, Borrowing(), Lending(), *ports, time.monotonic, lambda _: None)
         gc.freeze()
+
+    def _ask(self, lease_id: str, message: Message) -> None:
+        self._send(lease_id, message)
+        self.asked_at = time.monotonic()
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self.asked_at = 0.0
 
     def _price(self, plan: Plan) -> float:
         self.device_s += (seconds := self._costs.seconds(plan))
@@ -129,11 +141,12 @@ def _time_rounds(
     waited_s = 0.0
 
     def timed_receive(timeout_s: float = 0) -> list[tuple[str, Message]]:
+        """What the target does after it has asked is hidden by the drafter's work."""
         nonlocal waited_s
         if timeout_s:
-            began = time.monotonic()
+            began = end.asked_at or time.monotonic()
             end.asking.poller.poll(round(1e3 * timeout_s) + 1)
-            waited_s += time.monotonic() - began
+            waited_s, end.asked_at = waited_s + time.monotonic() - began, 0.0
         return receive(0)
 
     end.asking.receive = timed_receive  # type: ignore[method-assign]

@@ -27,7 +27,7 @@ _MARKUP, _SESSION_MARKUP, _LEAST_SPEED_UP = 1.1, 1.5, 1.03
 _OVERRUN = 1.1  # of a look-ahead, which must still end before the pass does
 _LOOK_AHEAD_RENT = 0.02  # of the drafter's time, which its own users could have had
 _USUAL_ANSWER_TOKENS = 256
-_FIRST_STEPS = 4  # until a step has been timed
+_FIRST_STEPS = 2  # until a step has been timed
 _COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
 
 # The choices that are compared, as the axes of one array.
@@ -54,7 +54,7 @@ def strategy(estimates: Estimates, state: BatchState, max_batch_tokens: int) -> 
     rows, cost = len(state.rows), estimates.pass_cost
     plain_s = cost.seconds(Shape(rows, state.context, state.context))
     plain_s += estimates.plain_host_s.value or 0.0
-    costs_s = cost.token_seconds(0, max_batch_tokens + 1, state.context / rows)
+    costs_s = cost.token_seconds(0, max(max_batch_tokens, rows) + 1, state.context / rows)
     prices = _MARKUP * rows / plain_s * costs_s
     drafting = {
         lease_id: _best_drafting(estimates, drafter, state, plain_s, max_batch_tokens - rows)
@@ -91,8 +91,10 @@ def _best_drafting(
     step_s = _step_s(drafter, np.maximum(served * (1 - kept), 1))
     wait_s = (_WAIT > 0) * (overhead_s + _WAIT * step_s)
     drag = _LOOK_AHEAD_RENT + estimates.drag(drafter, optimism=1)
-    host_s = max(estimates.drafting_host_s.value or 0.0, estimates.plain_host_s.value or 0.0)
-    round_s = pass_s + host_s + drag * ahead_s + late_s + (1 - kept**served) * wait_s
+    waits = (_WAIT > 0) * (1 - kept**served)  # the chance that a round has a row to wait for
+    exchanges_s = (looks + waits) * (estimates.exchange_host_s.value or 0.0)
+    host_s = (estimates.plain_host_s.value or 0.0) + exchanges_s
+    round_s = pass_s + host_s + drag * ahead_s + late_s + waits * wait_s
 
     longest_s = plain_s + grace_s(plain_s) / 2  # or the reply would risk its deadline
     is_possible = (size <= rows + budget) & (np.maximum(wait_s, ahead_s) <= longest_s)

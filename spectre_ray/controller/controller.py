@@ -15,7 +15,7 @@ from spectre_ray.engine.slots import Mask
 _RETHINK_S = 0.15  # `auto` keeps a strategy this long, once it has had it for some rounds
 _SETTLING_ROUNDS = 8
 _SAME_BATCH = 0.15  # a change in its size that calls for no new strategy
-_FEW_ROWS = 3  # which no device is bound by computing
+_FLAT_ROWS = 3  # too few to make any device compute-bound
 
 
 class Controller:
@@ -105,7 +105,7 @@ class Controller:
     def _needs_plain_pass(self, state: BatchState) -> bool:
         """Drafts are judged against plain decoding, so that is timed once at each scale."""
         rows = len(state.rows)
-        return _FEW_ROWS < rows == state.tokens and rows.bit_length() not in self._timed_scales
+        return _FLAT_ROWS < rows == state.tokens and rows.bit_length() not in self._timed_scales
 
     def _strategy_for(self, state: BatchState) -> auto.Strategy:
         strategy = self._strategy

@@ -47,7 +47,7 @@ class Estimates:
         self.copying = Acceptance(COPIED_CHANCES, slots)
         self.pass_cost = CostCurve(PASS_NOISE, free_tokens)
         self.plain_host_s = Estimate(memory=32)  # of a round, outside its pass and its waits
-        self.drafting_host_s = Estimate(memory=32)
+        self.exchange_host_s = Estimate(memory=32)  # what each exchange adds to that
         self.pass_s = Estimate(memory=16)  # T_T
         self.draft_step_s = Estimate(memory=16)  # T_D
         self.accepted_length = Estimate(memory=64)  # L
@@ -74,13 +74,15 @@ class Estimates:
             source.forget(rows)
 
     def observe(self, round_: Round) -> None:
-        state, is_graded = round_.state, round_.choice.prices is not None
+        state, is_graded = round_.state, round_.choice.is_graded
         for each in self.drafters.values():
             each.unused_s += round_.round_s
         for exchange in round_.exchanges:
             if drafter := self.drafters.get(exchange.lease_id):
                 asked = round_.choice.drafting.get(exchange.lease_id)
                 drafter.observe(exchange, is_probe=bool(asked and asked.is_probe))
+                if exchange.draft:
+                    self._observe_lengths(drafter, *round_.verified(exchange.draft))
                 if is_graded and exchange.guesses:
                     drafter.acceptance.observe(*exchange.guesses)
                 if is_graded and exchange.draft:
@@ -94,10 +96,12 @@ class Estimates:
             self.rollback_ratio.add(state.rolled_back / state.ready_rows)
         self._observe_times(round_)
 
-    def observe_verified(self, lease_id: str, rows: int, drafted: int, accepted: int) -> None:
-        self.draft_length.add(drafted / rows, rows)
-        self.accepted_length.add(1 + accepted / rows, rows)
-        if drafter := self.drafters.get(lease_id):
+    def _observe_lengths(
+        self, drafter: DrafterEstimates, rows: int, drafted: int, accepted: int
+    ) -> None:
+        if rows:
+            self.draft_length.add(drafted / rows, rows)
+            self.accepted_length.add(1 + accepted / rows, rows)
             drafter.accepted_length.add(1 + accepted / rows, rows)
 
     def _observe_times(self, round_: Round) -> None:
@@ -116,9 +120,13 @@ class Estimates:
             if round_.state.ready_rows:
                 self.pass_s.add(round_.pass_s)
             waited_s = sum(exchange.waited_s for exchange in round_.exchanges)
-            host_s = self.drafting_host_s if round_.exchanges else self.plain_host_s
             # A stall is not a cost of the plan, and must not scare the next ones off it.
-            host_s.add(min(round_.round_s - round_.pass_s - waited_s, round_.pass_s / 4))
+            host_s = min(round_.round_s - round_.pass_s - waited_s, round_.pass_s / 4)
+            if round_.exchanges:
+                extra_s = max(0.0, host_s - (self.plain_host_s.value or 0.0))
+                self.exchange_host_s.add(extra_s / len(round_.exchanges))
+            else:
+                self.plain_host_s.add(host_s)
 
 
 def _unguessed(lease_id: str, draft: Draft, round_: Round) -> Draft:

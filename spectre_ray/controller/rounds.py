@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from spectre_ray.channel.messages import Cutoff
 from spectre_ray.controller.policy import Mode
 from spectre_ray.engine.plan import Picks, Plan, Proposals
@@ -40,6 +42,11 @@ class RoundPlan(NamedTuple):
     """In tokens, of each further place in the pass. With none, every draft is verified."""
     copies: bool = False  # whether to draft from each request's own text too
     mode: Mode | None = None  # if the policy names one
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether drafts are weighed by their drafter's confidence."""
+        return self.prices is not None
 
 
 class Prefills(NamedTuple):
@@ -90,11 +97,11 @@ class Round(NamedTuple):
     state: BatchState
     choice: RoundPlan
     exchanges: list[Exchange]  # last round's look-aheads, and then what was waited for
-    waited: bool  # for a rolled-back row
-    ahead: Mapping[str, int]  # rows that each drafter looked ahead for
     copy: Draft | None
     plan: Plan
     picks: Picks
+    waited: bool  # for a rolled-back row
+    ahead: Mapping[str, int]  # rows that each drafter looked ahead for
     pass_s: float
     round_s: float
     could_draft: bool  # some row was decoding and allowed speculation
@@ -103,3 +110,10 @@ class Round(NamedTuple):
     @property
     def is_pure_decoding(self) -> bool:
         return self.state.tokens == len(self.state.rows)
+
+    def verified(self, draft: Draft) -> tuple[int, int, int]:
+        """Of a drafter's draft: the rows with any verified, those tokens, and the accepted."""
+        places = self.plan.slots.searchsorted(draft.rows)
+        drafted = self.plan.drafted[places]
+        accepted = np.minimum(self.picks.counts[places] - 1, drafted)
+        return int(np.count_nonzero(drafted)), int(drafted.sum()), int(accepted.sum())

@@ -1,5 +1,7 @@
 """Chooses what a pass verifies, from what drafters and copying have offered."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from spectre_ray.controller.estimates import Estimates
@@ -11,35 +13,41 @@ _SURE_COPY = 0.85  # a copy this likely is not worth waiting to improve on
 _DOUBTFUL_COPY = 0.5  # one less likely would mostly void the look-ahead behind it
 
 
-def sure_copies(estimates: Estimates, copy: Draft) -> Ints:
-    """The rows that need no drafter this round."""
-    return copy.rows[estimates.copying.chances(copy.rows, copy.grades[:, :1])[:, 0] >= _SURE_COPY]
+class Copies(NamedTuple):
+    draft: Draft
+    chances: Reals  # of its tokens
+
+    @property
+    def sure_rows(self) -> Ints:
+        """Those that need no drafter this round."""
+        return self.draft.rows[self.chances[:, 0] >= _SURE_COPY]
+
+
+def appraise(estimates: Estimates, choice: RoundPlan, copy: Draft | None) -> Copies | None:
+    """Unless no copied token is worth a place in the pass."""
+    if not copy or choice.prices is None:
+        return None
+    chances = estimates.copying.chances(copy.rows, copy.grades)
+    if any(each.ahead for each in choice.drafting.values()):
+        chances *= chances >= _DOUBTFUL_COPY
+    return Copies(copy, chances) if (chances[:, 0] > choice.prices[0]).any() else None
 
 
 def select(
     estimates: Estimates,
     choice: RoundPlan,
     exchanges: list[Exchange],
-    copy: Draft | None,
+    copies: Copies | None,
     room: Ints,
 ) -> Drafts | None:
     """A drafter's tokens come first. A copy that agrees with them may go on from their end."""
     prices, slots = choice.prices, len(room)
     offers = [(each.lease_id, each.draft) for each in exchanges if each.draft]
-    width = max((draft.tokens.shape[1] for _, draft in offers), default=0)
-    if prices is not None and not len(prices):
-        return None
-    if copy and prices is not None:
-        copy_chances = estimates.copying.chances(copy.rows, copy.grades)
-        if any(each.ahead for each in choice.drafting.values()):
-            copy_chances *= copy_chances >= _DOUBTFUL_COPY
-        if (copy_chances[:, 0] > prices[0]).any():
-            width = max(width, copy.tokens.shape[1])
-        else:
-            copy = None
-    if not width:
+    drafts = [draft for _, draft in offers] + ([copies.draft] if copies else [])
+    if not drafts or (prices is not None and not len(prices)):
         return None
 
+    width = max(draft.tokens.shape[1] for draft in drafts)
     tokens, chances = np.zeros((slots, width), np.int32), np.zeros((slots, width))
     drafted, proposals = np.zeros(slots, np.int64), None
     for lease_id, draft in offers:
@@ -54,7 +62,8 @@ def select(
             proposals.put(draft.rows, draft.proposals)
 
     counts = drafted.copy()
-    if copy:
+    if copies:
+        copy, copy_chances = copies
         part = copy.rows, slice(copy.tokens.shape[1])
         is_free = COLUMNS[part[1]] >= drafted[copy.rows, None]
         agrees = (is_free | (tokens[part] == copy.tokens)).all(axis=1)

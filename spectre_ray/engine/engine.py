@@ -84,7 +84,8 @@ class Engine:
 
         may_end = length >= scheduler.limit[rows]
         for token in self._end_tokens:
-            may_end[(picks.tokens == token).nonzero()[0]] = True
+            found, column = (picks.tokens == token).nonzero()
+            may_end[found[column < picks.counts[found]]] = True
         for slot in [*scheduler.watched, *rows[may_end & (picks.counts > 0)].tolist()]:
             if generation := scheduler.running.get(slot):
                 self._outbox.flush(generation)

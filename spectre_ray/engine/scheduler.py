@@ -27,6 +27,7 @@ class Scheduler:
         """Frees some KV held outside the scheduler, and says whether there was any."""
         self._slots, self._pool, self._retire = slots, pool, retire
         self._all = np.arange(slots.requests)
+        self._refused: Generation | None = None  # for lack of KV, since the last departure
 
     @property
     def pending(self) -> Ints:
@@ -39,6 +40,7 @@ class Scheduler:
         return self.limit - self.length - 1
 
     def remove(self, generation: Generation) -> None:
+        self._refused = None
         if (slot := generation.slot) is None:
             self.waiting.remove(generation)
             return
@@ -56,9 +58,13 @@ class Scheduler:
                 self._preempt(next(reversed(self.running.values())))
 
         while self.waiting and len(self.running) < len(self._all):
+            if self._refused is self.waiting[0]:  # a try costs time in proportion to its prompt
+                break
             if self._start(self.waiting[0]):
                 self.waiting.popleft()
             elif not self._could_fit(self.waiting[0]) or not self.reclaim():
+                if self.running and not (self.pending > 1).any():  # no prefix of it is on its way
+                    self._refused = self.waiting[0]
                 break
 
     def draft_budget(self, budget: int) -> int:

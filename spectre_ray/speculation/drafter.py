@@ -119,4 +119,5 @@ class Drafter:
     def _sweep(self) -> None:
         now = self._clock()
         self.sessions.keep_only(self.leases, now - self._settings.session_idle_s)
+        self.sessions.review(now)
         self._sweep_at = now + _SWEEP_PERIOD_S

@@ -69,23 +69,17 @@ class Ledger:
 
     def _record_drafts(self, round_: Round) -> None:
         plan, totals = round_.plan, self.totals
-        accepted = np.maximum(round_.picks.counts - 1, 0)
-        from_drafters = np.minimum(accepted, plan.drafted)
         totals.copied += int((plan.draft_counts - plan.drafted).sum())
-        totals.copied_accepted += int((accepted - from_drafters).sum())
+        totals.copied_accepted += int(np.maximum(round_.picks.counts - 1 - plan.drafted, 0).sum())
         for exchange in round_.exchanges:
             totals.draft_steps += exchange.steps
             totals.draft_s += exchange.busy_s
-            if not exchange.draft:
-                continue
-            places = plan.slots.searchsorted(exchange.draft.rows)
-            if rows := int(np.count_nonzero(plan.drafted[places])):
-                drafted, right = int(plan.drafted[places].sum()), int(from_drafters[places].sum())
+            if exchange.draft:
+                rows, drafted, right = round_.verified(exchange.draft)
                 totals.drafted_rows += rows
                 totals.accepted += right
                 self.tallies[exchange.lease_id].drafted += drafted
                 self.tallies[exchange.lease_id].accepted += right
-                self._controller.estimates.observe_verified(exchange.lease_id, rows, drafted, right)
 
     def _record_mode(self, round_: Round) -> None:
         if mode := round_.choice.mode:

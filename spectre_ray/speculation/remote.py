@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,8 @@ UNREACHABLE_S = 5.0
 MAX_BACKLOG = 24
 """A drafter that is more tokens behind than this catches up before anyone waits for it."""
 
+_CROWDED_S = 60.0
+
 
 class _Asked(NamedTuple):
     ask: Ask
@@ -53,8 +55,14 @@ class RemoteDrafter:
     """Its arrays are by the target's slot. One ask for drafts is outstanding at a time."""
 
     def __init__(
-        self, lease: Lease, settings: Borrowing, slots: Slots, send: Callable[[Message], None]
+        self,
+        lease: Lease,
+        settings: Borrowing,
+        slots: Slots,
+        send: Callable[[Message], None],
+        numbers: Iterator[int],
     ) -> None:
+        """`numbers` rise, and name its sessions."""
         self.lease = lease
         self.breaker = Breaker(settings.breaker_misses, settings.breaker_rounds)
         self._settings, self._slots, self._send = settings, slots, send
@@ -68,7 +76,8 @@ class RemoteDrafter:
         self._end = np.zeros_like(self._length)  # the position at which its window is full
         self._asked: _Asked | None = None
         self._reply: Reply | None = None
-        self._opened = self._round = 0
+        self._numbers, self._round = numbers, 0
+        self._crowded_until = -math.inf  # it has lately had no room for a whole context
         self._token_latency_s, self._prefill_token_s = Estimate(memory=8), Estimate(memory=8)
         self._full_until, self._silent_since, self._retry_at = -math.inf, math.inf, math.inf
 
@@ -131,14 +140,12 @@ class RemoteDrafter:
         """`compress` holds if the settings leave that open."""
         length, window, mode = int(self._length[row]), self.lease.window, self._settings.compression
         context, sampling = self._slots.tokens[row, :length].copy(), self._slots.sampling[row]
-        if mode is Compression.ON or (
-            mode is Compression.AUTO and (compress or length + self._reach(room) > window)
-        ):
+        compress |= now < self._crowded_until or bool(length + self._reach(room) > window)
+        if mode is Compression.ON or (mode is Compression.AUTO and compress):
             context = compression.compress(context, window)
         propose = self._settings.verification is Verification.REJECTION and not sampling.greedy
 
-        self._opened += 1
-        self._session[row] = session = self._opened * MAX_REQUESTS + row
+        self._session[row] = session = next(self._numbers) * MAX_REQUESTS + row
         self._owner[row], self._is_ready[row] = self._serial[row], False
         self._confirmed[row], self._proposes[row] = length, propose
         self._end[row] = length + window - len(context)
@@ -202,6 +209,8 @@ class RemoteDrafter:
             case Lost() if len(rows := rows_of(message.sessions[self._is_ours(message.sessions)])):
                 self._session[rows] = self._owner[rows] = -1
                 self._full_until = now + RETRY_S
+                if not self._is_ready[rows].all():
+                    self._crowded_until = now + _CROWDED_S
 
     @property
     def deadline(self) -> float | None:

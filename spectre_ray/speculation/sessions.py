@@ -246,7 +246,10 @@ class Sessions:
         width = int(counts.max())
         if cutoff and step_s and goes_on.any():
             worth = cutoff.worth(self._grades[slots, :width], counts) * goes_on
-            goes_on &= (counts == 0) | ((worth > 0) & (worth.sum() > cutoff.step_price))
+            # Under rejection sampling, one row's token must not sway what is verified beside it.
+            is_alone = self._slots.proposes[slots].any()
+            shared = worth * len(job.slots) if is_alone else worth.sum()
+            goes_on &= (counts == 0) | ((worth > 0) & (shared > cutoff.step_price))
             self._wanted[slots[~goes_on]] = 0
         if goes_on.any():
             return True

@@ -1,5 +1,6 @@
 """A target's round. With no drafter, it is plain continuous batching."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,7 +11,7 @@ from spectre_ray.channel.port import Port
 from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.policy import Policy
 from spectre_ray.controller.rounds import BatchState, Draft, Exchange, Round, RoundPlan
-from spectre_ray.controller.selection import select, sure_copies
+from spectre_ray.controller.selection import Copies, appraise, select
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.slots import Ints, Mask
@@ -19,7 +20,7 @@ from spectre_ray.speculation.ledger import Ledger
 from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing
 
-_FEW_ROWS = 8
+_SPARABLE_ROWS = 8
 
 
 class Target:
@@ -35,6 +36,7 @@ class Target:
         self._serial = engine.slots.serial[: engine.slots.requests].copy()  # as last seen
         self._last: Round | None = None  # until it has been learnt from
         self._last_pass_s = 0.0
+        self._numbers = itertools.count(1)  # of sessions: a lease may be lost and regained
 
     def set_policy(self, policy: Policy) -> None:
         """Sessions are opened anew, on the new policy's terms."""
@@ -48,9 +50,11 @@ class Target:
         """Requests that lose their drafter get a session with another in the next round."""
         self.learn()
         slots, send = self._engine.slots, self._port.send
+        for lease_id in self.drafters.keys() - {lease.id for lease in leases}:
+            self.drafters[lease_id].close_all()
         self.drafters = {
             lease.id: self.drafters.get(lease.id)
-            or RemoteDrafter(lease, self._settings, slots, partial(send, lease.id))
+            or RemoteDrafter(lease, self._settings, slots, partial(send, lease.id), self._numbers)
             for lease in leases
         }
         self.controller.set_leases(leases)
@@ -79,17 +83,17 @@ class Target:
         choice = controller.plan(state)
 
         # Sure copies can spare a few rows the wait. Many will wait anyway, which hides the copying.
-        copy, copies_first = None, state.rolled_back <= _FEW_ROWS
-        if choice.copies and copies_first:
-            copy = self._copier.propose(could_draft.nonzero()[0])
-        waited = self._ask(choice, rolled_back, room, copy)
-        if choice.copies and not copies_first:
-            copy = self._copier.propose(could_draft.nonzero()[0])
-        if waited:
-            exchanges += self._collect()
+        if state.rolled_back <= _SPARABLE_ROWS:
+            copy, copies = self._copy(choice, could_draft)
+            waited = self._ask(choice, rolled_back, room, copies)
+        else:
+            waited = self._ask(choice, rolled_back, room, None)
+            copy, copies = self._copy(choice, could_draft)
         drafts = None
-        if exchanges or copy:
-            drafts = select(controller.estimates, choice, exchanges, copy, scheduler.draft_room())
+        if waited or exchanges or copies:
+            draft_room = scheduler.draft_room()
+            exchanges += self._collect() if waited else []
+            drafts = select(controller.estimates, choice, exchanges, copies, draft_room)
         plan = scheduler.plan(budget, drafts)
 
         launched = clock()
@@ -106,9 +110,19 @@ class Target:
         for drafter in self.drafters.values():
             drafter.breaker.count_round()
         self._last = Round(
-            state, choice, exchanges, waited, ahead, copy, plan, picks,
-            pass_s, clock() - started, bool(could_draft.any()), is_disturbed,
-        )  # fmt: skip
+            state,
+            choice,
+            exchanges,
+            copy,
+            plan,
+            picks,
+            waited=waited,
+            ahead=ahead,
+            pass_s=pass_s,
+            round_s=clock() - started,
+            could_draft=bool(could_draft.any()),
+            is_disturbed=is_disturbed,
+        )
 
     def rest(self) -> None:
         """In place of a round, when no request is running."""
@@ -130,20 +144,26 @@ class Target:
         if self.controller.policy is Policy.AUTO:
             self._copier.index(scheduler.speculates.nonzero()[0])
 
+    def _copy(self, choice: RoundPlan, rows: Mask) -> tuple[Draft | None, Copies | None]:
+        """All that could be copied, to learn from, and the same if it is worth verifying."""
+        copy = self._copier.propose(rows.nonzero()[0]) if choice.copies else None
+        return copy, appraise(self.controller.estimates, choice, copy)
+
     def _ask(
-        self, choice: RoundPlan, rows: dict[str, Mask], room: Ints, copy: Draft | None
+        self, choice: RoundPlan, rows: dict[str, Mask], room: Ints, copies: Copies | None
     ) -> bool:
         """Asks for the drafts that the round will wait for, and says whether there are any."""
         asked = 0
         for lease_id, drafting in choice.drafting.items():
             if not drafting.wait:
                 continue
-            if copy:
-                rows[lease_id][sure_copies(self.controller.estimates, copy)] = False
-            bare = rows[lease_id].nonzero()[0][: 1 if drafting.is_probe else None]
-            counts, graded = np.minimum(room[bare], drafting.wait), choice.prices is not None
+            bare = rows[lease_id].nonzero()[0]
+            if copies:
+                bare = np.setdiff1d(bare, copies.sure_rows, assume_unique=True)
+            bare = bare[: 1 if drafting.is_probe else None]
+            counts = np.minimum(room[bare], drafting.wait)
             asked += self.drafters[lease_id].ask(
-                bare, counts, None, graded, drafting.cutoff, self._pass_s, self._clock()
+                bare, counts, None, choice.is_graded, drafting.cutoff, self._pass_s, self._clock()
             )
         return asked > 0
 
@@ -157,9 +177,9 @@ class Target:
                 drafter = self.drafters[lease_id]
                 places = (ready[lease_id] & drafter.has_session)[plan.slots].nonzero()[0]
                 rows, assumed = plan.slots[places], plan.draft_counts[places]
-                counts, graded = np.minimum(room[rows] - assumed, drafting.ahead), choice.prices
+                counts = np.minimum(room[rows] - assumed, drafting.ahead)
                 if count := drafter.ask(
-                    rows, counts, assumed, graded is not None, None, self._pass_s, self._clock()
+                    rows, counts, assumed, choice.is_graded, None, self._pass_s, self._clock()
                 ):
                     asked[lease_id] = count
         return asked

@@ -1,5 +1,6 @@
 """Both ends of the protocol, against each other and against a network that misbehaves."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -41,7 +42,9 @@ def asking(verification=Verification.SHARED_NOISE, rule=None):
     """A target's end that has asked for two tokens for the first two of its three sessions."""
     slots, sent = Slots(requests=3, window=64), []
     lease = Lease("lease", "target", "drafter", "ipc", "", "", 64)
-    remote = RemoteDrafter(lease, Borrowing(verification=verification), slots, sent.append)
+    remote = RemoteDrafter(
+        lease, Borrowing(verification=verification), slots, sent.append, itertools.count(1)
+    )
     for row in range(3):
         slots.occupy(row, [3, 4], Sampling(1.0))
         remote.open(row, 20, b"", compress=False, int8=False, now=0)

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from spectre_ray.channel.messages import Lost, Open
+from spectre_ray.channel.messages import GRADES, Cutoff, Lost, Open, Reply
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.settings import Compression, Lending
+from spectre_ray.worker.commands import Cancel
 from tests.channel.frames import ask, opening
 from tests.support.memory_fleet import (
     MemoryFleet,
@@ -198,3 +199,55 @@ def test_a_short_window_reopens_when_full_and_keeps_the_targets_noise(tiny, expe
     assert answer.usage.accepted > 120
     assert len(fleet.messages(Open)) > 3
     assert not fleet.messages(Lost)
+
+
+def test_a_drafter_whose_last_lease_ends_in_mid_draft_goes_idle():
+    fleet, _, drafter = lent()
+    open_session(fleet, [9], count=20)
+    fleet.run(lambda: len(drafter.plans) == 3)
+    fleet.pair()
+    assert not drafter.worker.has_work
+
+
+def test_a_lease_that_is_lost_and_regained_never_meets_its_old_sessions():
+    fleet, target, _ = lent()
+    target.submit(make_request(0, cache_salt=b"one key"))
+    fleet.run_to("r0", 10)
+    fleet.faults.loss = 1  # so that the drafter keeps the session
+    target.worker.obey(Cancel("r0"))
+    target.worker.target.set_leases([])
+    target.worker.target.set_leases(list(fleet.leases.values()))
+    fleet.faults.loss = 0
+    target.submit(make_request(1, cache_salt=b"another"))
+    fleet.run()
+
+    usage = fleet.answer("r1").usage
+    assert usage.accepted == usage.drafted > 0
+
+
+def test_contexts_that_the_drafter_has_no_room_for_are_compressed():
+    engines = [scripted_engine(1.0, max_model_len=4096, kv_blocks=n) for n in (400, 130)]
+    fleet, target, _ = paired(*engines)
+    target.submit(*(make_request(n, 200, prompt_tokens=3000) for n in range(2)))
+    fleet.run()
+
+    assert [len(message.tokens) for message in fleet.messages(Open)] == [3000, 3000, 512]
+    assert fleet.answer("r1").usage.accepted > 100
+
+
+def test_under_rejection_sampling_a_rows_draft_is_as_long_beside_any_other():
+    cutoff = Cutoff(1, np.linspace(0.3, 0.99, GRADES), np.full(GRADES, 1 / GRADES), 0.0, 0.6)
+
+    def lengths(other):
+        fleet, target, _ = paired(scripted_engine(), scripted_engine())
+        port, [lease_id] = target.target_port, fleet.leases
+        for row, fingerprint in enumerate([*range(3), other]):
+            sampling = Sampling(1.0, fingerprint=fingerprint)
+            port.send(lease_id, replace(opening(row, [9]), sampling=sampling, propose=True))
+        port.send(lease_id, replace(ask(list(range(4)), 1, 12), graded=True, cutoff=cutoff))
+        fleet.run(lambda: fleet.messages(Reply))
+        return tuple(fleet.messages(Reply)[0].counts.tolist())
+
+    drafts = {lengths(other) for other in range(3, 15)}
+    assert len(drafts) > 1
+    assert len({each[:3] for each in drafts}) == 1
