@@ -274,8 +274,8 @@ def test_an_application_that_reuses_a_name_is_refused(fleet, weightless):
     )
     with pytest.raises(RuntimeError, match="namesake failed"):
         serve.run(namesake, name="namesake", route_prefix=None)
-    status = serve.status().applications["namesake"]
-    assert "'namesake' has a model named 'far', and so has" in str(status.deployments)
+    cause = serve.status().applications["namesake"].deployments["model:far@fleet"].message
+    assert "'namesake' has a model named 'far', and so has" in cause
     assert len(fleet.replicas("far")) == 1
     serve.delete("namesake")
 
