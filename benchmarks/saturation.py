@@ -105,7 +105,9 @@ def report(case: Case) -> str:
 
 async def measure(options: argparse.Namespace) -> None:
     (fleet,) = ServeFile.read(options.files[0]).fleets.values()
-    pair, driver, result = survey(fleet), Driver(), Result([])
+    models, driver, result = {m.config.name: m for m in survey(fleet)}, Driver(), Result([])
+    target = models[options.model or fleet.models[0].name]
+    pair = [target, models[(target.config.speculation.drafters or [fleet.models[1].name])[0]]]
     for context in options.context:
         for rows in options.rows:
             case = new_case(pair, rows, context, options)
@@ -155,6 +157,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--model", help="the target, if it is not the config's first model")
     parser.add_argument("--rows", type=listed(int), default=[1, 16, 64, 128])
     parser.add_argument("--context", type=listed(int), default=[32])
     parser.add_argument("--policies", type=listed(Policy), default=list(Policy))
