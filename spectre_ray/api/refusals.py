@@ -22,8 +22,8 @@ class Refusal(NamedTuple):
     def applies(self, value: Any, fields: Json) -> bool:
         if not isinstance(value, self.kind):
             return False
-        is_wrapper = isinstance(value, dict) and value
-        if is_wrapper and all(each in (None, fields.get(key)) for key, each in value.items()):
+        inner = value if isinstance(value, dict) else {}
+        if inner and all(each in (None, fields.get(key)) for key, each in inner.items()):
             return False  # it only repeats what is in the right place
         harmless = [*self.harmless, *([fields[self.ours]] if self.ours in fields else [])]
         return not any(
