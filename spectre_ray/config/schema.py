@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     Tag,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
@@ -165,6 +166,14 @@ class CostKeys(Section):
     pass_ms: dict[Whole, Number] | None = None
     context_us: Number = 0
     kv_tokens: Whole | None = Field(None, ge=2, le=100_000_000)
+
+    @field_validator("pass_ms", mode="before")
+    @classmethod
+    def _has_times(cls, timings: Any) -> Any:
+        """YAML reads `{1:20}` as one number in base 60."""
+        if isinstance(timings, dict) and None in timings.values():
+            raise ValueError("put a space after each colon, as in {1: 20, 640: 24}")
+        return timings
 
 
 class EmulateConfig(CostKeys):

@@ -156,7 +156,7 @@ def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
     # The application that is joined has shared out the GPUs already.
     shares = gpu_shares(configs, sizes, 0 if fleet.join else gpus)
     found |= zip(opened, map(_footprint, configs, opened.values(), shares), strict=True)
-    models = [found[index] for index in sorted(found)]
+    models = _ranked([found[index] for index in sorted(found)])
     targets = [model.profile() for model in models]
     models = [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
     for index, model in zip(sorted(found), models, strict=True):
@@ -241,16 +241,26 @@ def _emulated(model: ModelConfig, keys: EmulateConfig, key: str) -> Footprint:
     except (CostError, ModelError) as error:
         raise ConfigError(f"{key}.emulate: {error}") from None
     positions = priced.max_positions or checkpoint.outline.max_positions
-    pass_s = priced.costs.exact.seconds(Shape(1))
     return Footprint(
         model.model_copy(update={"revision": checkpoint.commit}),
-        priced.weight_bytes or round(pass_s * _RANKING_BYTES_PER_S),
+        priced.weight_bytes,
         token_bytes=0,
         max_positions=positions,
         vocabulary=checkpoint.vocabulary_digest(),
         emulation=Emulation(priced.costs, keys.acceptance),
         emulated_kv_tokens=priced.kv_tokens or max(_AMPLE_TOKENS, positions),
     )
+
+
+def _ranked(models: list[Footprint]) -> list[Footprint]:
+    """The smaller drafts. If an emulated model has no size, a pass's time stands in for all."""
+    if all(model.weight_bytes for model in models):
+        return models
+
+    def size(emulation: Emulation) -> int:
+        return max(1, round(emulation.costs.exact.seconds(Shape(1)) * _RANKING_BYTES_PER_S))
+
+    return [replace(m, weight_bytes=size(m.emulation)) if m.emulation else m for m in models]
 
 
 def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:

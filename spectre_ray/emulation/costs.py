@@ -117,7 +117,10 @@ def typed(pass_ms: Mapping[int, float], *, on_gpu: bool, context_us: float = 0.0
     if not 0 <= context_us / 1e6 <= MOST_CONTEXT_S:
         raise CostError(f"context_us is {context_us:g}; use 0 to {MOST_CONTEXT_S * 1e6:,.0f}")
     if any(later < 0.8 * earlier for (_, earlier), (_, later) in pairwise(timings)):
-        raise CostError(f"the timings are {spelt}; give each whole pass's time, not a token's")
+        raise CostError(
+            f"the timings are {spelt}; they must not fall by over a fifth, "
+            "so give each whole pass's time, not a token's"
+        )
     context = f"{context_us:g} microseconds a token" if context_us else "nothing"
     return Costs(
         PassCosts([(tokens, ms / 1e3) for tokens, ms in timings], context_us / 1e6),

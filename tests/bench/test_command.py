@@ -160,7 +160,7 @@ def test_an_unreachable_server_is_one_line():
         (["--policy", "hybrid,off"], "would drop the model's leases"),
         (["--policy", "plain"], "use any of ordinary, parallel, hybrid, auto"),
         (["--json", "out", "--markdown", "out"], "would overwrite the --json file"),
-        (["--plots", "data.jsonl"], "cannot write"),
+        (["--plots", "data.jsonl"], "--plots takes a folder"),
         (["--from", "data.jsonl"], "not a file that --json wrote"),
         (["--from", "data.jsonl", "--waves", "2"], "--waves has no effect"),
         (["--timeout", "0"], "--timeout is 0"),

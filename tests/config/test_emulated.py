@@ -1,6 +1,7 @@
 """`device: emulated` in a fleet's file."""
 
 import pytest
+import yaml
 
 from spectre_ray import build_fleet
 from spectre_ray.config.schema import ConfigError, FleetConfig
@@ -117,3 +118,17 @@ def test_the_quicker_pass_drafts_for_the_slower_on_a_device_of_its_own(model, ti
 def test_what_cannot_be_emulated_is_refused_with_the_way_out(model, emulate, keys, cause):
     with pytest.raises(ConfigError, match=cause):
         surveyed(model(emulate, **keys))
+
+
+def test_beside_typed_timings_the_quicker_pass_drafts(model):
+    shape = QWEN3_32B | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
+    slow, quick = {"gpu": "L4", "config": shape}, {"pass_ms": {1: 1.5, 256: 2}}
+    target, drafter = (each.profile() for each in surveyed(model(slow), model(quick, "quick")))
+
+    assert cannot_pair(target, drafter) is None
+    assert cannot_pair(drafter, target) == "is not smaller"
+
+
+def test_timings_with_no_space_after_their_colons_are_refused_as_such(model):
+    with pytest.raises(ConfigError, match="put a space after each colon"):
+        surveyed(model(yaml.safe_load("pass_ms: {1:1.5, 256:2}")))

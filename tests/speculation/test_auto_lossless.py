@@ -126,6 +126,7 @@ def test_a_bad_network_changes_no_output_and_leaks_no_block(tiny, fair, expected
 
 
 @pytest.mark.parametrize("other", [Policy.OFF, Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID])
+@pytest.mark.usefixtures("eager_auto")
 def test_switching_the_policy_in_mid_request_changes_no_token(tiny, fair, expected, other):
     fleet, target = auto_fleet(tiny, fair, int8_copy=True)
     requests = [make_request(0, sampling=LOOPING), make_request(1), make_request(2, 60, 40)]

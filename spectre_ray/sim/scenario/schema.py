@@ -70,14 +70,14 @@ def _untagged_source(traffic: Any) -> Any:
     """The source says by its keys which kind it is, and a trace's path comes from the command."""
     if not (isinstance(traffic, dict) and isinstance(source := traffic.get("source"), dict)):
         return traffic
+    if "trace" in source:
+        raise ValueError("source.trace is not a key; give the trace with --trace")
     trace_keys = (key for key in Replay.__struct_fields__ if key not in Poisson.__struct_fields__)
     if "rates" in source and (key := next((key for key in trace_keys if key in source), None)):
         raise ValueError(
             f"source has `rates`, for Poisson traffic, and `{key}`, for a trace; "
             f"drop `{key}`, or keep only a trace's keys and give --trace"
         )
-    if "trace" in source:
-        raise ValueError("source.trace is not a key; give the trace with --trace")
     poisson, replay = set(Poisson.__struct_fields__), set(Replay.__struct_fields__) - {"trace"}
     if fault := unknown_key(source, sorted(poisson | replay)):
         raise ValueError(f"source: {fault}")
