@@ -1,10 +1,9 @@
 """Learns what a pass costs from the passes that happen anyway.
 
-A pass takes the longer of reading the weights and multiplying its tokens by them, with a rounded
-knee between the two, and then attention and a toll for each token. In a mixture of experts, more
-tokens also spread over more weights. So a plain pass and a prefill already tell what sizes in
-between would cost, and nothing has to be tried just to be measured. An extended Kalman filter fits
-the terms to the logarithm of each timing, and lets them drift as a machine's speed does.
+Its time is a curve over its tokens, straight between fixed sizes, plus terms for its context. The
+curve starts as a roofline: flat while weights are being read, and then in proportion to the tokens.
+A plain pass and a prefill scale that, and passes in between bend it to what the device really does.
+All of it is linear in its terms, so a Kalman filter fits them and cannot settle on a false shape.
 """
 
 import math
@@ -16,17 +15,17 @@ from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.slots import Reals
 
 PASS_NOISE = 0.08
-DISTURBED_TRUST = 0.3  # in a pass that had a drafter in prefill beside it, for who knows how long
+DISTURBED_TRUST = 0.3  # in a pass that had other work beside it, for who knows how long
 
-# Each term's first mean and standard deviation. All but the last two are logarithms.
-_READ, _TOKEN, _SHARPNESS, _CONTEXT, _ATTENTION, _TOLL, _SPREAD, _DRAG = range(8)
-_MEANS = np.array([0, 0, math.log(4), math.log(3e-4), math.log(3e-5), math.log(0.05), 0, 0.3])
-_DEVIATIONS = np.array([0.6, 0.6, 0.6, 1, 1, 1, 0.06, 0.3])
-_LOWEST = np.array([-20, -30, 0, -20, -20, -7, 0, 0])
-_HIGHEST = np.array([10, 10, math.log(24), -4, -4, 0, 0.6, 1.2])
-_SPEED = np.outer(*2 * [np.array([1, 1, 0, 0, 0, 0, 0, 0])])  # what a faster machine changes
-_WANDER = np.array([0.005, 0.005, 0.01, 0.01, 0.01, 0.01, 0.004, 0.01])  # of each, per timing
-_LEAST_NOISE, _NOISE_MEMORY = 0.01, 16
+_SIZES = np.array(sorted({round(2 ** (step / 2)) for step in range(31)}), np.float64)
+_WIDTHS = np.diff(_SIZES)
+# The terms: a pass of one token, a token's seconds between each two sizes, and these.
+_SLOPES, _CONTEXT, _ATTENTION, _DRAG = slice(1, -3), -3, -2, -1
+
+_BEND = 0.05  # of a pass, by which each stretch of the curve may be expected to differ
+_LIKENESS = 0.7  # of neighbouring stretches' errors
+_WANDER = 0.005  # of a term's first deviation, with each timing
+_LEAST_NOISE, _NOISE_MEMORY = 0.015, 16
 _OUTLIER_SIGMAS = 2.5
 _SHORTEST_S = 1e-7
 
@@ -36,20 +35,17 @@ class CostCurve:
         """`noise` is a timing's relative scatter at most, and `free_tokens` a guess at the knee."""
         self.is_measured = False
         self._noise = self._most_noise = noise
-        self._terms = _MEANS.copy()
-        self._terms[[_TOKEN, _CONTEXT]] -= math.log(free_tokens)
-        self._covariance = np.diag(_DEVIATIONS**2) + 100 * _SPEED
+        self._free_tokens = free_tokens
+        self._terms, self._covariance = _roofline(free_tokens)
+        self._first_variances = self._covariance.diagonal().copy()
 
     def seconds(self, shape: Shape) -> Any:
         """The shape's fields may be arrays, to price many passes at once."""
-        read_s, token_s, sharpness, context, attention, toll, *_ = np.exp(self._terms).tolist()
-        read, multiply = (
-            shape.tokens ** float(self._terms[_SPREAD]),
-            shape.tokens * token_s / read_s,
-        )
-        weights = (read**sharpness + multiply**sharpness) ** (1 / sharpness)
-        others = toll * shape.tokens + attention * shape.attention
-        return read_s * (weights + context * shape.context) + token_s * others
+        terms = self._terms
+        at_sizes = terms[0] + np.append(0, (terms[_SLOPES] * _WIDTHS).cumsum())
+        for_context = terms[_CONTEXT] * shape.context + terms[_ATTENTION] * shape.attention
+        seconds = np.interp(shape.tokens, _SIZES, at_sizes) + for_context
+        return seconds if np.ndim(seconds) else float(seconds)
 
     def token_seconds(self, after: int, count: int, context: float) -> Reals:
         """What each of `count` more tokens adds to a pass of `after`, given each one's context."""
@@ -64,45 +60,62 @@ class CostCurve:
 
     def doubt(self) -> None:
         """Lets the next timing set the level of the whole curve."""
-        self._covariance += _SPEED
+        self._drift(1.0)
 
     def observe(self, shape: Shape, seconds: float, trust: float = 1, overlap_s: float = 0) -> None:
         """`overlap_s` is how long a drafter worked meanwhile."""
-        self.is_measured = True
-        is_young = self._covariance.diagonal() < _DEVIATIONS**2
-        self._covariance += (self._noise / 3) ** 2 * _SPEED + np.diag(is_young * _WANDER**2)
+        seconds = max(seconds, _SHORTEST_S)
+        if not self.is_measured:
+            self._start(shape, seconds)
+        self._drift(self._noise / 3)
+        is_settled = self._covariance.diagonal() < self._first_variances
+        self._covariance += np.diag(is_settled * self._first_variances * _WANDER**2)
 
-        expected_s, gradient = self._predict(shape, overlap_s)
-        sway = self._covariance @ gradient
-        variance = gradient @ sway + (self._noise / trust) ** 2
-        surprise = math.log(max(seconds, _SHORTEST_S) / expected_s)
-        # An outlier moves the terms no further than a large error would, and settles less.
-        weight = 1 / max(1.0, abs(surprise) / (_OUTLIER_SIGMAS * math.sqrt(variance)))
+        within = np.minimum(np.maximum(shape.tokens - _SIZES[:-1], 0), _WIDTHS)
+        amounts = np.concatenate([[1], within, [shape.context, shape.attention, overlap_s]])
+        expected_s, sway = float(amounts @ self._terms), self._covariance @ amounts
+        variance = amounts @ sway + (self._noise / trust * min(expected_s, seconds)) ** 2
+        surprise = seconds - expected_s
+        # A stall moves the terms no further than a large error would. Nothing is quick by chance.
+        weight = 1 / max(1.0, surprise / (_OUTLIER_SIGMAS * math.sqrt(variance)))
         gain = sway * (weight / variance)
-        self._terms = np.minimum(np.maximum(self._terms + gain * surprise, _LOWEST), _HIGHEST)
-        self._covariance -= weight * np.outer(gain, sway)
+        least = np.append(self._terms[0] / 16, np.zeros(len(gain) - 1))
+        self._terms = np.maximum(self._terms + gain * surprise, least)
+        self._covariance -= np.outer(gain, sway)
         # A steady device shows small differences between sizes, which a noisy one would drown.
-        scatter = min(max(1.5 * abs(surprise), _LEAST_NOISE), 2 * self._most_noise)
+        scatter = min(max(1.5 * abs(surprise) / seconds, _LEAST_NOISE), 2 * self._most_noise)
         self._noise = min(self._noise + (scatter - self._noise) / _NOISE_MEMORY, self._most_noise)
 
-    def _predict(self, shape: Shape, overlap_s: float) -> tuple[float, Reals]:
-        """The seconds, and the gradient of their logarithm in the terms."""
-        read_s, token_s, sharpness, context, attention, toll, *_ = np.exp(self._terms).tolist()
-        spread_s = read_s * shape.tokens ** float(self._terms[_SPREAD])
-        excess = math.log(shape.tokens * token_s / spread_s)
-        bend = float(np.logaddexp(0, sharpness * excess)) / sharpness
-        weights_s, bound = spread_s * math.exp(bend), math.exp(sharpness * (excess - bend))
-        kv_s, attention_s = read_s * context * shape.context, token_s * attention * shape.attention
-        toll_s = token_s * toll * shape.tokens
-        seconds = weights_s + kv_s + attention_s + toll_s + self.drag() * overlap_s
-        slopes = [
-            weights_s * (1 - bound) + kv_s,  # `bound` is how far the multipliers set the pace
-            weights_s * bound + attention_s + toll_s,
-            weights_s * (bound * excess - bend),
-            kv_s,
-            attention_s,
-            toll_s,
-            weights_s * (1 - bound) * math.log(shape.tokens),
-            overlap_s,
-        ]
-        return seconds, np.array(slopes) / seconds
+    def _start(self, shape: Shape, seconds: float) -> None:
+        """The first timing gives the unit. It may have been compute-bound, or still flat."""
+        scales = np.append(np.full(len(self._terms) - 1, seconds / self.seconds(shape)), 1)
+        self._terms, self._first_variances = self._terms * scales, self._first_variances * scales**2
+        self._covariance *= np.outer(scales, scales)
+        if shape.tokens > self._free_tokens:
+            flat = _roofline(2 * shape.tokens)[0][:_CONTEXT] * seconds - self._terms[:_CONTEXT]
+            self._covariance[:_CONTEXT, :_CONTEXT] += np.outer(flat, flat) / 4
+        self.is_measured = True
+        self.doubt()
+
+    def _drift(self, deviation: float) -> None:
+        """A machine that gets slower does so in all its times."""
+        times = np.append(self._terms[:_DRAG], 0)
+        self._covariance += deviation**2 * np.outer(times, times)
+
+
+def _roofline(knee: float) -> tuple[Reals, Reals]:
+    """The terms' first means and covariance, in units of a pass of one token."""
+
+    def slopes(knee: float) -> Reals:
+        per_token: Reals = np.diff((1 + (_SIZES / knee) ** 4) ** (1 / 4)) / _WIDTHS + 0.03 / knee
+        return per_token
+
+    means = np.concatenate([[1], slopes(knee), [3e-4 / knee, 3e-5 / knee, 0.3]])
+    deviations = np.concatenate([[0.5], 0 * _WIDTHS, 2 * means[[_CONTEXT, _ATTENTION]], [0.3]])
+    covariance = np.diag(deviations**2)
+    bends = _BEND / _WIDTHS + 0.4 * slopes(knee)
+    apart = abs(np.subtract.outer(*2 * [np.arange(len(bends))]))
+    earlier = (slopes(knee / 1.5) - slopes(knee * 1.5)) / 2  # if the knee is not where we guess
+    local = np.outer(bends, bends) * _LIKENESS**apart
+    covariance[_SLOPES, _SLOPES] = local + np.outer(earlier, earlier)
+    return means, covariance
