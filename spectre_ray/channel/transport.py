@@ -32,6 +32,21 @@ class KeyPair(NamedTuple):
         return cls(*zmq.curve_keypair())
 
 
+def bind_tcp(socket: Socket, host: str, ports: tuple[int, int]) -> str | None:
+    """Binds the first free port of the range and returns its endpoint, or logs that none is."""
+    socket.ipv6 = ":" in host
+    if socket.ipv6:
+        host = f"[{host}]"
+    first, last = ports
+    for port in range(first, last + 1):
+        endpoint = f"tcp://{host}:{port}"
+        with contextlib.suppress(zmq.ZMQError):
+            socket.bind(endpoint)
+            return endpoint
+    logger.error("No port from %d to %d is free on %s; widen channel_ports", first, last, host)
+    return None
+
+
 class _Port:
     def __init__(self, context: Context, keys: KeyPair) -> None:
         self.poller = zmq.Poller()
@@ -122,7 +137,7 @@ class DrafterPort(_Port):
         """`folder` must be private to this user: IPC frames are not encrypted."""
         super().__init__(context, keys)
         self.address = Address(f"ipc://{folder}/drafts", None, keys.public.decode())
-        self._host = f"[{host}]" if ":" in host else host
+        self._host = host
         self._ports = ports
         self._routes: dict[str, tuple[Socket, bytes]] = {}
         self._open(zmq.ROUTER).bind(self.address.ipc)
@@ -171,18 +186,10 @@ class DrafterPort(_Port):
 
     def _listen(self) -> None:
         socket = self._open(zmq.ROUTER)
-        socket.ipv6 = "[" in self._host
         socket.curve_server, socket.curve_secretkey = True, self._keys.secret
         socket.zap_domain = b"drafts"
-        first, last = self._ports
-        for port in range(first, last + 1):
-            endpoint = f"tcp://{self._host}:{port}"
-            with contextlib.suppress(zmq.ZMQError):
-                socket.bind(endpoint)
-                self._tcp = socket
-                self.address = Address(self.address.ipc, endpoint, self.address.public_key)
-                return
-        self._close(socket)
-        logger.error(
-            "No port from %d to %d is free on %s; widen channel_ports", first, last, self._host
-        )
+        if endpoint := bind_tcp(socket, self._host, self._ports):
+            self._tcp = socket
+            self.address = Address(self.address.ipc, endpoint, self.address.public_key)
+        else:
+            self._close(socket)
