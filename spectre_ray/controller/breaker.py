@@ -12,8 +12,8 @@ class BreakerState(StrEnum):
 class Breaker:
     def __init__(self, max_misses: int, hold_rounds: int) -> None:
         self.missed_deadlines = self.trips = 0  # over its life
-        self._max_misses = max_misses  # C_max
-        self._hold_rounds = hold_rounds  # H
+        self.max_misses = max_misses  # C_max
+        self.hold_rounds = hold_rounds  # H
         self._misses = 0
         self._rounds_left = 0
 
@@ -21,7 +21,7 @@ class Breaker:
     def state(self) -> BreakerState:
         if self._rounds_left:
             return BreakerState.OPEN
-        return BreakerState.PROBING if self._misses >= self._max_misses else BreakerState.CLOSED
+        return BreakerState.PROBING if self._misses >= self.max_misses else BreakerState.CLOSED
 
     def count_round(self) -> None:
         self._rounds_left = max(0, self._rounds_left - 1)
@@ -32,9 +32,9 @@ class Breaker:
     def count_miss(self) -> None:
         self._misses += 1
         self.missed_deadlines += 1
-        if self._misses >= self._max_misses:
+        if self._misses >= self.max_misses:
             self.trips += 1
-            self._rounds_left = self._hold_rounds
+            self._rounds_left = self.hold_rounds
 
 
 def grace_s(pass_s: float) -> float:

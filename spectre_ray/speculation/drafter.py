@@ -31,6 +31,10 @@ class Drafter:
         self._sweep_at = 0.0
         engine.scheduler.reclaim = self.sessions.evict
 
+    def configure(self, settings: Lending) -> None:
+        self._settings = settings
+        self._valve.steps, self._budget.max_step_s = settings.fairness_steps, settings.max_step_s
+
     def set_leases(self, leases: Sequence[Lease]) -> None:
         self.leases = {lease.id: lease for lease in leases}
         self._sweep()  # first, while their targets can still be told

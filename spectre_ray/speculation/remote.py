@@ -100,6 +100,14 @@ class RemoteDrafter:
 
     # Sessions
 
+    def configure(self, settings: Borrowing) -> None:
+        """A session keeps the terms that it was opened on, so new terms close them all."""
+        old, self._settings = self._settings, settings
+        self.breaker.max_misses = settings.breaker_misses
+        self.breaker.hold_rounds = settings.breaker_rounds
+        if (old.verification, old.compression) != (settings.verification, settings.compression):
+            self.close_all()
+
     def tend(self, room: Ints, in_prefill: Mask, now: float) -> None:
         """Closes the sessions of no more use, and keeps in touch with those in prefill.
 

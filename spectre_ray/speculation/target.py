@@ -38,6 +38,12 @@ class Target:
         self._last_pass_s = 0.0
         self._numbers = itertools.count(1)  # of sessions: a lease may be lost and regained
 
+    def configure(self, settings: Borrowing) -> None:
+        """All but their policy."""
+        self._settings, self.controller.gamma = settings, settings.gamma
+        for drafter in self.drafters.values():
+            drafter.configure(settings)
+
     def set_policy(self, policy: Policy) -> None:
         """Sessions are opened anew, on the new policy's terms."""
         if policy is not self.controller.policy:

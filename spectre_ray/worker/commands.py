@@ -46,6 +46,13 @@ class Assign(Struct, frozen=True, tag=True):
     lend: tuple[Lease, ...] = ()
 
 
+class Configure(Struct, frozen=True, tag=True):
+    """New settings, for the requests in flight too. The policy in force stays `Assign`'s."""
+
+    borrowing: Borrowing
+    lending: Lending
+
+
 class Outputs(Struct, frozen=True, tag=True):
     outputs: list[Output]
 
@@ -54,5 +61,5 @@ class Failed(Struct, frozen=True, tag=True):
     cause: str
 
 
-Command: TypeAlias = Submit | Cancel | Assign
+Command: TypeAlias = Submit | Cancel | Assign | Configure
 Event: TypeAlias = Outputs | Status | Failed

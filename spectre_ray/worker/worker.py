@@ -14,7 +14,7 @@ from spectre_ray.speculation.drafter import Drafter
 from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.speculation.target import Target
-from spectre_ray.worker.commands import Assign, Cancel, Command, Submit
+from spectre_ray.worker.commands import Assign, Cancel, Command, Configure, Submit
 from spectre_ray.worker.status import Borrowed, Status
 
 
@@ -48,6 +48,9 @@ class Worker:
                 self.target.set_policy(policy)
                 self.target.set_leases(borrow)
                 self.drafter.set_leases(lend)
+            case Configure(borrowing, lending):
+                self.target.configure(borrowing)
+                self.drafter.configure(lending)
 
     def turn(self) -> None:
         """Where the host is free during a pass, a turn's outputs go out during the next one's."""
