@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -100,26 +101,31 @@ class TargetPort(_Port):
     def __init__(self, context: Context, keys: KeyPair) -> None:
         super().__init__(context, keys)
         self._sockets: dict[str, Socket] = {}
+        self._hangups: dict[str, Socket] = {}  # readable once that socket has lost a connection
 
     def set_leases(self, leases: Sequence[Lease]) -> None:
         self._hold(leases)
         for lease_id in self._sockets.keys() - self._leases.keys():
-            self._close(self._sockets.pop(lease_id))
+            self._disconnect(lease_id)
         for lease in leases:
-            if lease.id not in self._sockets and lease.endpoint:
-                socket = self._sockets[lease.id] = self._open(zmq.DEALER)
-                if lease.transport == "tcp":
-                    socket.ipv6 = "[" in lease.endpoint
-                    socket.curve_publickey, socket.curve_secretkey = self._keys
-                    socket.curve_serverkey = lease.drafter_key.encode()
-                socket.connect(lease.endpoint)
+            if lease.id not in self._sockets:
+                self._connect(lease)
 
     def send(self, lease_id: str, message: Message) -> None:
+        """ZMQ never connects again after a refused handshake or an oversize frame, so this does.
+
+        Such a socket takes no frame, like a full one. Only its hang-up tells the two apart.
+        """
         if socket := self._sockets.get(lease_id):
             frame = encode(message)
-            with contextlib.suppress(zmq.Again):
+            try:
                 socket.send(lease_id.encode(), _MORE_AT_ONCE)
                 socket.send(frame, zmq.NOBLOCK)  # if the first part fits, so does this
+            except zmq.Again:
+                if self._hangups[lease_id].poll(0):
+                    self._disconnect(lease_id)
+                    self._connect(self._leases[lease_id])
+                    self.send(lease_id, message)
 
     def receive(self, timeout_s: float = 0) -> list[tuple[str, Message]]:
         lease_of = {socket: self._leases[lease_id] for lease_id, socket in self._sockets.items()}
@@ -128,6 +134,27 @@ class TargetPort(_Port):
             for socket, frames in self._arrivals(timeout_s)
             for arrival in self._decode(lease_of[socket], frames[-1])
         ]
+
+    def _connect(self, lease: Lease) -> None:
+        if not lease.endpoint:
+            return
+        socket = self._sockets[lease.id] = self._open(zmq.DEALER)
+        if lease.transport == "tcp":
+            socket.ipv6 = "[" in lease.endpoint
+            socket.curve_publickey, socket.curve_secretkey = self._keys
+            socket.curve_serverkey = lease.drafter_key.encode()
+        events = f"inproc://hangups-{secrets.token_hex(8)}"
+        socket.monitor(events, zmq.EVENT_DISCONNECTED)
+        hangups = self._hangups[lease.id] = self._context.socket(zmq.PAIR)
+        hangups.rcvhwm = 0  # a full monitor would block ZMQ's thread; the lease's end empties it
+        hangups.connect(events)
+        socket.connect(lease.endpoint)
+
+    def _disconnect(self, lease_id: str) -> None:
+        socket = self._sockets.pop(lease_id)
+        socket.disable_monitor()  # first: an event with no reader would block ZMQ's thread too
+        self._hangups.pop(lease_id).close(linger=0)
+        self._close(socket)
 
 
 class DrafterPort(_Port):

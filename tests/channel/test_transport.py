@@ -84,6 +84,19 @@ def wait_for_event(site, monitor):
     poll(happened)
 
 
+def wait_until_given_up(site, target):
+    """Until ZMQ has dropped the connection under lease "a" for good."""
+    wait_for_event(site, target._hangups["a"])
+    poll(lambda: not (received(target) or target._sockets["a"].poll(0, zmq.POLLOUT)))
+
+
+def assert_carries_both_ways(site, target, lease_id):
+    target.send(lease_id, note(2))
+    assert arrivals(site.drafter) == [(lease_id, 2)]
+    site.drafter.send(lease_id, note(3))
+    assert arrivals(target) == [(lease_id, 3)]
+
+
 @both
 def test_each_target_gets_the_replies_under_its_own_lease(site, kind):
     targets = {name: site.connect(*site.grant(name, kind)) for name in "ab"}
@@ -153,13 +166,40 @@ def test_an_ended_lease_carries_nothing_either_way(site, kind):
 @both
 def test_an_oversize_frame_is_dropped_and_the_channel_recovers(site, kind):
     target = site.connect(*site.grant("a", kind))
-    monitor = target._sockets["a"].get_monitor_socket(zmq.EVENT_DISCONNECTED)
     target.send("a", note(1, MAX_FRAME_BYTES))
-    wait_for_event(site, monitor)
-    target._sockets["a"].disable_monitor()
+    wait_for_event(site, target._hangups["a"])
 
     notes = poll(lambda: target.send("a", note(2)) or received(site.drafter))
     assert set(notes) == {("a", 2)}
+
+
+@both
+def test_the_channel_recovers_from_an_oversize_reply(site, kind):
+    target = site.connect(*site.grant("a", kind))
+    target.send("a", note(0))
+    arrivals(site.drafter)
+    site.drafter.send("a", note(1, MAX_FRAME_BYTES))
+    wait_until_given_up(site, target)
+
+    assert_carries_both_ways(site, target, "a")
+
+
+@pytest.mark.parametrize("next_id", ["a", "b"], ids=["the same lease", "a new lease"])
+def test_a_refused_target_connects_once_the_drafter_holds_its_lease(site, next_id):
+    lease, keys = site.grant("a", "tcp")
+    site.drafter.set_leases([])  # as when the drafter has lost the router for a while
+    target = site.connect(lease, keys)
+    for _ in range(3):
+        wait_until_given_up(site, target)
+        target.send("a", note(1))
+    wait_until_given_up(site, target)
+
+    lease = replace(lease, id=next_id)
+    site.drafter.set_leases([lease])
+    if next_id != "a":  # a target whose orders have not changed is told nothing
+        target.set_leases([lease])
+    assert_carries_both_ways(site, target, next_id)
+    assert len(target.poller.sockets) == len(target._hangups) == 1
 
 
 @both
