@@ -25,7 +25,7 @@ def gpu_shares(
     """
     shares, undecided = [0.0] * len(models), []
     for index, model in enumerate(models):
-        if model.wants_gpu or (model.device == "auto" and gpus):
+        if model.has_gpu(gpus):
             if model.num_gpus or model.tensor_parallel > 1 or model.accelerator_type:
                 shares[index] = model.num_gpus or 1.0
             else:

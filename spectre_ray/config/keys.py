@@ -4,13 +4,13 @@ import os
 import re
 
 from spectre_ray.api.access import Keys, is_loopback
-from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.schema import ConfigError, FleetConfig, GatewayConfig
 
 # Short words in capitals. A generated key has small letters, or one long run of characters.
 _USUAL_NAME = re.compile(r"_?[A-Z0-9]{1,15}(_+[A-Z0-9]{1,15})*")
 
 
-def read_keys(config: FleetConfig) -> Keys:
+def read_keys(config: GatewayConfig) -> Keys:
     users = _read(config.api_keys_env, "api_keys_env")
     admins = _read(config.admin_keys_env, "admin_keys_env")
     if set(users) & set(admins):
@@ -41,9 +41,11 @@ def refuse_pasted_keys(config: FleetConfig) -> None:
             )
 
 
-def refuse_exposure(config: FleetConfig, host: str | None) -> None:
+def refuse_exposure(config: GatewayConfig, host: str | None) -> None:
     """`host` is where Serve listens, if it does. Admins' keys alone leave the models open."""
-    if config.join or config.api_keys_env or config.open_without_keys:
+    if isinstance(config, FleetConfig) and config.join:
+        return
+    if config.api_keys_env or config.open_without_keys:
         return
     if host is not None and not is_loopback(host):
         raise ConfigError(

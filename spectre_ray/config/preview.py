@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from spectre_ray.config.gpus import gpus_needed
-from spectre_ray.config.sizing import GIB, Footprint, default_kv_tokens, memory_needs
+from spectre_ray.config.sizing import GIB, Footprint, memory_needs
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.overrides import Overrides
@@ -20,18 +20,17 @@ def memory_table(fleets: Sequence[Sequence[Footprint]], node_bytes: int) -> Tabl
         table.add_column(heading, justify="right")
     table.columns[0].overflow = "fold"
     for fleet in fleets:
-        default_tokens = default_kv_tokens(fleet, node_bytes)
         for model in fleet:
             table.add_row(
-                Text(model.config.name), Text(_hardware(model)), *_memory(model, default_tokens)
+                Text(model.config.name), Text(_hardware(model)), *_memory(model, node_bytes)
             )
     return table
 
 
-def _memory(model: Footprint, default_tokens: int) -> list[str]:
+def _memory(model: Footprint, node_bytes: int) -> list[str]:
     if model.emulation:
         return ["0.0", f"{model.emulated_kv_tokens:,}", "0.0", f"{model.memory_bytes(0) / GIB:.1f}"]
-    blocks = model.fewest_kv_blocks if model.gpu_share else model.limits(default_tokens).kv_blocks
+    blocks = model.fewest_kv_blocks if model.gpu_share else model.limits(node_bytes).kv_blocks
     tokens, weights = blocks * BLOCK_TOKENS, model.rank_weight_bytes
     kv, total = tokens * model.token_bytes, model.memory_bytes(blocks)
     if model.gpu_share:

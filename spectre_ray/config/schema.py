@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+from msgspec.structs import replace
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -22,7 +23,7 @@ from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
 from spectre_ray.engine.slots import MAX_REQUESTS
-from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS
+from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS, Profile
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 from spectre_ray.worker.commands import CHANNEL_PORTS
 
@@ -51,8 +52,9 @@ def unknown_key(
 
 
 def _where_it_belongs(key: Any) -> str | None:
-    sections: list[type[Section]] = [*Section.__subclasses__(), EmulateConfig]
-    places = [each.place for each in sections if each.place and key in each.model_fields]
+    sections: list[type[Section]] = [*Section.__subclasses__()]
+    sections += [EmulateConfig, ModelConfig, FleetConfig]
+    places = {each.place: 0 for each in sections if each.place and key in each.model_fields}
     return f"it belongs under {' or '.join(places)}" if places else None
 
 
@@ -99,6 +101,13 @@ class Section(BaseModel):
         if fault := unknown_key(section, cls.model_fields, in_fleet=bool(cls.place)):
             raise ValueError(fault)
         return {key: value for key, value in section.items() if value is not None}
+
+    @classmethod
+    def parse(cls, args: Any) -> Self:
+        try:
+            return cls.model_validate(args)
+        except ValidationError as error:
+            raise ConfigError(explain(error, "args")) from None
 
 
 class SpeculationConfig(Section):
@@ -151,11 +160,22 @@ class ScalingConfig(Section):
         return self
 
 
-Replicas = Annotated[
-    Annotated[Whole, Field(ge=1, le=_MOST_REPLICAS), Tag("<count>")]
-    | Annotated[ScalingConfig, Tag("<range>")],
-    Discriminator(lambda value: "<range>" if isinstance(value, dict | Section) else "<count>"),
-]
+class GatewayRange(Section):
+    min: Whole = Field(1, ge=1, le=_MOST_REPLICAS)
+    max: Whole = Field(ge=1, le=_MOST_REPLICAS)
+    target_requests: Number = Field(128, gt=0)
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+_Count = Annotated[Whole, Field(ge=1, le=_MOST_REPLICAS), Tag("<count>")]
+_COUNT_OR_RANGE = Discriminator(lambda v: "<range>" if isinstance(v, dict | Section) else "<count>")
+Replicas = Annotated[_Count | Annotated[ScalingConfig, Tag("<range>")], _COUNT_OR_RANGE]
+Gateways = Annotated[_Count | Annotated[GatewayRange, Tag("<range>")], _COUNT_OR_RANGE]
 
 
 class CostKeys(Section):
@@ -192,7 +212,31 @@ class EmulateConfig(CostKeys):
         return self
 
 
-class ModelConfig(Section):
+class Tuning(Section):
+    """A model's keys that a running replica can take up."""
+
+    stream_interval_s: Number = Field(0, ge=0, le=1)
+    speculation: SpeculationConfig = SpeculationConfig()
+    drafting: DraftingConfig = DraftingConfig()
+
+    def tuning(self) -> dict[str, Any]:
+        """As a deployment's `user_config`. An int8 copy is made at the start or never."""
+        keys, fixed = set(Tuning.model_fields), {"drafting": {"int8"}}
+        return self.model_dump(mode="json", include=keys, exclude=fixed)
+
+    def tuned(self, profile: Profile) -> Profile:
+        drafters, targets = self.speculation.drafters, self.drafting.targets
+        return replace(
+            profile,
+            borrowing=self.speculation.borrowing(),
+            drafters=None if drafters is None else frozenset(drafters),
+            targets=None if targets is None else frozenset(targets),
+            max_own_requests=self.drafting.max_own_requests,
+            max_targets=self.drafting.max_targets,
+        )
+
+
+class ModelConfig(Tuning):
     place = "a model"
 
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
@@ -214,9 +258,6 @@ class ModelConfig(Section):
     max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
     max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
-    stream_interval_s: Number = Field(0, ge=0, le=1)
-    speculation: SpeculationConfig = SpeculationConfig()
-    drafting: DraftingConfig = DraftingConfig()
 
     @property
     def most_replicas(self) -> int:
@@ -235,6 +276,9 @@ class ModelConfig(Section):
     @property
     def wants_gpu(self) -> bool:
         return self.device == "cuda" or bool(self.num_gpus or self.accelerator_type)
+
+    def has_gpu(self, cluster_gpus: int) -> bool:
+        return self.wants_gpu or (self.device == "auto" and cluster_gpus > 0)
 
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
         return batch_limits(on_gpu, self.max_running_requests, self.max_batch_tokens)
@@ -270,12 +314,16 @@ class ModelConfig(Section):
         return self
 
 
-class FleetConfig(Section):
+Version = Annotated[Literal[1], BeforeValidator(_digits)]
+
+
+class GatewayConfig(Section):
+    """A fleet but for its models."""
+
     place = "args"
 
-    version: Annotated[Literal[1], BeforeValidator(_digits)] = 1
-    models: list[ModelConfig] = Field(min_length=1, max_length=1000)
-    join: str | None = None
+    version: Version = 1
+    gateways: Gateways = 1
     api_keys_env: str | None = None
     admin_keys_env: str | None = None
     open_without_keys: bool = False
@@ -286,14 +334,6 @@ class FleetConfig(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        name, count = Counter(model.name for model in self.models).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"{count} models have the name {name!r}; give each its own")
-        access = self.api_keys_env, self.admin_keys_env, self.open_without_keys, self.cors_origins
-        if self.join and any(access):
-            raise ValueError(
-                "keys, open_without_keys and cors_origins belong to the application that is joined"
-            )
         if self.api_keys_env and self.open_without_keys:
             raise ValueError("api_keys_env asks for keys and open_without_keys for none; keep one")
         if "*" in self.cors_origins and not (self.api_keys_env or self.open_without_keys):
@@ -309,12 +349,33 @@ class FleetConfig(Section):
             raise ValueError("channel_ports is [first, last]; put the lower one first")
         return self
 
-    @classmethod
-    def parse(cls, args: Any) -> "FleetConfig":
-        try:
-            return cls.model_validate(args)
-        except ValidationError as error:
-            raise ConfigError(explain(error, "args")) from None
+
+class FleetConfig(GatewayConfig):
+    models: list[ModelConfig] = Field(min_length=1, max_length=1000)
+    join: str | None = None
+
+    @model_validator(mode="after")
+    def _has_consistent_models(self) -> Self:
+        name, count = Counter(model.name for model in self.models).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{count} models have the name {name!r}; give each its own")
+        access = self.api_keys_env, self.admin_keys_env, self.open_without_keys, self.cors_origins
+        if self.join and (any(access) or self.gateways != 1):
+            raise ValueError(
+                "keys, open_without_keys, cors_origins and gateways belong to the application "
+                "that is joined"
+            )
+        return self
+
+
+class LoneModelConfig(Section):
+    """The `args` of an application that is one of a fleet's own models."""
+
+    version: Version = 1
+    fleet: str
+    model: ModelConfig
+    gpu_share: Number = Field(1, ge=0.01, le=1)  # if it gets a GPU, and has no num_gpus
+    channel_ports: tuple[Port, Port] = CHANNEL_PORTS
 
 
 def explain(error: ValidationError, root: str) -> str:
@@ -324,7 +385,7 @@ def explain(error: ValidationError, root: str) -> str:
         key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:] or root
         cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
         if "<count>" in fault["loc"]:
-            cause += "; for a range, write {min: 0, max: 2}"
+            cause += "; for a range, write {min: 1, max: 2}"
         if fault["type"] == "missing":
             lines.append(f"{key} is missing")
         elif isinstance(fault["input"], dict | list):

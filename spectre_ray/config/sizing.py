@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import permutations
 
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.config.gpus import accelerator_fault, gpu_shares
 from spectre_ray.config.pricing import price
-from spectre_ray.config.schema import ConfigError, EmulateConfig, FleetConfig, ModelConfig
+from spectre_ray.config.schema import (
+    ConfigError,
+    EmulateConfig,
+    FleetConfig,
+    LoneModelConfig,
+    ModelConfig,
+)
 from spectre_ray.emulation.costs import CostError
 from spectre_ray.emulation.loading import Emulation
 from spectre_ray.engine.engine import Limits
@@ -34,12 +40,14 @@ GIB = 1 << 30
 _PROCESS_BYTES = GIB // 2  # a replica's two Python processes
 _GPU_PROCESS_BYTES = 2 * GIB  # with CUDA's libraries
 _EMULATED_PROCESS_BYTES = GIB // 4  # with no torch
-_FLEET_SHARE = 0.6  # of the machine, when the config leaves the pools to us
+_NODE_SHARE = 0.6  # the most that one model's replicas fill, when the config leaves the pool to us
+_TOKENS_PER_GIB, _RESERVED_GIB = 1024, 6  # of the node, so a drafter's pool is like its target's
+_DRAFTER_BYTES = 2 * GIB  # a model up to this size is likely to be borrowed
 _FEWEST_TOKENS = 2048
 _MOST_WINDOWS = 32
 _MOST_BYTES = 8 * GIB
 _AMPLE_TOKENS = 1 << 20
-_RANKING_BYTES_PER_S = 3.6e12  # a model with typed timings ranks as what an H200 reads in its pass
+_RANKING_BYTES_PER_S = 3.6e12  # an emulated model ranks as what an H200 reads in its pass
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,6 @@ class Footprint:
     weight_bytes: int  # over all its ranks
     token_bytes: int  # of KV, on each rank
     max_positions: int
-    int8_copy: bool = False
     vocabulary: str = ""
     gpu_share: float = 0.0  # of each rank; 0 is a CPU
     gpu_working_bytes: int = 0
@@ -59,6 +66,15 @@ class Footprint:
     def has_gpu_pace(self) -> bool:
         """Whether it takes a GPU's defaults."""
         return bool(self.gpu_share or self.emulation)
+
+    @property
+    def int8_copy(self) -> bool:
+        """Unless its config says: if it is small, and reading weights is what takes time."""
+        if self.config.quantization == "int8" or self.emulation:
+            return False
+        if self.config.drafting.int8 is not None:
+            return self.config.drafting.int8
+        return not self.gpu_share and self.weight_bytes <= _DRAFTER_BYTES
 
     @property
     def rank_weight_bytes(self) -> int:
@@ -80,7 +96,7 @@ class Footprint:
         kv_bytes = self.fewest_kv_blocks * BLOCK_TOKENS * self.token_bytes
         return math.ceil((self.rank_weight_bytes + self.gpu_working_bytes + kv_bytes) / GPU_FILL)
 
-    def limits(self, default_tokens: int) -> Limits:
+    def limits(self, node_bytes: int) -> Limits:
         """On a GPU the pool is an upper bound, which the engine lowers to what fits."""
         config, on_gpu = self.config, self.has_gpu_pace
         window = config.max_model_len or self.max_positions
@@ -90,7 +106,12 @@ class Footprint:
         elif on_gpu:
             blocks = (running + MAX_SESSIONS) * blocks_for(window)
         else:
-            tokens = min(default_tokens, _MOST_WINDOWS * window, _MOST_BYTES // self.token_bytes)
+            ample = (node_bytes / GIB - _RESERVED_GIB) * _TOKENS_PER_GIB
+            room = (
+                _NODE_SHARE * node_bytes / config.ranks - self.memory_bytes(0)
+            ) / self.token_bytes
+            tokens = max(_FEWEST_TOKENS, int(min(ample, room)))
+            tokens = min(tokens, _MOST_WINDOWS * window, _MOST_BYTES // self.token_bytes)
             blocks = blocks_for(max(tokens, config.max_model_len or 1))
         return Limits(
             min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens, free_tokens(on_gpu)
@@ -111,8 +132,7 @@ class Footprint:
     def profile(self) -> Profile:
         """All that decides who may draft for whom. A replica fills in the rest."""
         config = self.config
-        drafters, targets = config.speculation.drafters, config.drafting.targets
-        return Profile(
+        profile = Profile(
             id=config.name,
             model=config.name,
             node="",
@@ -120,14 +140,10 @@ class Footprint:
             vocabulary=self.vocabulary,
             weight_bytes=self.weight_bytes,
             window=self.max_positions,
-            borrowing=config.speculation.borrowing(),
-            drafters=None if drafters is None else frozenset(drafters),
-            targets=None if targets is None else frozenset(targets),
-            max_own_requests=config.drafting.max_own_requests,
-            max_targets=config.drafting.max_targets,
             gpu_share=self.gpu_share,
             is_emulated=bool(self.emulation),
         )
+        return config.tuned(profile)
 
     def memory_bytes(self, kv_blocks: int) -> int:
         """Of its node, for one rank with its pool full."""
@@ -156,15 +172,25 @@ def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
     # The application that is joined has shared out the GPUs already.
     shares = gpu_shares(configs, sizes, 0 if fleet.join else gpus)
     found |= zip(opened, map(_footprint, configs, opened.values(), shares), strict=True)
-    models = _ranked([found[index] for index in sorted(found)])
-    targets = [model.profile() for model in models]
-    models = [replace(model, int8_copy=_keeps_int8_copy(model, targets)) for model in models]
+    models = [found[index] for index in sorted(found)]
     for index, model in zip(sorted(found), models, strict=True):
         own = [*_limit_faults(model), *_partner_faults(model, models)]
         faults += [(index, f"models[{index}]{fault}") for fault in own]
     if faults:
         raise ConfigError("\n".join(fault for _, fault in sorted(faults)))
     return models
+
+
+def survey_alone(lone: LoneModelConfig, gpus: int) -> Footprint:
+    config = lone.model
+    if config.emulate:
+        model = _emulated(config, config.emulate, "model")
+    else:
+        share = config.has_gpu(gpus) * (config.num_gpus or lone.gpu_share)
+        model = _footprint(config, _open(config, "model"), share)
+    if faults := [f"model{fault}" for fault in _limit_faults(model)]:
+        raise ConfigError("\n".join(faults))
+    return model
 
 
 def survey_all(fleets: Mapping[str, FleetConfig], gpus: int) -> dict[str, list[Footprint]]:
@@ -202,16 +228,6 @@ def _partner_faults(model: Footprint, others: Sequence[Footprint]) -> Iterator[s
             yield f".drafting.targets has {name!r}, but {own.model!r} {reason}; mend or remove it"
 
 
-def _keeps_int8_copy(model: Footprint, targets: Sequence[Profile]) -> bool:
-    """Unless its config says: if it could be borrowed, and reading weights is what takes time."""
-    if model.config.quantization == "int8" or model.emulation:
-        return False
-    if model.config.drafting.int8 is not None:
-        return model.config.drafting.int8
-    drafter = model.profile()
-    return not model.gpu_share and not all(cannot_pair(target, drafter) for target in targets)
-
-
 def _source(model: ModelConfig, key: str) -> Checkpoint:
     try:
         checkpoint = Checkpoint.fetch(model.source, model.revision, weights=False)
@@ -241,26 +257,16 @@ def _emulated(model: ModelConfig, keys: EmulateConfig, key: str) -> Footprint:
     except (CostError, ModelError) as error:
         raise ConfigError(f"{key}.emulate: {error}") from None
     positions = priced.max_positions or checkpoint.outline.max_positions
+    ranking_bytes = round(priced.costs.exact.seconds(Shape(1)) * _RANKING_BYTES_PER_S)
     return Footprint(
         model.model_copy(update={"revision": checkpoint.commit}),
-        priced.weight_bytes,
+        max(1, ranking_bytes),
         token_bytes=0,
         max_positions=positions,
         vocabulary=checkpoint.vocabulary_digest(),
         emulation=Emulation(priced.costs, keys.acceptance),
         emulated_kv_tokens=priced.kv_tokens or max(_AMPLE_TOKENS, positions),
     )
-
-
-def _ranked(models: list[Footprint]) -> list[Footprint]:
-    """The smaller drafts. If an emulated model has no size, a pass's time stands in for all."""
-    if all(model.weight_bytes for model in models):
-        return models
-
-    def size(emulation: Emulation) -> int:
-        return max(1, round(emulation.costs.exact.seconds(Shape(1)) * _RANKING_BYTES_PER_S))
-
-    return [replace(m, weight_bytes=size(m.emulation)) if m.emulation else m for m in models]
 
 
 def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
@@ -308,20 +314,9 @@ def _limit_faults(model: Footprint) -> Iterator[str]:
         yield f".accelerator_type is {kind!r}; {fault}"
 
 
-def default_kv_tokens(fleet: Sequence[Footprint], memory_bytes: int) -> int:
-    """The pool that each replica on a CPU can have if all of them share this machine."""
-    spare, token_bytes = _FLEET_SHARE * memory_bytes, 0
-    for model in fleet:
-        is_given = bool(model.config.kv_cache_gib or model.gpu_share)
-        spare -= model.config.ranks * model.memory_bytes(is_given * model.fewest_kv_blocks)
-        token_bytes += 0 if is_given else model.config.ranks * model.token_bytes
-    return max(_FEWEST_TOKENS, int(spare / max(token_bytes, 1)))
-
-
 def memory_needs(fleet: Sequence[Footprint], total_bytes: int) -> list[int]:
     """Of each model, over all its replicas and ranks."""
-    tokens = default_kv_tokens(fleet, total_bytes)
-    return [each.config.ranks * each.memory_bytes(each.limits(tokens).kv_blocks) for each in fleet]
+    return [m.config.ranks * m.memory_bytes(m.limits(total_bytes).kv_blocks) for m in fleet]
 
 
 def check_memory(fleet: Sequence[Footprint], total_bytes: int, available_bytes: int) -> int:

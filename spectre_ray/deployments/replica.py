@@ -17,7 +17,7 @@ from spectre_ray.api.job import Job, Json, Taken
 from spectre_ray.api.resuming import check_resumable
 from spectre_ray.config import machine
 from spectre_ray.config.schema import ConfigError, FleetConfig
-from spectre_ray.config.sizing import GIB, Footprint, default_kv_tokens
+from spectre_ray.config.sizing import GIB, Footprint
 from spectre_ray.deployments.claims import claim
 from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper
@@ -54,7 +54,7 @@ class ModelReplica:
         config, context = model.config, serve.get_replica_context()
         if fleet.join:
             await asyncio.to_thread(claim, fleet.join, context.app_name, [config.name])
-        limits = model.limits(default_kv_tokens(models, machine.total_memory_bytes()))
+        limits = model.limits(machine.total_memory_bytes())
         self._capacity = limits.max_running_requests + config.max_queued_requests
         needed, available = model.memory_bytes(limits.kv_blocks), machine.available_memory_bytes()
         if needed > available:

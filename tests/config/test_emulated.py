@@ -45,7 +45,7 @@ def test_typed_timings_price_a_pass_and_it_takes_a_gpus_limits(model):
     # Serve passes the file on as JSON, whose keys are strings.
     keys = {"pass_ms": {"1": 20, "640": 24}, "context_us": 1, "kv_tokens": 3200, "acceptance": 0.5}
     (found,) = surveyed(model(keys))
-    limits = found.limits(default_tokens=2048)
+    limits = found.limits(GIB)
 
     assert pass_s(found, Shape(640, 1000)) == pytest.approx(0.025)
     assert found.emulation.acceptance == 0.5
@@ -60,7 +60,7 @@ def test_a_roofline_follows_the_ranks_and_the_quantization(model, keys):
 
     assert 0.5 < pass_s(halved) / pass_s(whole) < 0.7
     assert halved.emulated_kv_tokens > whole.emulated_kv_tokens > 250_000
-    assert whole.limits(2048).max_model_len == 40960
+    assert whole.limits(GIB).max_model_len == 40960
 
 
 def test_without_a_config_the_roofline_is_the_sources(model):

@@ -1,10 +1,9 @@
 import json
-from dataclasses import replace
 
 import pytest
 
-from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
-from spectre_ray.config.sizing import GIB, Footprint, check_memory, default_kv_tokens, survey
+from spectre_ray.config.schema import ConfigError, FleetConfig, LoneModelConfig, ModelConfig
+from spectre_ray.config.sizing import GIB, Footprint, check_memory, survey, survey_alone
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 
 
@@ -23,25 +22,24 @@ def surveyed(source, **keys):
 @pytest.mark.parametrize(("gib", "window"), [(8, 2048), (16, 8192), (24, 8192)])
 def test_the_defaults_fit_the_machine_and_leave_room(gib, window):
     fleet = smollm2()
-    assert check_memory(fleet, gib * GIB, gib * GIB) < 0.85 * gib * GIB
+    assert check_memory(fleet, gib * GIB, gib * GIB) < 0.9 * gib * GIB
     for model in fleet:
-        limits = model.limits(default_kv_tokens(fleet, gib * GIB))
+        limits = model.limits(gib * GIB)
         assert limits.kv_blocks * BLOCK_TOKENS >= limits.max_model_len == window
 
 
-@pytest.mark.parametrize("keys", [{"replicas": 2}, {"kv_cache_gib": 8}])
-def test_what_one_model_takes_comes_out_of_the_default_pools(keys):
-    needed = check_memory(smollm2(**keys), 24 * GIB, 24 * GIB)
-    assert needed == pytest.approx(check_memory(smollm2(), 24 * GIB, 24 * GIB), rel=0.01)
+def test_a_models_replicas_share_its_part_of_the_node():
+    needed = check_memory(smollm2(replicas=2)[2:], 24 * GIB, 24 * GIB)
+    assert needed == pytest.approx(0.6 * 24 * GIB, rel=0.01)
 
 
 def test_a_configured_length_gets_a_pool_that_holds_it():
-    limits = smollm2(max_model_len=5000)[2].limits(2048)
+    limits = smollm2(max_model_len=5000)[2].limits(GIB)
     assert limits.kv_blocks * BLOCK_TOKENS >= limits.max_model_len == 5000
 
 
 def test_a_configured_pool_bounds_the_length():
-    assert smollm2(kv_cache_gib=0.375)[2].limits(100_000).max_model_len == 1024
+    assert smollm2(kv_cache_gib=0.375)[2].limits(100 * GIB).max_model_len == 1024
 
 
 def test_too_little_memory_names_the_largest_model_and_the_way_out():
@@ -50,31 +48,26 @@ def test_too_little_memory_names_the_largest_model_and_the_way_out():
         check_memory(smollm2(), 16 * GIB, 4 * GIB)
 
 
-def test_an_int8_copy_is_counted_and_comes_out_of_the_default_pools():
-    plain = smollm2()
-    copied = [replace(plain[0], int8_copy=True), *plain[1:]]
-    assert copied[0].memory_bytes(64) - plain[0].memory_bytes(64) == 269_000_000 // 2
-    assert default_kv_tokens(copied, 16 * GIB) < default_kv_tokens(plain, 16 * GIB)
+def test_small_models_keep_an_int8_copy_unless_they_say_otherwise():
+    assert [model.int8_copy for model in smollm2()] == [True, True, False]
+    plain, copied = smollm2()[2], smollm2(drafting={"int8": True})[2]
+    assert copied.memory_bytes(64) - plain.memory_bytes(64) == 3_423_000_000 // 2
 
 
-@pytest.mark.parametrize(
-    ("small", "large", "copies"),
-    [
-        ({}, {}, ["small"]),
-        ({"drafting": {"int8": False}}, {}, []),
-        ({}, {"drafting": {"int8": True}}, ["small", "large"]),
-        ({"drafting": {"targets": []}}, {}, []),
-        ({}, {"speculation": {"drafters": []}}, []),
-        ({"speculation": {"drafters": ["large"]}}, {"speculation": {"drafters": []}}, ["large"]),
-    ],
-)
-def test_a_model_keeps_an_int8_copy_if_it_could_be_borrowed(tiny, poor, small, large, copies):
+def test_a_model_is_sized_the_same_with_any_others(tiny, poor, weightless):
+    typed = {"device": "emulated", "emulate": {"pass_ms": {1: 2, 9: 3}}}
     models = [
-        {"name": "small", "source": str(poor)} | small,
-        {"name": "large", "source": str(tiny)} | large,
+        {"name": "small", "source": str(poor)},
+        {"name": "large", "source": str(tiny)},
+        {"name": "typed", "source": str(weightless)} | typed,
     ]
-    fleet = survey(FleetConfig.parse({"models": models}))
-    assert [model.config.name for model in fleet if model.int8_copy] == copies
+    together = survey(FleetConfig.parse({"models": models}))
+    alone = [survey_alone(LoneModelConfig.parse({"fleet": "f", "model": m}), 0) for m in models]
+
+    def facts(model):
+        return model.limits(16 * GIB), model.setup(2), model.profile()
+
+    assert list(map(facts, together)) == list(map(facts, alone))
 
 
 def test_a_survey_gives_the_size_of_the_weights_and_of_kv(tiny):
