@@ -20,6 +20,7 @@ MAX_BIASES = 4096
 MAX_FIELDS = 128  # of an object whose spelling is checked, which takes 0.1 ms for each
 
 REFUSED: Final = "unsupported_parameter"
+_CONTAINERS = (dict, list)
 
 
 class Body(BaseModel):
@@ -37,8 +38,10 @@ class Body(BaseModel):
         if not isinstance(fields, dict):
             return fields
         fields = {name: value for name, value in fields.items() if value is not None}
-        if cls.checks_spelling and len(fields) > MAX_FIELDS:
-            raise ValueError(f"it has over {MAX_FIELDS} fields")
+        if cls.checks_spelling:
+            few_fields(fields)
+        elif cls.refused.keys().isdisjoint(fields.keys()):
+            return fields
         for name, value in fields.items():
             refusal = cls.refused.get(name) or (cls.checks_spelling and cls._misspelling(name))
             if refusal and refusal.applies(value, fields):
@@ -81,7 +84,7 @@ def bounded(value: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [value]
     for _ in range(MAX_SCHEMA_DEPTH):
         branches = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for child in chain(*branches) if isinstance(child, dict | list)]
+        level = [child for child in chain.from_iterable(branches) if type(child) in _CONTAINERS]
         if not level:
             break
     else:
@@ -89,6 +92,12 @@ def bounded(value: dict[str, Any]) -> dict[str, Any]:
     if len(json.encode(value)) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it is over {MAX_SCHEMA_BYTES} bytes")
     return value
+
+
+def few_fields(fields: Any) -> Any:
+    if isinstance(fields, dict) and len(fields) > MAX_FIELDS:
+        raise ValueError(f"it has over {MAX_FIELDS} fields")
+    return fields
 
 
 def _listed(value: Any) -> Any:

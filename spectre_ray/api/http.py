@@ -10,24 +10,27 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.routing import APIRoute
-from msgspec import DecodeError, json
+from msgspec import DecodeError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.fields import MAX_BODY_BYTES, REFUSED
+from spectre_ray.api.json_values import decode_body
 
 T = TypeVar("T")
 
 _BODY_TIMEOUT_S = 60
+_LARGE_BODY_BYTES = 64 << 10
+_PAUSE_S = 0.002  # before a large body is parsed, in which the event loop serves the others
 _BRANCH = re.compile(r"\[|^str$|^[A-Z]")  # how pydantic names the branch of a union
 
 
 class _JsonRequest(Request):
     """Its body is read up front, within limits, as strict JSON: no NaN, no lone surrogates."""
 
-    async def read(self) -> None:
+    async def read(self, large_bodies: asyncio.Lock) -> None:
         body = bytearray()
         try:
             async with asyncio.timeout(_BODY_TIMEOUT_S):
@@ -42,20 +45,24 @@ class _JsonRequest(Request):
         # Browsers send other types across origins without asking, so this also stops forgery.
         if "json" not in self.headers.get("content-type", "").partition(";")[0].lower():
             raise ApiError(400, "send a JSON body, with Content-Type: application/json")
+        if len(body) > _LARGE_BODY_BYTES:
+            async with large_bodies:  # or those that arrive together would make one long stall
+                await asyncio.sleep(_PAUSE_S)
         try:
-            self._body, self._json = bytes(body), json.decode(body)
+            self._body = bytes(body)
+            self._json = decode_body(self._body)
         except (DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ApiError(400, f"the request body is not valid JSON: {error}") from None
 
 
 class JsonRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        handle, large_bodies = super().get_route_handler(), asyncio.Lock()
 
         async def read_and_handle(request: Request) -> Response:
             if request.method == "POST":
                 request = _JsonRequest(request.scope, request.receive)
-                await request.read()
+                await request.read(large_bodies)
             return await handle(request)
 
         return read_and_handle

@@ -76,7 +76,7 @@ def _parts(schema: Any) -> Iterator[Json]:
     while waiting:
         if isinstance(part := waiting.pop(), list):
             waiting += part
-        elif isinstance(part, dict):
+        elif isinstance(part, dict) and part:
             yield part
             for key, value in part.items():
                 if key in _IN_PLACE:

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from spectre_ray.api import refusals
+from spectre_ray.api.errors import ApiError
 from spectre_ray.api.fields import Body, Document, bounded, schema_only_in
 from spectre_ray.api.job import Json
+from spectre_ray.api.json_values import MAX_VALUES, have_too_many_values
 
 MAX_PARTS = 8192
 
@@ -72,8 +74,10 @@ class Message(Body):
         return self
 
     def for_template(self) -> Json:
-        message = self.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
-        message["role"] = "system" if self.role == "developer" else self.role
+        message: Json = {"role": "system" if self.role == "developer" else self.role}
+        for field in ("name", "reasoning_content", "tool_call_id"):
+            if (value := getattr(self, field)) is not None:
+                message[field] = value
         message["content"] = "".join(part.text for part in self.content)
         if self.tool_calls:
             message["tool_calls"] = [
@@ -81,6 +85,14 @@ class Message(Body):
                 for call in self.tool_calls
             ]
         return message
+
+
+def check_arguments(messages: list[Message]) -> None:
+    """They are text in the body, so its own limit has not counted their values."""
+    calls = (call for message in messages for call in message.tool_calls)
+    if have_too_many_values([call.function.arguments for call in calls]):
+        message = f"the arguments of the tool calls have over {MAX_VALUES} JSON values in all"
+        raise ApiError(400, message, "messages")
 
 
 class Function(Body):

@@ -27,11 +27,12 @@ from spectre_ray.api.fields import (
     Document,
     Stops,
     TokenIds,
+    few_fields,
     schema_only_in,
 )
 from spectre_ray.api.job import Chat, Job, Json, Prompt, Tools
 from spectre_ray.api.keywords import schema_fault
-from spectre_ray.api.messages import Message, NamedTool, Tool, few_parts
+from spectre_ray.api.messages import Message, NamedTool, Tool, check_arguments, few_parts
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 
@@ -202,6 +203,7 @@ class Conversation(Body):
             if name in _TEMPLATE_NAMES or name.endswith("_token"):
                 message = f"chat_template_kwargs cannot set {quote(name)}"
                 raise ApiError(400, message, "chat_template_kwargs")
+        check_arguments(self.messages)
         if self.tools:
             variables["tools"] = [
                 tool.model_dump(exclude={"function": {"strict"}}) for tool in self.tools
@@ -307,6 +309,11 @@ class Change(BaseModel):
     """An operator's request. A misspelt key must not widen it to the whole fleet."""
 
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, fields: Any) -> Any:
+        return few_fields(fields)  # as each unknown one makes an error
 
 
 class ModelChange(Change):
