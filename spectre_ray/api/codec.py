@@ -10,10 +10,13 @@ from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.grammar_check import grammar_fault
 from spectre_ray.api.grammars import write_grammar
 from spectre_ray.api.job import Chat, Dialect, Job
+from spectre_ray.api.logprobs import Speller
 from spectre_ray.api.prompts import PromptEncoder
-from spectre_ray.api.spelling import Speller
 from spectre_ray.engine.request import Output, Request, Sampling
 from spectre_ray.models.checkpoint import Checkpoint
+
+# A job within these is translated in about a millisecond, and most in less than a thread costs.
+_SHORT_CHARACTERS, _SHORT_MESSAGES, _SHORT_IDS = 1024, 8, 4096
 
 
 class Codec:
@@ -24,6 +27,8 @@ class Codec:
         self._speller = Speller(self.prompts.tokenizer)
 
     async def request(self, job: Job) -> tuple[Request, Dialect]:
+        if _is_short(job):
+            return self._translate(job)
         request, dialect = await asyncio.to_thread(self._translate, job)
         try:
             fault = request.grammar and await grammar_fault(request.grammar)
@@ -82,7 +87,25 @@ class Codec:
             prompt = [s.token for s in output.scores[: output.usage.prompt_tokens]] or job.prompt
             echoed = self.prompts.decode(prompt) if isinstance(prompt, list) else prompt
             output = replace(output, text=f"{echoed}{output.text}")
-        return replace(output, scores=list(map(self._speller.spell, output.scores)))
+        if not output.scores:
+            return output
+        is_chat = isinstance(job.prompt, Chat)
+        return replace(output, scores=[self._speller.spell(s, is_chat) for s in output.scores])
+
+
+def _is_short(job: Job) -> bool:
+    """A job with a schema, tools, tool calls or a template's variables never is."""
+    prompt = job.prompt
+    if job.schema is not None:
+        return False
+    if not isinstance(prompt, Chat):
+        return len(prompt) <= (_SHORT_CHARACTERS if isinstance(prompt, str) else _SHORT_IDS)
+    if prompt.variables or prompt.callable or len(prompt.messages) > _SHORT_MESSAGES:
+        return False
+    fields = [value for message in prompt.messages for value in message.values()]
+    return all(isinstance(each, str) for each in fields) and (
+        sum(map(len, fields)) <= _SHORT_CHARACTERS
+    )
 
 
 def _unenforceable(fault: str, field: str | None) -> ApiError:

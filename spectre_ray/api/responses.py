@@ -6,15 +6,20 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
-from msgspec import json
+from msgspec import Raw, json
+from msgspec.structs import replace
 
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Dialect, Job, Json, Taken
+from spectre_ray.api.logprobs import ChatLogprobs, TextLogprobs
 from spectre_ray.api.parsing import AnswerParser
 from spectre_ray.api.schemas import GenerationRequest
-from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Score, Usage, merged
+from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Usage, merged
 
 Arrivals = AsyncIterator[tuple[int, Output]]
+
+_SCORES_A_TURN = 1024  # of the event loop: a few milliseconds of work
+_INLINE_TOKENS = 2048  # a longer answer is parsed in a thread
 
 
 class Writer:
@@ -25,6 +30,7 @@ class Writer:
             _ChatChoice(job) if self._is_chat else _TextChoice() for job in jobs
         ]
         self._usages = [Usage() for _ in jobs]
+        self._scores_in_turn = 0
         chat_object = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head: Json = {
             "id": ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12),
@@ -34,24 +40,29 @@ class Writer:
         }
 
     async def whole(self, arrivals: Arrivals) -> bytes:
-        parts = defaultdict(list)
+        parts, tokens = defaultdict(list), 0
         async for index, output in arrivals:
+            if output.scores:
+                await self._add_scores(index, output)
+                output = replace(output, scores=[])
             parts[index].append(output)
+            tokens += len(output.tokens)
 
         def write() -> bytes:
-            choices = [self._read(index, merged(parts[index])) for index in sorted(parts)]
-            return json.encode(self._head | {"choices": choices} | self._totals())
+            choices = (self._read(index, merged(parts[index])) for index in sorted(parts))
+            encoded = [Raw(json.encode(each)) for each in choices]  # each call holds the GIL
+            return json.encode(self._head | {"choices": encoded} | self._totals())
 
-        return await asyncio.to_thread(write)  # logprobs can make it long
+        return write() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(write)
 
     async def events(
         self, early: list[tuple[int, Output]], rest: Arrivals
     ) -> AsyncGenerator[bytes, None]:
         """One event for each output of each choice, however many tokens it has."""
         try:
-            yield b"".join(self._chunk(index, output) for index, output in early)
+            yield b"".join([await self._chunk(index, output) for index, output in early])
             async for index, output in rest:
-                if chunk := self._chunk(index, output):
+                if chunk := await self._chunk(index, output):
                     yield chunk
         except ApiError as error:
             yield _event(error.body)
@@ -60,7 +71,18 @@ class Writer:
                 yield _event(self._head | {"choices": []} | self._totals())
         yield b"data: [DONE]\n\n"
 
-    def _chunk(self, index: int, output: Output) -> bytes:
+    async def _add_scores(self, index: int, output: Output) -> None:
+        for start in range(0, len(output.scores), _SCORES_A_TURN):
+            scores = output.scores[start : start + _SCORES_A_TURN]
+            self._choices[index].logprobs.add(scores)
+            self._scores_in_turn += len(scores)
+            if self._scores_in_turn >= _SCORES_A_TURN:
+                self._scores_in_turn = 0
+                await asyncio.sleep(0)
+
+    async def _chunk(self, index: int, output: Output) -> bytes:
+        if output.scores:
+            await self._add_scores(index, output)
         choice = self._read(index, output)
         if not any(value for key, value in choice.items() if key != "index"):
             return b""
@@ -95,32 +117,16 @@ class Writer:
 
 class _TextChoice:
     def __init__(self) -> None:
-        self._offset = 0
+        self.logprobs = TextLogprobs()
 
     def read(self, output: Output) -> Json:
-        logprobs = self._logprobs(output.scores) if output.scores else None
+        logprobs = self.logprobs.take()
         return {"text": output.text, "logprobs": logprobs, "finish_reason": output.finish_reason}
-
-    def _logprobs(self, scores: list[Score]) -> Json:
-        offsets = []
-        for score in scores:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in score.spelling)  # characters begun
-        return {
-            "tokens": [_name(score) for score in scores],
-            "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [
-                None
-                if score.logprob is None
-                else {_name(s): s.logprob for s in (*score.top, score)}
-                for score in scores
-            ],
-            "text_offset": offsets,
-        }
 
 
 class _ChatChoice:
     def __init__(self, job: Job) -> None:
+        self.logprobs = ChatLogprobs()
         self._job = job
         self._parser: AnswerParser | None = None
 
@@ -145,25 +151,13 @@ class _ChatChoice:
         elif delta.calls:
             message |= {"tool_calls": delta.calls, "content": delta.content or None}
 
-        entries = [_entry(s) | {"top_logprobs": list(map(_entry, s.top))} for s in output.scores]
         has_called = output.finish_reason == "stop" and self._parser.calls
         return {
             "delta" if self._job.stream else "message": message,
-            "logprobs": {"content": entries} if entries else None,
+            "logprobs": self.logprobs.take(),
             "finish_reason": "tool_calls" if has_called else output.finish_reason,
         }
 
 
-def _entry(score: Score) -> Json:
-    return {"token": _name(score), "logprob": score.logprob, "bytes": list(score.spelling)}
-
-
-def _name(score: Score) -> str:
-    try:
-        return score.spelling.decode()
-    except UnicodeDecodeError:  # part of a character
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in score.spelling)
-
-
 def _event(data: Json) -> bytes:
-    return b"data: " + json.encode(data) + b"\n\n"
+    return b"data: %b\n\n" % json.encode(data)

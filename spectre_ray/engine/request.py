@@ -1,5 +1,6 @@
 """What goes into the engine and what comes out."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -73,16 +74,26 @@ class Usage(Struct):
     copied_accepted: int = 0
 
 
-class Score(Struct, frozen=True, array_like=True):
-    """A token's log-probability under the model itself, before any penalty or temperature."""
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
+    """A token's log-probability under the model itself, before any penalty or temperature.
+
+    One output can have a million, so it holds no container and the garbage collector skips it.
+    """
 
     token: int
     logprob: float | None  # none for a prompt's first token
-    top: "list[Score]" = []
-    spelling: bytes = b""  # filled in outside the engine
 
 
-class Piece(Struct, frozen=True):
+class Score(Logprob, frozen=True):
+    """That of a token in the text, with the likeliest tokens for its place."""
+
+    top: Sequence[Logprob] = ()
+    # The replica fills these in, and empties `top`.
+    spelling: bytes = b""
+    top_json: bytes = b""
+
+
+class Piece(Struct, frozen=True, gc=False):
     """The text that one token released, and who first proposed the token."""
 
     text: str
@@ -104,6 +115,8 @@ class Output(Struct, frozen=True):
 
 def merged(outputs: list[Output]) -> Output:
     """Consecutive outputs of one request, as one."""
+    if len(outputs) == 1:
+        return outputs[0]
     last = outputs[-1]
     return replace(
         outputs[0],

@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from spectre_ray.engine.plan import PROPOSAL_TOKENS
-from spectre_ray.engine.request import Sampling, Score
+from spectre_ray.engine.request import Logprob, Sampling, Score
 from spectre_ray.engine.slots import Ints, Reals, Tokens
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.noise import gumbel_argmax, lead, uniform
@@ -100,5 +100,5 @@ def score(logits: Floats, token: int, alternatives: int) -> Score:
     count = min(alternatives, len(logits))
     best = np.argpartition(logits, -count)[-count:].tolist() if count else []
     best.sort(key=lambda other: (-logits[other], other))
-    top = [Score(other, float(logits[other]) - normaliser) for other in best]
+    top = [Logprob(other, float(logits[other]) - normaliser) for other in best]
     return Score(token, float(logits[token]) - normaliser, top)

@@ -7,9 +7,9 @@ from spectre_ray.api import grammar_check
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Job
-from spectre_ray.api.spelling import Speller
+from spectre_ray.api.logprobs import Speller
 from spectre_ray.api.template import ChatTemplate
-from spectre_ray.engine.request import Score
+from spectre_ray.engine.request import Output, Score, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from tests.support.checkpoints import (
     HERMES_TEMPLATE,
@@ -111,8 +111,41 @@ def test_a_schema_that_cannot_be_checked_in_time_is_a_503_and_is_tried_again(tin
 
 def test_token_spellings_join_to_the_texts_bytes():
     tokenizer, text = byte_tokenizer(), "a 🙂\né<|im_end|>"
-    scores = [Speller(tokenizer).spell(Score(token, 0.0)) for token in tokenizer.encode(text).ids]
+    speller = Speller(tokenizer)
+    scores = [speller.spell(Score(token, 0.0), False) for token in tokenizer.encode(text).ids]
     assert b"".join(score.spelling for score in scores) == text.encode()
+
+
+def test_an_output_with_nothing_to_add_is_presented_as_it_is(tiny):
+    output = Output("r", [5], "a", Usage(2, completion_tokens=1))
+    assert codec_of(tiny).present(Job("Hi", 5, {}), output) is output
+
+
+@pytest.mark.parametrize(
+    ("job", "is_inline"),
+    [
+        (Job("Hi", 5, {}), True),
+        (Job([5] * 100, 5, {}), True),
+        (Job(Chat(HELLO), 5, {}), True),
+        (Job("x" * 2000, 5, {}), False),
+        (Job([5] * 5000, 5, {}), False),
+        (Job("Hi", 5, {}, schema={}), False),
+        (Job(Chat(HELLO * 9), 5, {}), False),
+        (Job(Chat(HELLO, {"think": True}), 5, {}), False),
+        (Job(Chat([HELLO[0] | {"name": "x" * 2000}]), 5, {}), False),
+        (Job(Chat([HELLO[0] | {"tool_calls": [{}]}]), 5, {}), False),
+    ],
+)
+def test_only_a_short_plain_job_is_translated_on_the_event_loop(tiny, monkeypatch, job, is_inline):
+    codec, threads = codec_of(tiny), []
+
+    def encode(prompt):
+        threads.append(threading.current_thread())
+        return [5]
+
+    monkeypatch.setattr(codec.prompts, "encode", encode)
+    asyncio.run(codec.request(job))
+    assert (threads == [threading.current_thread()]) == is_inline
 
 
 def test_documents_need_a_template_that_reads_them():
