@@ -1,5 +1,6 @@
 """The manifests agree with the code, with the image and with one another."""
 
+import pkgutil
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +13,7 @@ from ray.scripts.scripts import start as ray_start
 
 from spectre_ray.cli import app
 from spectre_ray.deployments.fleet import DRAIN_S
+from spectre_ray.deployments.proxy import middlewares
 from spectre_ray.deployments.serve_file import ServeFile
 
 ROOT = Path(__file__).parents[2]
@@ -26,8 +28,21 @@ def load(name):
 SERVICE = load("base/rayservice.yaml")[0]
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]
 HEAD, WORKERS = CLUSTER["headGroupSpec"], CLUSTER["workerGroupSpecs"]
-POLICIES = load("base/network-policies.yaml")
 JOB = load("experiment/job.yaml")[0]["spec"]
+
+WITH_GATEWAYS = {step["path"]: step["value"] for step in load("gateways/group.yaml")[0]}
+GATEWAYS = WITH_GATEWAYS["/spec/rayClusterConfig/workerGroupSpecs/-"]
+RAY_PODS = [HEAD, *WORKERS, GATEWAYS]
+
+((GCS,),) = load("fault-tolerance/gcs.yaml")
+REDIS_SERVICE, REDIS = (each["spec"] for each in load("fault-tolerance/redis.yaml"))
+CLEANUP = {"template": HEAD["template"]}  # KubeRay's Job, for a deleted cluster's state
+
+POLICIES = [
+    *load("base/network-policies.yaml"),
+    *load("gateways/network-policy.yaml"),
+    *load("fault-tolerance/network-policy.yaml"),
+]
 
 
 def container(group):
@@ -45,9 +60,9 @@ def port(group, name):
 def labels(group):
     """Its pods', with those that KubeRay adds."""
     own = group["template"]["metadata"].get("labels", {})
-    if group is JOB:
+    if group is JOB or group is REDIS:
         return own
-    kind = "head" if group is HEAD else "worker"
+    kind = "head" if group is HEAD else "redis-cleanup" if group is CLEANUP else "worker"
     return own | {"ray.io/node-type": kind, "ray.io/group": group.get("groupName", "headgroup")}
 
 
@@ -79,6 +94,12 @@ def overlay(request):
 
 
 @pytest.fixture
+def components(overlay):
+    (kustomization,) = load(f"overlays/{overlay}/kustomization.yaml")
+    return {Path(each).name for each in kustomization["components"]}
+
+
+@pytest.fixture
 def serve_file(overlay):
     return ServeFile.read(KUBERNETES / "overlays" / overlay / "serve.yaml")
 
@@ -100,17 +121,108 @@ def node_types(overlay):
     ]
 
 
-def test_the_ray_head_takes_requests_and_holds_the_keys(serve_file, fleet):
+def test_the_pods_that_can_host_a_gateway_take_requests_and_hold_the_keys(serve_file, fleet):
     http = serve_file.schema.http_options
-    assert (http.host, http.port) == ("0.0.0.0", port(HEAD, "serve"))
     keys = {fleet.api_keys_env, fleet.admin_keys_env}
-    assert keys <= environment(HEAD).keys()
+    for group in [HEAD, GATEWAYS]:
+        assert (http.host, http.port) == ("0.0.0.0", port(group, "serve"))
+        assert admits(group, http.port, "anywhere")
+        assert keys <= environment(group).keys()
     assert not any(keys & environment(group).keys() for group in WORKERS)
 
 
-def test_workers_have_no_proxy_and_stay_out_of_the_service(serve_file):
-    assert serve_file.schema.proxy_location == "HeadOnly"
-    assert all(group["template"]["spec"].get("readinessGates") for group in WORKERS)
+def test_the_models_pods_stay_out_of_the_service():
+    for group in WORKERS:
+        assert group["template"]["spec"]["readinessGates"]
+        assert not admits(group, port(HEAD, "serve"), "anywhere")
+
+
+@pytest.mark.parametrize("overlay", ["gpu"])
+def test_the_production_overlay_serves_without_the_ray_head(components, fleet):
+    assert {"gateways", "fault-tolerance"} <= components
+    assert fleet.gateways == GATEWAYS["minReplicas"] == 2
+    assert WITH_GATEWAYS["/spec/excludeHeadPodFromServeSvc"] is True
+    assert "readinessGates" not in GATEWAYS["template"]["spec"]
+
+
+def test_gateways_and_their_proxies_run_on_the_pods_that_the_service_reaches(
+    components, serve_file, fleet
+):
+    if "gateways" not in components:
+        assert (fleet.gateways, serve_file.schema.proxy_location) == (1, "HeadOnly")
+        return
+    assert serve_file.schema.proxy_location == "EveryNode"
+    (gateway,) = serve_file.schema.applications[0].deployments
+    assert (gateway.name, gateway.max_replicas_per_node) == ("gateway", 1)
+    kind = _node_type_from_group_spec(GATEWAYS, is_head=False)
+    ((slot, amount),) = gateway.ray_actor_options.resources.items()
+    assert amount <= kind["resources"][slot]
+    assert gateway.ray_actor_options.num_cpus == kind["resources"]["CPU"] == 0
+    assert not any(slot in group["resources"] for group in WORKERS)
+    assert fleet.gateways < kind["max_workers"], "a pod that drains needs room for its replacement"
+
+
+def test_adding_the_gateways_group_starts_a_new_cluster():
+    """KubeRay would append a group in place, and a running Serve keeps its proxy_location."""
+    assert any("/headGroupSpec/template/" in path for path in WITH_GATEWAYS)
+
+
+def test_a_gateways_pod_has_the_settings_of_a_worker_and_the_keys_of_the_head():
+    worker = WORKERS[0]
+    assert worker["rayStartParams"].items() <= GATEWAYS["rayStartParams"].items()
+    for own, theirs, differ in [
+        (
+            GATEWAYS["template"]["spec"],
+            worker["template"]["spec"],
+            {"containers", "readinessGates"},
+        ),
+        (container(GATEWAYS), container(worker), {"env", "ports", "resources", "readinessProbe"}),
+    ]:
+        assert {key for key in theirs if own.get(key) != theirs[key]} == differ
+    keys = [each for each in container(HEAD)["env"] if "_KEY" in each["name"]]
+    assert container(GATEWAYS)["env"] == keys + container(worker)["env"]
+
+
+def test_a_drain_of_nodes_leaves_a_gateway():
+    budget = load("gateways/disruption-budget.yaml")[0]["spec"]
+    assert [group for group in RAY_PODS if selects(budget["selector"], labels(group))] == [GATEWAYS]
+    assert 0 < budget["minAvailable"] < GATEWAYS["minReplicas"]
+
+
+def test_every_proxy_cuts_off_a_client_that_has_stopped_reading():
+    for group in RAY_PODS:
+        path = environment(group)["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"]
+        assert pkgutil.resolve_name(path) is middlewares
+
+
+def test_each_cluster_keeps_its_own_state_in_redis_with_its_password():
+    options = GCS["value"]
+    assert GCS["path"] == "/spec/rayClusterConfig/gcsFaultToleranceOptions"
+    assert options["redisAddress"] == f"{REDIS['serviceName']}:{port(REDIS, 'redis')}"
+    assert REDIS_SERVICE["selector"] == labels(REDIS)
+    assert [each["port"] for each in REDIS_SERVICE["ports"]] == [port(REDIS, "redis")]
+    (password,) = container(REDIS)["env"]
+    assert options["redisPassword"] == {"valueFrom": password["valueFrom"]}
+    assert "externalStorageNamespace" not in options
+
+
+def test_redis_asks_for_the_password_and_keeps_its_log_on_a_claimed_volume():
+    arguments = container(REDIS)["args"]
+    flags = dict(zip(arguments[::2], arguments[1::2], strict=True))
+    (password,) = environment(REDIS)
+    assert flags["--requirepass"] == f"$({password})"
+    assert (flags["--appendonly"], flags["--maxmemory-policy"]) == ("yes", "noeviction")
+    (claim,) = REDIS["volumeClaimTemplates"]
+    mount = {"name": claim["metadata"]["name"], "mountPath": flags["--dir"]}
+    assert mount in container(REDIS)["volumeMounts"]
+
+
+def test_redis_hears_only_ray_heads_and_kuberays_cleanup():
+    sources = [*RAY_PODS, CLEANUP, JOB, "ray-system", "monitoring"]
+    assert [each for each in sources if admits(REDIS, port(REDIS, "redis"), each)] == [
+        HEAD,
+        CLEANUP,
+    ]
 
 
 def test_no_model_depends_on_what_the_cluster_has_when_the_fleet_is_built(fleet):
@@ -135,32 +247,38 @@ def test_each_replica_fits_one_group_which_has_room_for_every_model_at_its_most(
 
 
 def test_no_probe_asks_about_a_model():
-    for group in [HEAD, *WORKERS]:
-        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
-            assert container(group)[probe]["httpGet"] == {"path": "/api/healthz", "port": 52365}
+    ray = {"path": "/api/healthz", "port": 52365}
+    proxy = {"path": "/-/healthz", "port": port(GATEWAYS, "serve")}
+    for group in RAY_PODS:
+        for probe in ("startupProbe", "livenessProbe"):
+            assert container(group)[probe]["httpGet"] == ray
+        assert container(group)["readinessProbe"]["httpGet"] == (
+            proxy if group is GATEWAYS else ray
+        )
 
 
 def test_streams_have_time_to_drain_from_a_worker_and_from_an_old_cluster():
     assert SERVICE["spec"]["rayClusterDeletionDelaySeconds"] > DRAIN_S
-    for group in WORKERS:
+    for group in [*WORKERS, GATEWAYS]:
         drain_s = float(environment(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
         assert DRAIN_S < drain_s < group["template"]["spec"]["terminationGracePeriodSeconds"]
 
 
-def test_drafts_pass_between_workers_and_from_nowhere_else(fleet):
+def test_drafts_and_tokens_pass_within_the_fleet_and_from_nowhere_else(fleet):
     for number in fleet.channel_ports:
-        for drafter in WORKERS:
-            assert all(admits(drafter, number, target) for target in WORKERS)
-            assert not any(admits(drafter, number, other) for other in (HEAD, JOB, "monitoring"))
+        for listener in RAY_PODS:
+            assert all(admits(listener, number, peer) for peer in RAY_PODS)
+            assert not any(admits(listener, number, other) for other in (JOB, REDIS, "monitoring"))
 
 
-def test_a_worker_opens_only_the_ports_that_the_overlay_uses(overlay, fleet):
+def test_a_worker_opens_only_the_ports_that_the_overlay_uses(components, fleet):
     assert all(model.tensor_parallel == 1 for model in fleet.models)
-    assert "spread-ranks" not in str(load(f"overlays/{overlay}/kustomization.yaml"))
-    for group in WORKERS:
+    assert "spread-ranks" not in components
+    for group in [*WORKERS, GATEWAYS]:
         ray = {n: int(v) for n, v in group["rayStartParams"].items() if n.endswith("-port")}
         used = {*ray.values(), *range(ray["min-worker-port"], ray["max-worker-port"])}
-        used |= {*range(fleet.channel_ports[0], fleet.channel_ports[1] + 1), port(group, "metrics")}
+        used |= {*range(fleet.channel_ports[0], fleet.channel_ports[1] + 1)}
+        used |= {each["containerPort"] for each in container(group)["ports"]}
         used.add(container(group)["livenessProbe"]["httpGet"]["port"])
         policies = [p["spec"] for p in POLICIES if selects(p["spec"]["podSelector"], labels(group))]
         for each in (p for policy in policies for rule in policy["ingress"] for p in rule["ports"]):
@@ -170,30 +288,33 @@ def test_a_worker_opens_only_the_ports_that_the_overlay_uses(overlay, fleet):
 def test_ranks_that_are_spread_hear_only_their_own_group():
     heads, tails = WORKERS
     policies = POLICIES + load("spread-ranks/network-policy.yaml")
-    sources = [heads, tails, HEAD, JOB, "monitoring"]
+    sources = [heads, tails, HEAD, GATEWAYS, JOB, "monitoring"]
     assert [source for source in sources if admits(heads, 40000, source, policies)] == [heads]
 
 
 def test_rays_own_ports_are_open_within_the_fleet_only():
-    for group in [HEAD, *WORKERS]:
+    for group in RAY_PODS:
         ports = [int(v) for name, v in group["rayStartParams"].items() if name.endswith("-port")]
         for number in ports + [port(HEAD, "gcs-server")] * (group is HEAD):
-            assert all(admits(group, number, peer) for peer in [HEAD, *WORKERS])
+            assert all(admits(group, number, peer) for peer in RAY_PODS)
             assert not admits(group, number, JOB)
 
 
-def test_clients_kuberay_and_prometheus_reach_what_they_need():
-    assert admits(HEAD, port(HEAD, "serve"), "anywhere")
-    assert admits(HEAD, port(HEAD, "dashboard"), "ray-system")
-    assert not admits(HEAD, port(HEAD, "dashboard"), "anywhere")
+def test_kuberay_and_every_pods_event_agent_reach_the_dashboard_and_nobody_else():
+    dashboard = port(HEAD, "dashboard")
+    assert all(admits(HEAD, dashboard, source) for source in [*RAY_PODS, "ray-system"])
+    assert not any(admits(HEAD, dashboard, source) for source in [JOB, REDIS, "anywhere"])
+
+
+def test_prometheus_reaches_every_ray_pod():
     monitor = load("monitoring/podmonitor.yaml")[0]["spec"]
-    for group in [HEAD, *WORKERS]:
+    for group in RAY_PODS:
         assert selects(monitor["selector"], labels(group))
         assert admits(group, port(group, monitor["podMetricsEndpoints"][0]["port"]), "monitoring")
 
 
 def test_ray_start_knows_every_parameter():
-    for group in [HEAD, *WORKERS]:
+    for group in RAY_PODS:
         flags = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
         ray_start.make_context("start", flags)
 
@@ -204,8 +325,9 @@ def test_the_experiment_is_a_command_that_spectre_takes_with_a_key_that_the_flee
     given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
     assert given["url"] == f"http://{SERVICE['metadata']['name']}-serve-svc:{port(HEAD, 'serve')}"
     (key,) = [each for each in bench["env"] if each["name"] == given["api_key_env"]]
-    assert key in container(HEAD)["env"]
-    assert f"$({key['name']})" in environment(HEAD)["SPECTRE_API_KEYS"].split(",")
+    for group in [HEAD, GATEWAYS]:
+        assert key in container(group)["env"]
+        assert f"$({key['name']})" in environment(group)["SPECTRE_API_KEYS"].split(",")
 
 
 def test_kuberay_is_told_the_ray_version_that_the_image_installs():
@@ -216,7 +338,7 @@ def test_pods_run_as_the_images_user_and_can_write_where_it_caches():
     (user,) = re.findall(r"^USER (.+)$", DOCKERFILE, re.MULTILINE)
     caches = re.findall(r"\w+(?:_HOME|DIR)=(/\S+)", DOCKERFILE)
     assert "/cache/kernels" in caches
-    for group in [HEAD, *WORKERS]:
+    for group in RAY_PODS:
         security = group["template"]["spec"]["securityContext"]
         assert user == f"{security['runAsUser']}:{security['runAsGroup']}" != "0:0"
         mounts = [mount["mountPath"] for mount in container(group)["volumeMounts"]]

@@ -127,11 +127,18 @@ def kubectl(tmp_path_factory):
         yield kubectl
 
 
+def stored(kubectl, folder):
+    """As the server would store them. A dry run, so that each overlay meets an empty namespace."""
+    return json.loads(kubectl.apply("--dry-run=server", "--output=json", "-k", folder))["items"]
+
+
+def spec_of(kind, objects):
+    (spec,) = [each["spec"] for each in objects if each["kind"] == kind]
+    return spec
+
+
 def stored_service(kubectl, overlay):
-    """As the server would store it. A dry run, so that each overlay meets an empty namespace."""
-    folder = KUBERNETES / "overlays" / overlay
-    stored = json.loads(kubectl.apply("--dry-run=server", "--output=json", "-k", folder))
-    return next(each["spec"] for each in stored["items"] if each["kind"] == "RayService")
+    return spec_of("RayService", stored(kubectl, KUBERNETES / "overlays" / overlay))
 
 
 def pod_templates(service):
@@ -155,6 +162,40 @@ def test_its_templates_make_valid_pods_of_one_image(kubectl, overlay):
         kubectl.try_pod(template)
     (image,) = {template["spec"]["containers"][0]["image"] for template in templates}
     assert image.endswith({"cpu": "-cpu", "gpu": "-cuda"}[overlay])
+
+
+def test_the_production_overlay_asks_for_gpus_only_where_models_run(kubectl):
+    groups = stored_service(kubectl, "gpu")["rayClusterConfig"]["workerGroupSpecs"]
+    has_gpu = {group["groupName"]: "nvidia.com/gpu" in json.dumps(group) for group in groups}
+    assert has_gpu == {"head-models": True, "tail-models": True, "gateways": False}
+
+
+def test_the_cpu_overlay_can_add_gateways_and_fault_tolerance(kubectl, tmp_path):
+    shutil.copytree(KUBERNETES, tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "overlays" / "cpu" / "kustomization.yaml"
+    kustomization = yaml.safe_load(file.read_text())
+    kustomization["components"] += ["../../gateways", "../../fault-tolerance"]
+    file.write_text(yaml.safe_dump(kustomization))
+
+    objects = stored(kubectl, file.parent)
+    service = spec_of("RayService", objects)
+    assert service["excludeHeadPodFromServeSvc"]
+    host, _ = service["rayClusterConfig"]["gcsFaultToleranceOptions"]["redisAddress"].split(":")
+    names = [(each["kind"], each["metadata"]["name"]) for each in objects]
+    assert {
+        ("Service", host),
+        ("NetworkPolicy", "spectre-redis"),
+        ("NetworkPolicy", "spectre-gateways"),
+        ("PodDisruptionBudget", "spectre-gateways"),
+    } <= set(names)
+
+    redis = spec_of("StatefulSet", objects)
+    redis["template"]["spec"]["volumes"] = [  # as its controller adds them
+        {"name": claim["metadata"]["name"], "persistentVolumeClaim": {"claimName": "trial"}}
+        for claim in redis["volumeClaimTemplates"]
+    ]
+    for template in [redis["template"], *pod_templates(service)]:
+        kubectl.try_pod(template)
 
 
 def test_the_namespace_refuses_a_pod_that_runs_as_root(kubectl):

@@ -17,7 +17,7 @@ spec:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
 
-    # The Ray head runs the gateway and the placement router, and no model.
+    # The Ray head runs the placement router and a fleet's only gateway, and no model.
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"
@@ -34,7 +34,7 @@ spec:
         metadata:
           labels: &labels
             app.kubernetes.io/instance: spectre
-          annotations: # the fleet goes down with this pod
+          annotations: # without ../fault-tolerance, the fleet goes down with this pod
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
             karpenter.sh/do-not-disrupt: "true"
         spec:
@@ -82,6 +82,10 @@ spec:
                 - &niceness {name: RAY_worker_niceness, value: "0"}
                 # Or Prometheus would need the cluster's token, which can run code.
                 - &open-metrics {name: RAY_AUTH_SKIP_METRICS, value: "1"}
+                # Serve's proxy cuts off a client that has stopped reading.
+                - &proxy-middlewares
+                  name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: spectre_ray.deployments.proxy:middlewares
                 # A frozen replica has nothing to drain, and its replacement needs its slot.
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               # Probes ask about the pod's own Ray, never about a model: Serve replaces those.
@@ -133,8 +137,8 @@ spec:
           metadata:
             labels: *labels
           spec:
-            # KubeRay sends requests to every ready pod, but only the Ray head takes them, so that a
-            # stream outlives any worker. Nothing sets this condition, which keeps workers out.
+            # KubeRay sends requests to every ready pod, but a stream must outlive any model's pod.
+            # Nothing sets this condition, which keeps these pods out of the Service.
             readinessGates:
               - conditionType: spectre-ray/takes-requests
             terminationGracePeriodSeconds: 630
@@ -152,6 +156,7 @@ spec:
                   - *hub-token
                   - *niceness
                   - *open-metrics
+                  - *proxy-middlewares
                   # On SIGTERM: up to 300 s for replacements to start, then 300 s for streams.
                   - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "600"}
                 startupProbe: *startup

@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
-components: [../../serve-config]
+components: [../../serve-config, ../../gateways, ../../fault-tolerance]
 images:
   - {name: spectre-ray, newName: registry.example.com/spectre-ray, newTag: 0.1.0-cuda}
 configMapGenerator:

@@ -1,12 +1,17 @@
 # Each model names its device and its share. The defaults go by the GPUs that the cluster has when
 # the fleet is built, which may be none yet.
-proxy_location: HeadOnly
+proxy_location: EveryNode # only those beside a gateway are in the Service
 http_options: {host: 0.0.0.0, port: 8000}
 applications:
   - name: fleet
     import_path: spectre_ray:build_fleet
+    deployments:
+      - name: gateway # on pods of their own, so that they keep no GPU node awake
+        ray_actor_options: {num_cpus: 0, resources: {gateway_slot: 1}}
+        max_replicas_per_node: 1
     args:
       version: 1
+      gateways: 2
       api_keys_env: SPECTRE_API_KEYS
       admin_keys_env: SPECTRE_ADMIN_KEYS
       channel_ports: [27600, 27699]
