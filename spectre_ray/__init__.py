@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import Any
 
-__all__ = ["build_fleet"]
+__all__ = ["build_fleet", "build_gateway", "build_model"]
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the engine process and `spectre bench` never import Ray.
-    if name == "build_fleet":
-        return import_module("spectre_ray.deployments.fleet").build_fleet
+    if name in __all__:
+        return getattr(import_module("spectre_ray.deployments.fleet"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

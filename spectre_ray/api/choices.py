@@ -15,6 +15,11 @@ MAX_JOBS_AT_ONCE = 16
 Run = Callable[[Job], AsyncGenerator[Output, None]]
 
 
+def room_for(job: Job, capacity: int) -> int:
+    """Further choices leave a quarter of a queue to new requests, which cannot wait for room."""
+    return capacity - capacity // 4 if job.is_admitted and not job.resume else capacity
+
+
 async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int, Output], None]:
     """Yields (choice index, output).
 
@@ -22,6 +27,12 @@ async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int
     They start once it is taken or, if they have its prompt, once that is in the prefix cache.
     Any job's failure ends them all.
     """
+    if len(jobs) == 1:  # as most are, and it needs no task or queue
+        async with aclosing(run(jobs[0])) as outputs:
+            async for output in outputs:
+                yield 0, output
+        return
+
     arrivals: asyncio.Queue[tuple[int, Output] | Exception] = asyncio.Queue(MAX_JOBS_AT_ONCE)
     todo, workers = iter(enumerate(jobs)), list[asyncio.Task[None]]()
 

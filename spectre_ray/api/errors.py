@@ -24,6 +24,10 @@ class ApiError(Exception):
         }
 
 
+def queue_full(model: str) -> ApiError:
+    return ApiError(429, f"the queue of {model} is full", code="queue_full")
+
+
 def quote(text: str) -> str:
     """A client's text, made short and printable for a message."""
     return repr(text if len(text) <= 100 else text[:100] + "...")

@@ -69,3 +69,4 @@ class Taken(Output, frozen=True):
     replica: str = ""
     is_emulated: bool = False
     weights: str = ""  # a commit on the hub, or a folder
+    hold_s: float = 0.0  # the least time between its outputs, where the engine cannot see to that

@@ -8,6 +8,7 @@ import typer
 from spectre_ray.bench.command import bench
 from spectre_ray.cli import admin
 from spectre_ray.cli.advise import advise, profile
+from spectre_ray.cli.apply import apply
 from spectre_ray.cli.check import check
 from spectre_ray.cli.init import init
 from spectre_ray.cli.serve import serve
@@ -42,6 +43,7 @@ for command in (
     init,
     serve,
     check,
+    apply,
     status,
     bench,
     advise,

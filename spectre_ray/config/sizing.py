@@ -68,6 +68,11 @@ class Footprint:
         return bool(self.gpu_share or self.emulation)
 
     @property
+    def capacity(self) -> int:
+        """The jobs that a replica runs or queues before it refuses one."""
+        return self.config.batch_limits(self.has_gpu_pace)[0] + self.config.max_queued_requests
+
+    @property
     def int8_copy(self) -> bool:
         """Unless its config says: if it is small, and reading weights is what takes time."""
         if self.config.quantization == "int8" or self.emulation:

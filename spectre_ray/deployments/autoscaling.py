@@ -9,11 +9,11 @@ from spectre_ray.router.scaling import wanted_replicas
 
 
 class LendingAwarePolicy:
-    def __init__(self, model: str, joins: str | None) -> None:
-        self._model, self._joins = model, joins
+    def __init__(self, model: str, fleet: str | None) -> None:
+        self._model, self._fleet = model, fleet
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-        demand = bulletin.demand_for(self._joins or context.app_name or "", self._model)
+        demand = bulletin.demand_for(self._fleet or context.app_name or "", self._model)
         assert context.config is not None
         target_requests = context.config.get_target_ongoing_requests()
         requests, count = context.total_num_requests, context.target_num_replicas

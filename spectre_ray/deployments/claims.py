@@ -1,7 +1,7 @@
 """Settles which application holds a model's name, since requests and allow-lists go by name.
 
-A fleet's own application always does. Among those that join it, the first to claim a name keeps
-it for as long as it has that model. Claims are in Ray's store, so they outlast any replica.
+A fleet's own models always do. Among the applications that join it, the first to claim a name
+keeps it for as long as it has that model. Claims are in Ray's store, so they outlast any replica.
 """
 
 from collections import defaultdict
@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 from ray import serve
 from ray.experimental import internal_kv
-from ray.serve.schema import ApplicationStatusOverview
+from ray.serve.schema import ApplicationDetails, ApplicationStatusOverview
 
 from spectre_ray.config.schema import ConfigError
-from spectre_ray.deployments.names import deployment_name, model_of
+from spectre_ray.deployments.names import deployment_name, is_own, model_of
 
-Applications = Mapping[str, ApplicationStatusOverview]
+Application = ApplicationStatusOverview | ApplicationDetails
 
 _NAMESPACE = b"spectre-ray-names"
 
@@ -26,10 +26,10 @@ def name_taken(model: str, application: str, holder: str) -> ConfigError:
     )
 
 
-def claimants(applications: Applications, fleet: str) -> dict[str, list[str]]:
+def claimants(applications: Mapping[str, Application], fleet: str) -> dict[str, list[str]]:
     """For each of the fleet's models, the applications that deploy one of that name."""
     found = defaultdict(list)
-    for name in sorted(applications, key=lambda name: (name != fleet, name)):
+    for name in sorted(applications):
         if applications[name].status != "DELETING":
             for deployment in applications[name].deployments:
                 if (model := model_of(deployment, name, fleet)) is not None:
@@ -39,8 +39,8 @@ def claimants(applications: Applications, fleet: str) -> dict[str, list[str]]:
 
 def holder_among(rivals: Collection[str], fleet: str, model: str) -> str | None:
     """None while several have yet to claim it."""
-    if fleet in rivals:
-        return fleet
+    if own := [rival for rival in rivals if is_own(rival, fleet, model)]:
+        return own[-1]
     holder = next(iter(rivals)) if len(rivals) == 1 else _last_claim(fleet, model)
     return holder if holder in rivals else None
 
@@ -53,16 +53,16 @@ def claim(fleet: str, application: str, models: Iterable[str]) -> None:
     deployed = claimants(applications, fleet)
     for model, last in claims.items():
         rivals = deployed.get(model, [])
-        if fleet in rivals:
+        if any(is_own(rival, fleet, model) for rival in rivals):
             raise name_taken(model, application, fleet)
-        if last is None or not (last in rivals or _is_being_built(applications.get(last))):
+        if last is None or not (last in rivals or is_being_built(applications.get(last))):
             key, is_stale = deployment_name(model, fleet), last is not None
             internal_kv._internal_kv_put(key, application, is_stale, namespace=_NAMESPACE)
         if (holder := _last_claim(fleet, model)) and holder != application:
             raise name_taken(model, application, holder)
 
 
-def _is_being_built(application: ApplicationStatusOverview | None) -> bool:
+def is_being_built(application: Application | None) -> bool:
     """Serve lists none of its deployments meanwhile, though the old ones still run."""
     if application is None or application.deployments:
         return False

@@ -5,20 +5,37 @@ import logging
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec import Struct, json
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import DeploymentStatusOverview
+from ray.serve.schema import ApplicationDetails, DeploymentDetails, ServeInstanceDetails
 
 from spectre_ray.api.backend import ReplicaLostError
-from spectre_ray.deployments.claims import claimants, holder_among
-from spectre_ray.deployments.names import deployment_name
+from spectre_ray.config.schema import Tuning
+from spectre_ray.deployments.claims import claimants, holder_among, is_being_built
+from spectre_ray.deployments.names import MODEL_BUILDER, SCALING_POLICY, deployment_name, is_own
+from spectre_ray.router.reports import Profile
+from spectre_ray.router.scaling import Pool
 
 logger = logging.getLogger(__name__)
 
-_FRESH_S = 0.5
 _PATIENCE_S = 1.0
+
+
+class Card(Struct, frozen=True):
+    """What the builder found out about a model. It is known even while no replica runs."""
+
+    profile: Profile
+    capacity: int  # of each replica, in jobs
+    gpus: float  # of each replica
+
+    def as_router_kwargs(self) -> dict[str, str]:
+        """The one place in a deployment's details where Serve keeps what a builder gives it."""
+        return {"card": json.encode(self).decode()}
 
 
 class Census(NamedTuple):
@@ -30,10 +47,11 @@ class Census(NamedTuple):
     is_sound: bool = False  # so that having none running is the autoscaler's doing
 
     @classmethod
-    def of(cls, deployment: DeploymentStatusOverview) -> "Census":
-        counts: Counter[str] = Counter(dict[Any, int](deployment.replica_states))
-        running, stopping = counts["RUNNING"] + counts["PENDING_MIGRATION"], counts["STOPPING"]
+    def of(cls, deployment: DeploymentDetails) -> "Census":
+        counts = Counter[str](replica.state for replica in deployment.replicas)
+        running = counts["RUNNING"] + counts["PENDING_MIGRATION"] + counts["UPDATING"]
         is_sound = deployment.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
+        stopping = counts["STOPPING"]
         return cls(running, counts.total() - running - stopping, stopping, is_sound)
 
     @property
@@ -50,64 +68,119 @@ class Census(NamedTuple):
 class _Entry(NamedTuple):
     application: str
     handle: DeploymentHandle[Any]
+    card: Card
     census: Census
+    config: Any  # Serve's, of its deployment
+
+
+def read_applications() -> Mapping[str, ApplicationDetails]:
+    client = _get_global_client()
+    assert client is not None
+    return ServeInstanceDetails(**client.get_serve_details()).applications
 
 
 class Directory:
-    def __init__(self, fleet: str, own_models: list[str]) -> None:
-        self._fleet = fleet
-        self._own_models = own_models
+    def __init__(self, fleet: str, own_models: Iterable[str], fresh_s: float = 0.5) -> None:
+        """`own_models` are those in the fleet's own application."""
+        self.own_models = self._bound_models = list(own_models)
+        self._fleet, self._fresh_s = fleet, fresh_s
         self._entries: dict[str, _Entry] = {}
         self._read_at = -math.inf
         self._reading: asyncio.Task[None] | None = None
 
-    async def readiness(self, unless_known: str | None) -> dict[str, bool]:
-        """Waits for news over half a second old, but never long for Serve's controller."""
+    async def refresh(self, unless_known: str | None = None) -> None:
+        """Waits for news if what it has is stale, but never long for Serve's controller."""
         now = time.monotonic()
-        if not self._reading or (self._reading.done() and now > self._read_at + _FRESH_S):
+        if not self._reading or (self._reading.done() and now > self._read_at + self._fresh_s):
             self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
         if not self._reading.done() and unless_known not in self._entries:
             await asyncio.wait([self._reading], timeout=max(0, self._read_at + _PATIENCE_S - now))
+
+    def readiness(self) -> dict[str, bool]:
         return {model: census.can_answer for model, census in self._censuses().items()}
 
     def census(self) -> list[dict[str, Any]]:
-        counts = ("running", "starting", "stopping")
+        counts, entries = ("running", "starting", "stopping"), self._entries
         return [
-            {"name": model, "state": census.state} | {key: getattr(census, key) for key in counts}
+            {"name": model, "state": census.state}
+            | {key: getattr(census, key) for key in counts}
+            | {"gpus": entries[model].card.gpus if model in entries else 0}
             for model, census in self._censuses().items()
+        ]
+
+    def pools(self) -> list[Pool]:
+        return [
+            Pool(
+                Tuning.parse(each.config.user_config).tuned(each.card.profile),
+                scaling["max_replicas"],
+            )
+            for each in self._entries.values()
+            if isinstance(scaling := each.config.autoscaling_config, dict)
+            and scaling["policy"]["policy_function"] == SCALING_POLICY
         ]
 
     def is_awake(self, model: str) -> bool:
         return model in self._entries and self._entries[model].census.running > 0
 
+    def is_emulated(self, model: str) -> bool:
+        return model in self._entries and self._entries[model].card.profile.is_emulated
+
+    def capacity(self, model: str) -> int:
+        """The most jobs that its replicas can hold, those that start or drain included."""
+        entry = self._entry(model)
+        census = entry.census
+        return entry.card.capacity * max(1, census.running + census.starting + census.stopping)
+
     def handle(self, model: str) -> DeploymentHandle[Any]:
-        if model not in self._entries:
+        return self._entry(model).handle
+
+    def _entry(self, model: str) -> _Entry:
+        if not (entry := self._entries.get(model)):
             raise ReplicaLostError("the model has no deployment")
-        return self._entries[model].handle
+        return entry
 
     def _censuses(self) -> dict[str, Census]:
         found = {model: entry.census for model, entry in self._entries.items()}
-        return dict.fromkeys(self._own_models, Census()) | found
+        return dict.fromkeys(self.own_models, Census()) | found
 
     def _read(self) -> None:
         try:
-            applications = serve.status().applications
-            entries: dict[str, _Entry] = {}
+            applications = read_applications()
+            own_models = [*self._bound_models, *_lone_models(applications, self._fleet)]
+            entries = {
+                model: entry
+                for model, entry in self._entries.items()
+                if is_being_built(applications.get(entry.application))  # its replicas go on
+            }
             for model, rivals in claimants(applications, self._fleet).items():
-                holder = holder_among(rivals, self._fleet, model)
-                is_own = holder == self._fleet
-                # Serve lists none of the fleet's own models while it builds a new version of it.
-                if holder is not None and (is_own or model not in self._own_models):
-                    deployment = deployment_name(model, None if is_own else self._fleet)
-                    census = Census.of(applications[holder].deployments[deployment])
-                    entries[model] = _Entry(holder, self._find(model, deployment, holder), census)
-            self._entries = entries
+                if holder := holder_among(rivals, self._fleet, model):
+                    if is_own(holder, self._fleet, model):
+                        entries[model] = self._find(model, applications[holder], None)
+                    elif model not in own_models:
+                        entries[model] = self._find(model, applications[holder], self._fleet)
+            self.own_models, self._entries = own_models, entries
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)
 
-    def _find(self, model: str, deployment: str, application: str) -> DeploymentHandle[Any]:
-        known = self._entries.get(model)
-        if known and known.application == application:
-            return known.handle
-        handle: DeploymentHandle[Any] = serve.get_deployment_handle(deployment, application)
-        return handle
+    def _find(self, model: str, application: ApplicationDetails, joins: str | None) -> _Entry:
+        deployment, known = (
+            application.deployments[deployment_name(model, joins)],
+            self._entries.get(model),
+        )
+        config: Any = deployment.deployment_config
+        card = json.decode(config.request_router_config["request_router_kwargs"]["card"], type=Card)
+        if known and known.application == application.name:
+            handle = known.handle
+        else:
+            handle = serve.get_deployment_handle(deployment.name, application.name)
+        return _Entry(application.name, handle, card, Census.of(deployment), config)
+
+
+def _lone_models(applications: Mapping[str, ApplicationDetails], fleet: str) -> list[str]:
+    """The fleet's own models that have an application each, built or not."""
+    configs = (a.deployed_app_config for a in applications.values() if a.status != "DELETING")
+    return [
+        config.args["model"]["name"]
+        for config in configs
+        if config and config.import_path == MODEL_BUILDER and config.args.get("fleet") == fleet
+    ]

@@ -1,4 +1,4 @@
-"""Builds the Serve application that a fleet config describes."""
+"""Builds Serve applications: a whole fleet as one, or its gateway and each model as their own."""
 
 import os
 from typing import Any
@@ -7,19 +7,21 @@ import ray
 from ray import serve
 
 from spectre_ray.config import machine
-from spectre_ray.config.schema import FleetConfig
-from spectre_ray.config.sizing import Footprint, survey
+from spectre_ray.config.schema import FleetConfig, GatewayConfig, LoneModelConfig
+from spectre_ray.config.sizing import Footprint, survey, survey_alone
+from spectre_ray.deployments.directory import Card
 from spectre_ray.deployments.gateway import Gateway, refuse_exposure_on_cluster
+from spectre_ray.deployments.layout import live_options
 from spectre_ray.deployments.member import Member
-from spectre_ray.deployments.names import HEAD_NODE, PLACEMENT, deployment_name
+from spectre_ray.deployments.names import GATEWAY, HEAD_NODE, PLACEMENT, deployment_name
 from spectre_ray.deployments.placement import PlacementRouter
-from spectre_ray.deployments.replica import ModelReplica
-from spectre_ray.router.scaling import LOOK_BACK_S, Pool, usual_target_requests
+from spectre_ray.deployments.replica import Membership, ModelReplica
 
 DRAIN_S = 300
 """How long a stopping replica may go on with the requests it has."""
 
 _MAX_HTTP_REQUESTS = 8192
+_SURGE_PERCENT = 25  # of its replicas, rounded up, start before an update stops any
 _HUB_SETTINGS = ("HF_HOME", "HF_ENDPOINT", "HF_HUB_", "HF_XET_", "HF_ASSETS_CACHE")
 
 
@@ -27,28 +29,25 @@ def build_fleet(args: dict[str, Any]) -> serve.Application:
     """The application builder: `args` is a fleet config. See docs/configuration.md."""
     config = FleetConfig.parse(args)
     refuse_exposure_on_cluster(config)
-    footprints = survey(config, _cluster_gpus())
-    models = [_model(config, footprints, index) for index in range(len(footprints))]
-    pools = [
-        Pool(model.profile(), scaling.max)
-        for model in footprints
-        if not isinstance(scaling := model.config.replicas, int) and scaling.policy == "lending"
-    ]
+    membership = Membership(config.join, bool(config.join), config.channel_ports)
+    models = [_model(model, membership) for model in survey(config, _cluster_gpus())]
     names = [model.name for model in config.models]
     if config.join:
-        return _deployment(Member, "member").bind(config.join, names, pools, *models)
-    placement = _deployment(PlacementRouter, PLACEMENT, max_ongoing_requests=4096)
-    router = placement.bind(names, pools, config.pairing_actors)
-    gateway = _deployment(
-        Gateway,
-        "gateway",
-        max_ongoing_requests=_MAX_HTTP_REQUESTS,
-        max_queued_requests=_MAX_HTTP_REQUESTS,
-        graceful_shutdown_timeout_s=DRAIN_S,
-        health_check_timeout_s=30,  # replacing it cuts streams, so never for a mere stall
-    )
-    gpus = {each.config.name: each.gpu_share * each.config.tensor_parallel for each in footprints}
-    return gateway.bind(config, gpus, router, *models)
+        return _deployment(Member, "member").bind(config.join, names, *models)
+    return _gateway(config, names, models)
+
+
+def build_gateway(args: dict[str, Any]) -> serve.Application:
+    """A fleet whose models are each built by `build_model`."""
+    config = GatewayConfig.parse(args)
+    refuse_exposure_on_cluster(config)
+    return _gateway(config, [], [])
+
+
+def build_model(args: dict[str, Any]) -> serve.Application:
+    lone = LoneModelConfig.parse(args)
+    membership = Membership(lone.fleet, False, lone.channel_ports)
+    return _model(survey_alone(lone, _cluster_gpus()), membership)
 
 
 def rank_resources(model: Footprint) -> dict[str, float]:
@@ -67,8 +66,44 @@ def _cluster_gpus() -> int:
     return min(gpus, machine.capable_gpus()) if len(ray.nodes()) == 1 else gpus
 
 
-def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve.Application:
-    model = fleet.models[index]
+def _gateway(
+    config: GatewayConfig, names: list[str], models: list[serve.Application]
+) -> serve.Application:
+    placement = _deployment(PlacementRouter, PLACEMENT, max_ongoing_requests=4096)
+    options: dict[str, Any] = {"num_replicas": config.gateways}
+    if isinstance(scaling := config.gateways, int):
+        most = scaling
+    else:
+        most, bounds = scaling.max, {"min_replicas": scaling.min, "max_replicas": scaling.max}
+        aim = {"target_ongoing_requests": scaling.target_requests}
+        options = {"autoscaling_config": bounds | aim}
+    if most > 1:
+        options["ray_actor_options"] = {"num_cpus": 0} | _off_the_head()
+    gateway = _deployment(
+        Gateway,
+        GATEWAY,
+        max_ongoing_requests=_MAX_HTTP_REQUESTS,
+        max_queued_requests=_MAX_HTTP_REQUESTS,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        health_check_timeout_s=30,  # replacing it cuts streams, so never for a mere stall
+        max_surge_percent=_SURGE_PERCENT,
+        **options,
+    )
+    return gateway.bind(config, names, placement.bind(names, config.pairing_actors), *models)
+
+
+def _off_the_head() -> dict[str, Any]:
+    """Unless there is no other node. Serve spreads a deployment over those that it may use."""
+    nodes = ray.nodes() if ray.is_initialized() else []
+    heads = [n["NodeID"] for n in nodes if n["Alive"] and HEAD_NODE.keys() <= n["Resources"].keys()]
+    if not heads:
+        return {}
+    elsewhere = {"ray.io/node-id": f"!{heads[0]}"}
+    return {"label_selector": elsewhere, "fallback_strategy": [{"label_selector": {}}]}
+
+
+def _model(model: Footprint, membership: Membership) -> serve.Application:
+    config, joins = model.config, membership.fleet if membership.has_joined else None
     # Secrets stay out: a runtime environment shows in the dashboard. Workers inherit their node's.
     hub = {
         name: value
@@ -76,50 +111,44 @@ def _model(fleet: FleetConfig, footprints: list[Footprint], index: int) -> serve
         if name.startswith(_HUB_SETTINGS) and "TOKEN" not in name
     }
     actor: dict[str, Any] = {
-        "num_cpus": model.num_cpus,
-        "num_gpus": footprints[index].gpu_share,
-        "resources": model.resources,
+        "num_cpus": config.num_cpus,
+        "num_gpus": model.gpu_share,
+        "resources": config.resources,
         "runtime_env": {"env_vars": hub},
     }
-    if model.accelerator_type:
-        actor["accelerator_type"] = model.accelerator_type
-    bundles = [rank_resources(footprints[index])] * model.replica_ranks
+    if config.accelerator_type:
+        actor["accelerator_type"] = config.accelerator_type
+    bundles = [rank_resources(model)] * config.replica_ranks
     group = {"placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
+    card = Card(model.profile(), model.capacity, model.gpu_share * config.tensor_parallel)
     return _deployment(
         ModelReplica,
-        deployment_name(model.name, fleet.join),
+        deployment_name(config.name, joins),
         ray_actor_options=actor,
         max_ongoing_requests=_MAX_HTTP_REQUESTS,  # the replica keeps its own queue, and its limit
         graceful_shutdown_timeout_s=DRAIN_S,
+        max_constructor_retry_count=3 * config.most_replicas,
+        max_surge_percent=_SURGE_PERCENT * _has_room_for_another(model),
         request_router_config={
             "request_router_class": "spectre_ray.deployments.routing.LendingAwareRouter",
+            "request_router_kwargs": card.as_router_kwargs(),
             "request_routing_stats_period_s": 1.0,
         },
-        **_replica_count(footprints[index], fleet.join),
-        **(group if model.replica_ranks > 1 else {}),
-    ).bind(fleet, footprints, index)
+        **live_options(config, membership.fleet, model.has_gpu_pace),
+        **(group if config.replica_ranks > 1 else {}),
+    ).bind(model, membership)
 
 
-def _replica_count(model: Footprint, joins: str | None) -> dict[str, Any]:
-    if isinstance(scaling := model.config.replicas, int):
-        return {"num_replicas": scaling}
-    autoscaling: dict[str, Any] = {
-        "min_replicas": scaling.min,
-        "max_replicas": scaling.max,
-        "initial_replicas": scaling.initial,
-        "target_ongoing_requests": scaling.target_requests
-        or usual_target_requests(on_gpu=model.has_gpu_pace),
-        "upscale_delay_s": scaling.up_delay_s,
-        "downscale_delay_s": scaling.down_delay_s,
-        "look_back_period_s": LOOK_BACK_S,
-        "metrics_interval_s": LOOK_BACK_S / 4,
-    }
-    if scaling.policy == "lending":
-        autoscaling["policy"] = {
-            "policy_function": "spectre_ray.deployments.autoscaling:LendingAwarePolicy",
-            "policy_kwargs": {"model": model.config.name, "joins": joins},
-        }
-    return {"autoscaling_config": autoscaling}
+def _has_room_for_another(model: Footprint) -> bool:
+    """An update builds its model again. With no room, an old replica must stop for a new one."""
+    if not ray.is_initialized():
+        return False
+    free, ranks = ray.available_resources(), model.config.replica_ranks
+    needs = rank_resources(model) | {"CPU": model.config.num_cpus}
+    if any(ranks * amount > free.get(name, 0) for name, amount in needs.items()):
+        return False
+    memory = ranks * model.memory_bytes(model.limits(machine.total_memory_bytes()).kv_blocks)
+    return len(ray.nodes()) > 1 or memory <= machine.available_memory_bytes()
 
 
 def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:

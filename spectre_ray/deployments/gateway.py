@@ -1,28 +1,39 @@
 """The fleet's HTTP ingress: the `api` routes over Serve handles."""
 
 import asyncio
+import gc
+import logging
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import ray
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Action, Question, ReplicaLostError
-from spectre_ray.api.errors import ApiError
+from spectre_ray.api.choices import room_for
+from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job
+from spectre_ray.api.relay import Failure, Receiver, Ticket
 from spectre_ray.config.keys import read_keys, refuse_exposure
-from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.schema import GatewayConfig
 from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments.directory import Directory
+from spectre_ray.deployments.followers import Place
 from spectre_ray.deployments.logs import log_to_stderr
-from spectre_ray.deployments.relay import receive
+from spectre_ray.deployments.metrics import Refusals
+from spectre_ray.deployments.names import GATEWAY, replica_id
 from spectre_ray.engine.request import Output
+
+logger = logging.getLogger(__name__)
 
 _CALL_TIMEOUT_S = 12.0
 _NO_ROUTER = "the placement router is restarting; requests are unaffected"
@@ -30,38 +41,64 @@ _NO_ROUTER = "the placement router is restarting; requests are unaffected"
 
 @serve.ingress()
 class Gateway:
-    def __init__(
+    """It holds its own requests, and nothing that another gateway lacks."""
+
+    async def __init__(  # type: ignore[misc]
         self,
-        config: FleetConfig,
-        gpus: dict[str, float],
+        config: GatewayConfig,
+        own_models: list[str],
         router: DeploymentHandle[Any],
         *models: DeploymentHandle[Any],
     ) -> None:
         """`models` are bound only so that Serve deploys them."""
         log_to_stderr()
-        self._config = config
-        self._gpus = gpus
-        self._router = router
-        names = [model.name for model in config.models]
-        self._directory = Directory(serve.get_replica_context().app_name, names)
+        context, here = serve.get_replica_context(), Place.here()
+        self._config, self._router = config, router
+        self._directory = Directory(context.app_name, own_models)
+        self._receiver = Receiver(here.node, here.host, config.channel_ports)
+        self._refusals = Refusals(replica_id(GATEWAY, context.replica_id.unique_id))
+        self._open_jobs: Counter[str] = Counter()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         config = self._config
         refuse_exposure_on_cluster(config)  # again, as the fleet may be built before Serve starts
-        return create_app(self, config.resume_timeout_s, read_keys(config), config.cors_origins)
+        app = create_app(self, config.resume_timeout_s, read_keys(config), config.cors_origins)
+        gc.freeze()  # or a full collection would walk Ray's modules in the middle of a burst
+        return app
 
     async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:
-        return await self._directory.readiness(unless_known)
+        await self._directory.refresh(unless_known)
+        return self._directory.readiness()
 
-    def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
-        stream: Any = self._directory.handle(model).options(method_name="generate", stream=True)
-        return receive(stream.remote(job))
+    async def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
+        await self._admit(model, job)
+        call = partial(_generate, self._directory.handle(model), job)
+        self._open_jobs[model] += 1
+        try:
+            async with aclosing(self._receiver.receive(call, job.stream)) as outputs:
+                async for output in outputs:
+                    yield output
+        finally:
+            self._open_jobs[model] -= 1
+
+    async def _admit(self, model: str, job: Job) -> None:
+        """Refuses at once if its own jobs fill every replica. The replicas refuse the rest."""
+
+        def is_full() -> bool:
+            return self._open_jobs[model] >= room_for(job, self._directory.capacity(model))
+
+        if model not in self._open_jobs:
+            self._refusals.count(model, False)
+        if is_full():
+            await self._directory.refresh()
+            if is_full():
+                self._refusals.count(model, not job.is_admitted)  # or else it is tried again
+                raise queue_full(model)
 
     async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
         if question == "describe" and not self._directory.is_awake(model):
             # It is not woken merely to be listed.
-            is_emulated = any(each.emulate for each in self._config.models if each.name == model)
-            return {"emulated": True} if is_emulated else {}
+            return {"emulated": True} if self._directory.is_emulated(model) else {}
         try:
             replica: Any = self._directory.handle(model)
         except ReplicaLostError as error:
@@ -74,22 +111,39 @@ class Gateway:
         status = await _answer(self._router.status.remote(), _NO_ROUTER)
         if not with_models:  # asking Serve for them costs three times as much as all the rest
             return status
-        await self.models()
-        gpus = {replica["model"]: replica["gpus"] for replica in status["replicas"]} | self._gpus
-        models = [each | {"gpus": gpus.get(each["name"], 0)} for each in self._directory.census()]
-        return {**status, "models": models}
+        await self._directory.refresh()
+        return {**status, "models": self._directory.census()}
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None
     ) -> dict[str, Any]:
         return await _answer(self._router.change.remote(action, subject, policy), _NO_ROUTER)
 
+    async def __del__(self) -> None:
+        if hasattr(self, "_receiver"):  # Serve calls this after a failed start too
+            self._receiver.close()
 
-def refuse_exposure_on_cluster(config: FleetConfig) -> None:
+
+def refuse_exposure_on_cluster(config: GatewayConfig) -> None:
     """By the host of the Serve that is running, which keeps it whatever a later file says."""
     client = ray.is_initialized() and _get_global_client(raise_if_no_controller_running=False)
     if client:
         refuse_exposure(config, client.http_config.host)
+
+
+async def _generate(replica: DeploymentHandle[Any], job: Job, ticket: Ticket) -> Failure | None:
+    call: Any = replica.generate.remote(job, ticket)
+    try:
+        failure: Failure | None = await call
+    except RayTaskError as error:
+        logger.error("A replica failed on a request: %s", error)
+        return ApiError(500, "the replica failed; the gateway's log has the cause")
+    except (RayError, RayServeException) as error:
+        return ReplicaLostError(type(error).__name__)
+    except asyncio.CancelledError:
+        call.cancel()
+        raise
+    return failure
 
 
 async def _answer(call: Any, otherwise: str) -> dict[str, Any]:

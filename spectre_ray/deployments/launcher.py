@@ -3,10 +3,9 @@
 import contextlib
 import logging
 import os
-import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,20 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationDetails, ServeDeploySchema
 
+from spectre_ray.config import machine
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.sizing import Footprint
-from spectre_ray.deployments.directory import Census
+from spectre_ray.deployments.directory import Census, read_applications
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
-from spectre_ray.deployments.replica import ReplicaStartError
+from spectre_ray.deployments.rollout import await_running
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.signals import on_stop
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.worker import socket_folder
 
-_START_TIMEOUT_S = 1800
-_REMINDER_S = 20
 _WATCH_PERIOD_S = 5
 _OBJECT_STORE_BYTES = 256 << 20  # only requests and their text pass through it
 
@@ -36,7 +35,8 @@ _OBJECT_STORE_BYTES = 256 << 20  # only requests and their text pass through it
 def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     say(f"Checking {path}")
     file = ServeFile.read(path, default_host="127.0.0.1")
-    models = file.check_machine()
+    surveyed = file.check_machine()
+    models = [model for fleet in surveyed.values() for model in fleet]
     for model in models:
         config = model.config
         if config.emulate:
@@ -65,8 +65,9 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     on_stop(lambda *_: stop.set())  # only now, because Ray sets its own
     try:
         _check_resources(models)
-        _deploy(file)
-        if _await_running(file, stop, say):
+        schema = ServeDeploySchema.model_validate(file.laid_out(machine.usable_gpus(), surveyed))
+        _deploy(schema)
+        if await_running(read_applications, [a.name for a in schema.applications], stop.wait, say):
             http = file.schema.http_options
             host = f"[{http.host}]" if ":" in http.host else http.host
             say(f"Listening on http://{host}:{http.port}/v1")
@@ -95,59 +96,26 @@ def _check_resources(models: list[Footprint]) -> None:
             )
 
 
-def _deploy(file: ServeFile) -> None:
-    schema = file.schema
+def _deploy(schema: ServeDeploySchema) -> None:
     serve.start(
         proxy_location=schema.proxy_location,
         http_options=schema.http_options.model_dump(),
         grpc_options=schema.grpc_options.model_dump(),
         logging_config={"log_level": "WARNING"},
     )
-    # As `serve run` does. `serve.run` would not leave a config for `serve deploy` to amend.
+    # As `serve run` does. `serve.run` would not leave a config for `spectre apply` to amend.
     client = _get_global_client()
     assert client is not None
     client.deploy_apps(schema)
-
-
-def _await_running(file: ServeFile, stop: threading.Event, say: Callable[[str], None]) -> bool:
-    started, said, said_at = time.monotonic(), "", 0.0
-    while not stop.wait(0.25):
-        applications = serve.status().applications
-        waiting = []
-        for name in (application.name for application in file.schema.applications):
-            status = applications[name]
-            messages = [status.message, *(d.message for d in status.deployments.values())]
-            if cause := re.search(rf"{ReplicaStartError.__name__}: (.*)", "\n".join(messages)):
-                raise ConfigError(f"a replica cannot start: {cause[1]}")
-            if status.status == "DEPLOY_FAILED":
-                raise ConfigError(
-                    f"application {name} failed: " + "\n".join(filter(None, messages))
-                )
-            if status.status != "RUNNING":
-                unready = [key for key, d in status.deployments.items() if d.status != "HEALTHY"]
-                waiting += sorted(unready) or [name]
-        if not waiting:
-            return True
-        now, line = time.monotonic(), f"Waiting for {', '.join(waiting)}"
-        if now > started + _START_TIMEOUT_S:
-            raise ConfigError(f"{', '.join(waiting)} did not start within {_START_TIMEOUT_S} s")
-        if line != said:
-            say(line)
-        elif now > said_at + _REMINDER_S:
-            say(f"{line} (loading weights; the first start also compiles kernels)")
-        else:
-            continue
-        said, said_at = line, now
-    return False
 
 
 def _report_changes(stop: threading.Event, say: Callable[[str], None]) -> None:
     """Until it is stopped, says when a deployment loses or gains a replica."""
     known: dict[tuple[str, str], int] = {}
     while True:
-        applications = {}
+        applications: Mapping[str, ApplicationDetails] = {}
         with contextlib.suppress(RayError, RayServeException):  # the controller may be restarting
-            applications = serve.status().applications
+            applications = read_applications()
         for owner, application in applications.items():
             for name, deployment in application.deployments.items():
                 running = Census.of(deployment).running

@@ -35,7 +35,7 @@ class LeaseKeeper:
     ) -> None:
         self._metrics = metrics
         self._engine = engine
-        self._profile = profile
+        self.profile = profile
         self._router = RouterLink(fleet)
         self._orders = Orders(Assign(profile.borrowing.policy), Overrides())
         self._gpus = [] if profile.gpu is None else [profile.gpu]
@@ -52,15 +52,13 @@ class LeaseKeeper:
     async def hand_back(self) -> None:
         """A drafter goes on until its targets have heard, so that they miss no deadline."""
         self._task.cancel()
-        await self._router.call("leave", self._profile.id)
+        await self._router.call("leave", self.profile.id)
         if self.is_lent and not self._engine.failure:
             await asyncio.sleep(_HANDOVER_S)
 
     async def _run(self) -> None:
         while not self._engine.failure:
-            report = Report(
-                self._profile, self._load(), self._engine.status, self._orders.overrides
-            )
+            report = Report(self.profile, self._load(), self._engine.status, self._orders.overrides)
             self._metrics.record(report.status)  # before the router can end a lease on seeing it
             if orders := await self._router.call("report", report):
                 self._renewed_at = time.monotonic()
@@ -70,7 +68,7 @@ class LeaseKeeper:
             await asyncio.sleep(REPORT_PERIOD_S)
             if self._is_quiet(report):  # a report costs both ends milliseconds
                 await asyncio.sleep(REPORT_PERIOD_S)
-        await self._router.call("leave", self._profile.id)
+        await self._router.call("leave", self.profile.id)
 
     def _is_quiet(self, last: Report) -> bool:
         """Whether it has no users, and the router has heard that it holds its orders."""

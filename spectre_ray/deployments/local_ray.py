@@ -16,6 +16,7 @@ _TUNING = {
     "RAY_worker_niceness": "0",  # engines inherit it, and would yield to every Ray daemon
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica has nothing to drain
     "RAY_AUTH_SKIP_METRICS": "1",  # or Prometheus would need a token that can run code
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "spectre_ray.deployments.proxy:middlewares",
     # On a small machine, Ray's polling comes straight out of the engines' time.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",

@@ -10,12 +10,9 @@ from ray.serve.handle import DeploymentHandle
 
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments.claims import claim
-from spectre_ray.deployments.router_link import RouterLink
-from spectre_ray.router.scaling import Pool
 
 logger = logging.getLogger(__name__)
 
-_ANNOUNCE_PERIOD_S = 3.0
 _CLAIM_PERIOD_S = 15.0
 
 
@@ -23,13 +20,12 @@ class Member:
     """It fails, and so does its application, if another has one of its models' names."""
 
     async def __init__(  # type: ignore[misc]
-        self, fleet: str, names: list[str], pools: list[Pool], *models: DeploymentHandle[Any]
+        self, fleet: str, names: list[str], *models: DeploymentHandle[Any]
     ) -> None:
         """`models` are bound only so that Serve deploys them."""
         self._claim = partial(claim, fleet, serve.get_replica_context().app_name, names)
         await asyncio.to_thread(self._claim)
         self._claiming = asyncio.create_task(self._until_refused())
-        self._announcing = asyncio.create_task(self._announce(RouterLink(fleet), pools))
 
     async def check_health(self) -> None:
         if self._claiming.done():
@@ -45,9 +41,3 @@ class Member:
                 return refusal
             except Exception as error:  # Serve's controller may be restarting
                 logger.warning("Cannot check the models' names: %s", error)
-
-    async def _announce(self, router: RouterLink, pools: list[Pool]) -> None:
-        """A model that is asleep has no replica to speak for it."""
-        while pools and not self._claiming.done():
-            await router.call("announce", pools)
-            await asyncio.sleep(_ANNOUNCE_PERIOD_S)

@@ -48,7 +48,7 @@ _COUNTERS = {
     "pairing_missed_deadlines": "Deadlines that the drafter missed",
     "pairing_breaker_trips": "Times that the breaker opened",
 }
-_OUTCOMES = ("stop", "length", "error", "cancelled", "refused")
+_OUTCOMES = ("stop", "length", "error", "cancelled")
 
 
 def _label(name: str) -> str:
@@ -60,6 +60,17 @@ class _Counter(metrics.Counter):
     def add(self, amount: float, tags: dict[str, str]) -> None:
         """Unlike `inc` it takes zero. Prometheus sees no rise in a series that is born above it."""
         self._record(amount, tags)
+
+
+class Refusals:
+    """A replica's, or a gateway's."""
+
+    def __init__(self, owner: str) -> None:
+        self._tags = {"replica": _label(owner), "outcome": "refused"}
+        self._counter = _Counter("spectre_requests", _COUNTERS["requests"], ("model", *self._tags))
+
+    def count(self, model: str, is_refused: bool) -> None:
+        self._counter.add(is_refused, {"model": _label(model)} | self._tags)
 
 
 class Metrics:
@@ -77,9 +88,6 @@ class Metrics:
             self._count("requests", 0, outcome=outcome)
         for name in ("prompt_tokens", "cached_prompt_tokens", "generated_tokens"):
             self._count(name, 0)
-
-    def count_refusal(self) -> None:
-        self._count("requests", 1, outcome="refused")
 
     async def timed(
         self, outputs: AsyncGenerator[Output, None], arrived_at: float, is_resumed: bool

@@ -12,33 +12,29 @@ from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments import bulletin
+from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.pairing_actors import PairingActors
 from spectre_ray.router.registry import SETTLE_S, Registry
 from spectre_ray.router.reports import Orders, Report
-from spectre_ray.router.scaling import Pool
 from spectre_ray.router.view import fleet_status, overrides_view, pairings_view
 
 logger = logging.getLogger(__name__)
 
 _WAIT_S = 5.0
 _PUBLISH_PERIOD_S = 1.0
+_CATALOG_PERIOD_S = 3.0
 
 
 class PlacementRouter:
-    async def __init__(  # type: ignore[misc]
-        self, own_models: list[str], pools: list[Pool], pairing_actors: bool
-    ) -> None:
+    async def __init__(self, own_models: list[str], pairing_actors: bool) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._registry = Registry(own_models)
-        self._pools = pools
         self._fleet = serve.get_replica_context().app_name
+        self._directory = Directory(self._fleet, own_models, _CATALOG_PERIOD_S)
         self._actors = PairingActors() if pairing_actors else None
         self._started_at = time.monotonic()
         self._task = asyncio.create_task(self._keep_publishing())
-
-    async def announce(self, pools: list[Pool]) -> None:
-        self._registry.announce(pools, time.monotonic())
 
     async def report(self, report: Report) -> Orders | None:
         return self._registry.report(report, time.monotonic())
@@ -80,13 +76,15 @@ class PlacementRouter:
         while True:
             await asyncio.sleep(_PUBLISH_PERIOD_S)
             try:
+                await self._directory.refresh()
                 await self._publish(time.monotonic())
             except Exception:  # Ray's store may be away, and leases do not depend on it
                 logger.exception("Cannot publish the pairings and their demands")
 
     async def _publish(self, now: float) -> None:
         registry = self._registry
-        registry.announce(self._pools, now)
+        registry.own_models = self._directory.own_models
+        registry.announce(self._directory.pools(), now)
         if not self._is_informed(now):
             return
         if demands := registry.demands(now):

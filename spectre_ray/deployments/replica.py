@@ -1,61 +1,98 @@
 """A model replica: tokenises jobs for its engine process, and streams the answers back."""
 
 import asyncio
+import gc
+import logging
 import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 from ray import serve
 
 from spectre_ray.api.backend import Question, ReplicaLostError
+from spectre_ray.api.choices import room_for
 from spectre_ray.api.codec import Codec
-from spectre_ray.api.errors import ApiError
+from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job, Json, Taken
+from spectre_ray.api.relay import PULSE_S, Failure, Sender, Ticket
 from spectre_ray.api.resuming import check_resumable
 from spectre_ray.config import machine
-from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.schema import ConfigError, Tuning
 from spectre_ray.config.sizing import GIB, Footprint
 from spectre_ray.deployments.claims import claim
 from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
-from spectre_ray.deployments.metrics import Metrics
+from spectre_ray.deployments.metrics import Metrics, Refusals
 from spectre_ray.deployments.names import replica_id
-from spectre_ray.deployments.relay import PULSE_S, Relayed, relay
 from spectre_ray.engine.request import Output, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.worker.client import EngineClient, EngineDiedError
-from spectre_ray.worker.commands import EngineSpec
+from spectre_ray.worker.commands import Configure, EngineSpec
 
+logger = logging.getLogger(__name__)
+
+START_PATIENCE_S = 3600.0
+_LONGEST_PAUSE_S = 30.0
 _MAX_QUERIES = 256
 _INLINE_SCORES = 64  # more are a prompt's, and spelling them all would hold up other streams
 
 
 class ReplicaStartError(Exception):
-    """`spectre serve` looks for this name in a deployment's status."""
+    """`spectre serve` and `spectre apply` look for this name in a deployment's status."""
+
+
+class Membership(NamedTuple):
+    """All that a replica knows of its fleet."""
+
+    fleet: str | None  # its name, unless that is the replica's own application
+    has_joined: bool
+    channel_ports: tuple[int, int]
 
 
 class ModelReplica:
-    async def __init__(self, fleet: FleetConfig, models: list[Footprint], index: int) -> None:  # type: ignore[misc]
+    async def __init__(self, model: Footprint, membership: Membership) -> None:  # type: ignore[misc]
         log_to_stderr()
-        self._config = models[index].config
+        self._config = model.config
         self._admitted = self._queries = 0
         self._query_thread = ThreadPoolExecutor(1)  # its own, so queries hold up no generation
         try:
-            await self._start(fleet, models, models[index])
+            if membership.has_joined:
+                application = serve.get_replica_context().app_name
+                await asyncio.to_thread(
+                    claim, str(membership.fleet), application, [model.config.name]
+                )
+            await self._start_patiently(model, membership)
         except (ConfigError, ModelError, EngineDiedError) as error:
-            raise ReplicaStartError(f"models[{index}] ({self._config.name}): {error}") from None
+            raise ReplicaStartError(f"{self._config.name}: {error}") from None
+        gc.freeze()
 
-    async def _start(self, fleet: FleetConfig, models: list[Footprint], model: Footprint) -> None:
+    async def _start_patiently(self, model: Footprint, membership: Membership) -> None:
+        """Serve gives a model up after three failed starts, however brief the cause.
+
+        So the first replica fails at once, which shows the cause, and the next ones keep trying.
+        """
+        deadline, pause_s = time.monotonic() + START_PATIENCE_S, 1.0
+        is_patient = await asyncio.to_thread(_has_failed_to_start)
+        while True:
+            try:
+                return await self._start(model, membership)
+            except (ModelError, EngineDiedError) as error:
+                if not is_patient or time.monotonic() > deadline:
+                    raise
+                logger.warning("Cannot start, and will try again in %g s: %s", pause_s, error)
+                self._stop()
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def _start(self, model: Footprint, membership: Membership) -> None:
         config, context = model.config, serve.get_replica_context()
-        if fleet.join:
-            await asyncio.to_thread(claim, fleet.join, context.app_name, [config.name])
         limits = model.limits(machine.total_memory_bytes())
-        self._capacity = limits.max_running_requests + config.max_queued_requests
+        self._capacity = model.capacity
         needed, available = model.memory_bytes(limits.kv_blocks), machine.available_memory_bytes()
         if needed > available:
             raise ModelError(
@@ -76,7 +113,7 @@ class ModelReplica:
             borrowing=config.speculation.borrowing(),
             lending=config.drafting.lending(),
             host=here.host,
-            ports=fleet.channel_ports,
+            ports=membership.channel_ports,
         )
         self._engine = EngineClient(spec)
         followers.start(spec.setup, limits, fail=self._engine.close)
@@ -95,35 +132,50 @@ class ModelReplica:
             core_share=ranks_here * spec.setup.threads / cores,
             gpu=here.gpu,
             followers=tuple((place.node, place.pid) for place in followers.places),
-            joined_from=context.app_name if fleet.join else None,
+            joined_from=context.app_name if membership.has_joined else None,
         )
         self._id = profile.id
+        self._sender, self._refusals = Sender(here.node), Refusals(profile.id)
+        self._refusals.count(config.name, False)
         self._metrics = Metrics(config.name, profile.id, profile.is_emulated)
-        self._leases = LeaseKeeper(
-            self._engine, profile, fleet.join or context.app_name, self._metrics
-        )
+        fleet = membership.fleet or context.app_name
+        self._leases = LeaseKeeper(self._engine, profile, fleet, self._metrics)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Relayed, None]:
-        interval_s = self._config.stream_interval_s if job.stream else PULSE_S
-        async with aclosing(relay(self._run(job, interval_s), interval_s)) as items:
-            async for item in items:
-                yield item
+    async def reconfigure(self, user_config: Json) -> None:
+        """Serve calls it after the constructor too."""
+        self._tuning = tuning = Tuning.parse(user_config)
+        self._engine.send(Configure(tuning.speculation.borrowing(), tuning.drafting.lending()))
+        self._leases.profile = tuning.tuned(self._leases.profile)
 
-    async def _run(self, job: Job, interval_s: float) -> AsyncGenerator[Output, None]:
+    async def generate(self, job: Job, ticket: Ticket) -> Failure | None:
+        if self._admitted >= room_for(job, self._capacity):
+            self._refusals.count(self._config.name, not job.is_admitted)
+            return queue_full(self._config.name)
+        self._admitted += 1
+        try:
+            return await self._sender.send(ticket, self._run(job, ticket.id))
+        finally:
+            self._admitted -= 1
+
+    async def _run(self, job: Job, id_: str) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
         check_resumable(job, weights := config.revision or config.source)
-        if self._admitted >= self._capacity:
-            if not job.is_admitted:  # or else the gateway tries again, and no client is refused
-                self._metrics.count_refusal()
-            raise ApiError(429, f"the queue of {config.name} is full", code="queue_full")
-        self._admitted += 1
+        interval_s = self._tuning.stream_interval_s if job.stream else PULSE_S
         try:
             self._engine.check()
             request, dialect = await self._codec.request(job)
-            usage = Usage(len(request.prompt), completion_tokens=len(job.resume))
-            taken = Taken(request.id, [], "", usage, dialect=dialect, replica=self._id)
-            yield replace(taken, weights=weights, is_emulated=bool(config.emulate))
-            outputs = self._engine.generate(replace(request, interval_s=interval_s))
+            yield Taken(
+                id_,
+                tokens=[],
+                text="",
+                usage=Usage(len(request.prompt), completion_tokens=len(job.resume)),
+                dialect=dialect,
+                replica=self._id,
+                is_emulated=bool(config.emulate),
+                weights=weights,
+                hold_s=interval_s if request.stop else 0.0,  # it has an output in every round
+            )
+            outputs = self._engine.generate(replace(request, id=id_, interval_s=interval_s))
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):
                 async for output in outputs:
@@ -133,8 +185,6 @@ class ModelReplica:
                         yield self._codec.present(job, output)
         except EngineDiedError as error:
             raise ReplicaLostError(str(error)) from None
-        finally:
-            self._admitted -= 1
 
     async def query(self, question: Question, *arguments: Any) -> Json | ApiError:
         if question == "describe":
@@ -164,7 +214,19 @@ class ModelReplica:
     async def __del__(self) -> None:
         if hasattr(self, "_leases"):  # Serve calls this after a failed start too
             await self._leases.hand_back()
+            self._sender.close()
+        self._stop()
+
+    def _stop(self) -> None:
         if hasattr(self, "_engine"):
             self._engine.close()
         if hasattr(self, "_followers"):
             self._followers.close()
+
+
+def _has_failed_to_start() -> bool:
+    """Whether Serve shows that an earlier replica of this deployment has."""
+    context = serve.get_replica_context()
+    application = serve.status().applications.get(context.app_name)
+    deployment = application.deployments.get(context.deployment) if application else None
+    return bool(deployment and ReplicaStartError.__name__ in deployment.message)

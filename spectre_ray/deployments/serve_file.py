@@ -1,7 +1,7 @@
 """Reads a Serve config file, and checks the fleets in it before anything starts."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from spectre_ray.config.schema import (
 from spectre_ray.config.sizing import Footprint, check_memory, survey_all
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.deployments.claims import name_taken
+from spectre_ray.deployments.layout import split
 from spectre_ray.engine.listener import listen
 
 _BUILDERS = ("spectre_ray:build_fleet", "spectre_ray.build_fleet")
@@ -72,13 +73,27 @@ class ServeFile:
                 hint = did_you_mean(name, names) or "is it in an application that joins later?"
                 yield f"{model.name} names {name!r}, which is not in this file; {hint}"
 
-    def check_machine(self) -> list[Footprint]:
-        """Checks the port, the keys, the models' sources, memory and GPUs. Returns every model."""
+    def laid_out(self, gpus: int, surveyed: Mapping[str, list[Footprint]]) -> dict[str, Any]:
+        """As a Serve config in which each of a fleet's own models has an application."""
+        config, applications = self.schema.model_dump(mode="json", exclude_unset=True), []
+        for schema, application in zip(
+            self.schema.applications, config["applications"], strict=True
+        ):
+            application = {"name": schema.name} | application
+            if (fleet := self.fleets.get(schema.name)) and not fleet.join:
+                shares = {m.config.name: m.gpu_share for m in surveyed.get(schema.name, [])}
+                applications += split(application, fleet, gpus, shares)
+            else:
+                applications.append(application)
+        return config | {"applications": applications}
+
+    def check_machine(self) -> dict[str, list[Footprint]]:
+        """Checks the port, the keys, the models' sources, memory and GPUs. Returns the survey."""
         _check_port(self.schema.http_options)
         models, available, gpus = [], machine.available_memory_bytes(), machine.usable_gpus()
         for fleet in self.fleets.values():
             read_keys(fleet)
-        for footprints in survey_all(self.fleets, gpus).values():
+        for footprints in (surveyed := survey_all(self.fleets, gpus)).values():
             available -= check_memory(footprints, machine.total_memory_bytes(), available)
             models += footprints
         needed = gpus_needed([m.config for m in models], [m.gpu_share for m in models])
@@ -88,7 +103,7 @@ class ServeFile:
                 f"the models need {needed:g} GPU(s), and this machine offers {gpus}{build}; "
                 "change their device, num_gpus, tensor_parallel or replicas"
             )
-        return models
+        return surveyed
 
 
 def _refuse_shared_names(fleets: dict[str, FleetConfig]) -> None:

@@ -33,8 +33,8 @@ _POOL_TTL_S = 15.0
 
 class Registry:
     def __init__(self, own_models: Collection[str] = ()) -> None:
-        """`own_models` are those of the fleet's own application."""
-        self._own_models = own_models
+        """`own_models` are those that have not joined from another application."""
+        self.own_models = own_models
         self.reports: dict[str, Report] = {}
         self.leases: dict[Pair, Lease] = {}
         self.placement = Placement({}, {})
@@ -91,7 +91,7 @@ class Registry:
         return [pool.profile for name, (pool, _) in self._pools.items() if name not in present]
 
     def announce(self, pools: Iterable[Pool], now: float) -> None:
-        """Each application repeats its pools, so that a new router learns of them."""
+        """A pool that is not announced again is soon forgotten."""
         self._pools |= {pool.profile.model: (pool, now) for pool in pools}
 
     def demands(self, now: float) -> dict[str, Demand] | None:
@@ -146,7 +146,7 @@ class Registry:
         if profile.joined_from is None:
             return False
         others = (report.profile for report in self.reports.values())
-        return profile.model in self._own_models or any(
+        return profile.model in self.own_models or any(
             other.model == profile.model and other.joined_from != profile.joined_from
             for other in others
         )

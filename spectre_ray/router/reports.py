@@ -19,7 +19,7 @@ MAX_TARGETS = 4
 
 
 class Profile(Struct, frozen=True):
-    """What stays the same for a replica's whole life."""
+    """What a replica is. Only its settings change in its life."""
 
     id: str
     model: str

@@ -1,0 +1,95 @@
+"""`spectre apply`: brings a running cluster to a config, through Serve's REST API."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+from ray.exceptions import RayError
+from ray.serve.schema import ServeInstanceDetails
+from ray.util.state import list_nodes
+from ray.util.state.exception import RayStateApiException
+
+from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.sizing import survey_all
+from spectre_ray.deployments.rollout import await_running, differences
+from spectre_ray.deployments.serve_file import ServeFile
+
+
+class Cluster:
+    def __init__(self, address: str) -> None:
+        self._address = address if "://" in address else f"http://{address}"
+        with self._calling():
+            self._client = ServeSubmissionClient(self._address)
+
+    def details(self) -> ServeInstanceDetails:
+        with self._calling():
+            return ServeInstanceDetails(**self._client.get_serve_details())
+
+    def gpus(self) -> int:
+        with self._calling():
+            nodes = list_nodes(self._address, filters=[("state", "=", "ALIVE")], limit=10_000)
+        return int(sum(node.resources_total.get("GPU", 0) for node in nodes))
+
+    def deploy(self, config: dict[str, Any]) -> None:
+        with self._calling():
+            self._client.deploy_applications(config)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError, ValueError, RayError, RayStateApiException) as error:
+            raise ConfigError(f"Ray's dashboard at {self._address} (--address): {error}") from None
+
+
+def apply(
+    path: Path,
+    cluster: Cluster,
+    gpus: int | None,
+    check: bool,
+    dry_run: bool,
+    say: Callable[[str], None],
+) -> None:
+    details = cluster.details()
+    host = details.http_options.host if details.http_options else "127.0.0.1"
+    file = ServeFile.read(path, default_host=host)
+    _refuse_moving(file, details)
+    config = _laid_out(file, cluster.gpus() if gpus is None else gpus, check)
+    running = [
+        each.deployed_app_config.model_dump(mode="json", exclude_unset=True)
+        for each in details.applications.values()
+        if each.deployed_app_config and each.status != "DELETING"
+    ]
+    for warning in file.warnings():
+        say(f"Warning: {warning}")
+    say("\n".join(differences(running, config["applications"])) or "Nothing differs.")
+    if dry_run:
+        return
+    cluster.deploy(config)  # even so, since it starts again what has failed
+    names = [application["name"] for application in config["applications"]]
+    await_running(lambda: cluster.details().applications, names, lambda s: bool(time.sleep(s)), say)
+    say("Applied.")
+
+
+def printed(path: Path, gpus: int, check: bool) -> str:
+    config = _laid_out(ServeFile.read(path), gpus, check)
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def _laid_out(file: ServeFile, gpus: int, check: bool) -> dict[str, Any]:
+    return file.laid_out(gpus, survey_all(file.fleets, gpus) if check else {})
+
+
+def _refuse_moving(file: ServeFile, details: ServeInstanceDetails) -> None:
+    """Serve would go on as it is, and say so only in its own log."""
+    wanted, running = file.schema.http_options, details.http_options
+    for key in sorted(wanted.model_fields_set if running else ()):
+        if (new := getattr(wanted, key)) != (old := getattr(running, key)):
+            raise ConfigError(
+                f"http_options.{key} is {new!r}, and Serve runs with {old!r}; it reads these only "
+                "as it starts, so put it back or start the fleet again"
+            )
