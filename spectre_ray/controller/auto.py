@@ -24,15 +24,16 @@ HOPELESS_PRICE = 0.8
 
 # Near break-even, the errors of the estimates are larger than the gain. So ask for a margin.
 _MARKUP, _SESSION_MARKUP, _LEAST_SPEED_UP = 1.1, 1.5, 1.03
-_OVERRUN = 1.1  # of a look-ahead, which must still end before the pass does
+_CUT = 0.9  # a look-ahead is planned a little long, since it is cut to fit each pass
 _LOOK_AHEAD_RENT = 0.02  # of the drafter's time, which its own users could have had
+_PROBE_PERIOD_S = 1.0  # at least, however little a probe costs
 _USUAL_ANSWER_TOKENS = 256
 _FIRST_STEPS = 2  # until a step has been timed
 _COMPRESS_AT = 0.25  # of a session's worth, if its prefill would take that much
 
 # The choices that are compared, as the axes of one array.
 _FLOORS = np.array([0.01, 0.04, 0.08, 0.13, 0.2, 0.28, 0.38, 0.5, 0.65, 0.8])  # of reach, to verify
-_AHEAD = np.array([0, 1, 2, 3, 4, 6, 8, 11, 15])  # drafts to make during a pass
+_AHEAD = np.array([0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 15])  # drafts to make during a pass
 _WAIT = np.arange(MAX_DRAFT + 1)  # drafts to wait for
 
 # Drafts to average over. Each column has every quantile of the drafter's grades once.
@@ -48,6 +49,7 @@ class Strategy(NamedTuple):
     plain_s: float  # of a round
     drafting: dict[str, Drafting]
     prices: Reals  # of a token, by how many the pass has before it
+    speed_up: float
 
 
 def strategy(estimates: Estimates, state: BatchState, max_batch_tokens: int) -> Strategy:
@@ -63,7 +65,11 @@ def strategy(estimates: Estimates, state: BatchState, max_batch_tokens: int) -> 
         for lease_id, drafter in estimates.drafters.items()
     }
     speed_up = max((each.speed_up for each in drafting.values()), default=1.0)
-    return Strategy(rows, plain_s, drafting, speed_up * prices)
+    # Where tokens get cheaper, as once all experts are read, the pass will have paid for the dear
+    # ones anyway. So none costs more than a later one that it is expected to have.
+    expected = slice(max((each.pass_tokens for each in drafting.values()), default=0))
+    prices[expected] = np.minimum.accumulate(prices[expected][::-1])[::-1]
+    return Strategy(rows, plain_s, drafting, speed_up * prices, speed_up)
 
 
 def _best_drafting(
@@ -87,7 +93,7 @@ def _best_drafting(
     served = max(1.0, rows / len(estimates.drafters))
     overhead_s = drafter.overhead_s.value or 0.0
     ahead_s = looks * (1 + ahead[:, None]) * _step_s(drafter, served)
-    late_s = np.maximum(looks * _OVERRUN * (overhead_s + ahead_s) - pass_s, 0)
+    late_s = np.maximum(looks * _CUT * (overhead_s + ahead_s) - pass_s, 0)
     step_s = _step_s(drafter, np.maximum(served * (1 - kept), 1))
     wait_s = (_WAIT > 0) * (overhead_s + _WAIT * step_s)
     drag = _LOOK_AHEAD_RENT + estimates.drag(drafter, optimism=1)
@@ -105,18 +111,24 @@ def _best_drafting(
     if (speed_up := float(speed_ups[best])) < _LEAST_SPEED_UP:
         return Drafting()
 
-    look_ahead = int(ahead[index] and 1 + ahead[index])
+    drafting = Drafting(
+        ahead=int(ahead[index] and 1 + ahead[index]),
+        speed_up=speed_up,
+        pass_tokens=int(size[best]),
+        step_s=_step_s(drafter, served),
+        lead_s=overhead_s - float(late_s[best]),
+    )
     if not wait:
-        return Drafting(0, look_ahead, None, speed_up)
+        return drafting
     # A drafter that sees each step's confidences may go on for longer where it is sure.
     one_step_s, rate = float(np.broadcast_to(step_s, size.shape)[best]), speed_up * rows / plain_s
     most = int((longest_s - overhead_s) / one_step_s) if one_step_s else 0
-    token_s = estimates.pass_cost.token_seconds(int(size[best]), 1, context / rows)[0]
+    token_s = estimates.pass_cost.token_seconds(drafting.pass_tokens, 1, context / rows)[0]
     token_price = float(min(rate * token_s, _FLOORS[floor]))
     cutoff = Cutoff(
         int(wait), chances, shares.copy(), token_price, rate * one_step_s * served / rows
     )
-    return Drafting(min(max(int(wait), most), MAX_DRAFT), look_ahead, cutoff, speed_up)
+    return drafting._replace(wait=min(max(int(wait), most), MAX_DRAFT), cutoff=cutoff)
 
 
 def _outlook(chances: Reals, shares: Reals) -> tuple[Reals, Reals, Reals]:
@@ -143,7 +155,8 @@ def _probe_savings_s(drafter: DrafterEstimates) -> float:
 
 
 def probe(drafter: DrafterEstimates) -> Drafting:
-    return Drafting(wait=1, is_probe=True) if _probe_savings_s(drafter) > 0 else Drafting()
+    is_due = drafter.unused_s > _PROBE_PERIOD_S and _probe_savings_s(drafter) > 0
+    return Drafting(wait=1, is_probe=True) if is_due else Drafting()
 
 
 def prefill(
@@ -162,7 +175,7 @@ def prefill(
         is_learning = of.is_under_way or (of.has_rows and not drafter.step_cost.is_measured)
         chosen &= (chosen.cumsum() == 1) & (not is_learning)  # one at a time, until its costs show
     # A request stays with its drafter, so a probe must not take one from another that pays.
-    has_rival = speed_up == 1 and any(each.speed_up > 1 for each in strategy.drafting.values())
+    has_rival = speed_up == 1 < strategy.speed_up
     is_idle = not (chosen.any() or of.has_rows or of.is_under_way or has_rival)
     if is_idle and strategy.prices[strategy.rows] < HOPELESS_PRICE:
         cheapest = cost_s.argmin()

@@ -15,6 +15,7 @@ from spectre_ray.engine.slots import Mask
 _RETHINK_S = 0.15  # `auto` keeps a strategy this long, once it has had it for some rounds
 _SETTLING_ROUNDS = 8
 _SAME_BATCH = 0.15  # a change in its size that calls for no new strategy
+_RETIMING_ROUNDS = 3000  # times the square of the share of time that drafts save
 _FLAT_ROWS = 3  # too few to make any device compute-bound
 
 
@@ -27,7 +28,8 @@ class Controller:
         self._max_batch_tokens = limits.max_batch_tokens
         self._strategy: auto.Strategy | None = None
         self._age_rounds, self._age_s = 0, 0.0
-        self._timed_scales: set[int] = set()
+        self._rounds = 0
+        self._timed_at: dict[int, int] = {}  # the last plain round, by the scale of its batch
 
     @property
     def r_star(self) -> float | None:
@@ -75,7 +77,8 @@ class Controller:
         """Also thinks ahead for `plan`, since a pass may hide this call and never that one."""
         self.estimates.observe(round_)
         if (rows := len(round_.state.rows)) == round_.plan.counts.sum():
-            self._timed_scales.add(rows.bit_length())
+            self._timed_at[rows.bit_length()] = self._rounds
+        self._rounds += 1
         self._age_rounds += 1
         self._age_s += round_.round_s
         if any(each.is_probe for each in round_.choice.drafting.values()) and round_.exchanges:
@@ -91,7 +94,7 @@ class Controller:
     def _auto_plan(self, state: BatchState) -> RoundPlan:
         strategy = self._strategy_for(state)
         prices = strategy.prices[state.tokens :][: state.draft_budget]
-        if not len(prices) or prices[0] >= 1 or self._needs_plain_pass(state):
+        if not len(prices) or prices[0] >= 1 or self._needs_plain_pass(state, strategy):
             return RoundPlan(prices=prices[:0])
         drafting = strategy.drafting
         if prices[0] < auto.HOPELESS_PRICE:
@@ -102,10 +105,13 @@ class Controller:
             }
         return RoundPlan(drafting, prices, copies=True)
 
-    def _needs_plain_pass(self, state: BatchState) -> bool:
-        """Drafts are judged against plain decoding, so that is timed once at each scale."""
-        rows = len(state.rows)
-        return _FLAT_ROWS < rows == state.tokens and rows.bit_length() not in self._timed_scales
+    def _needs_plain_pass(self, state: BatchState, strategy: auto.Strategy) -> bool:
+        """Drafts are judged against plain decoding, so that is timed at each scale. It is timed
+        again the sooner, the less they seem to gain: a small error could then be all of it."""
+        if not _FLAT_ROWS < (rows := len(state.rows)) == state.tokens:
+            return False
+        timed_at, saved = self._timed_at.get(rows.bit_length()), 1 - 1 / strategy.speed_up
+        return timed_at is None or 0 < _RETIMING_ROUNDS * saved**2 < self._rounds - timed_at
 
     def _strategy_for(self, state: BatchState) -> auto.Strategy:
         strategy = self._strategy

@@ -34,6 +34,14 @@ class Drafting(NamedTuple):
     cutoff: Cutoff | None = None  # for those that are waited for
     speed_up: float = 1.0  # that this is expected to give
     is_probe: bool = False  # so that one row will do
+    pass_tokens: int = 0  # that a pass is expected to have
+    step_s: float = 0.0  # of the look-ahead, if it is to be cut to fit each pass
+    lead_s: float = 0.0  # the ask's own time, less any by which the reply is meant to be late
+
+    def ahead_in(self, pass_s: float) -> int:
+        """A small batch's passes differ widely, by whether its last drafts held."""
+        fits = int((pass_s - self.lead_s) / self.step_s) if self.step_s else self.ahead
+        return min(self.ahead, max(fits, 2))
 
 
 class RoundPlan(NamedTuple):

@@ -11,6 +11,7 @@ from spectre_ray.engine.slots import COLUMNS, Ints, Reals
 
 _SURE_COPY = 0.85  # a copy this likely is not worth waiting to improve on
 _DOUBTFUL_COPY = 0.5  # one less likely would mostly void the look-ahead behind it
+_LEAST_COPY_GAIN = 0.005  # tokens for each row, or the host's time for copies would outweigh them
 
 
 class Copies(NamedTuple):
@@ -23,14 +24,17 @@ class Copies(NamedTuple):
         return self.draft.rows[self.chances[:, 0] >= _SURE_COPY]
 
 
-def appraise(estimates: Estimates, choice: RoundPlan, copy: Draft | None) -> Copies | None:
-    """Unless no copied token is worth a place in the pass."""
+def appraise(
+    estimates: Estimates, choice: RoundPlan, copy: Draft | None, rows: int
+) -> Copies | None:
+    """Unless they would add next to nothing to the pass."""
     if not copy or choice.prices is None:
         return None
     chances = estimates.copying.chances(copy.rows, copy.grades)
     if any(each.ahead for each in choice.drafting.values()):
         chances *= chances >= _DOUBTFUL_COPY
-    return Copies(copy, chances) if (chances[:, 0] > choice.prices[0]).any() else None
+    gain = np.maximum(chances[:, 0] - choice.prices[0], 0).sum()
+    return Copies(copy, chances) if gain > _LEAST_COPY_GAIN * rows else None
 
 
 def select(

@@ -51,6 +51,17 @@ class _Asked(NamedTuple):
     deadline: float
 
 
+class _Answer(NamedTuple):
+    """A reply, read as far as it can be before the pass has ended."""
+
+    places: Ints | slice  # of its rows, in the ask
+    draft: Draft
+    steps: int
+    run: int  # tokens, by the drafter
+    busy_s: float
+    latency_s: float
+
+
 class RemoteDrafter:
     """Its arrays are by the target's slot. One ask for drafts is outstanding at a time."""
 
@@ -75,10 +86,11 @@ class RemoteDrafter:
         self._seen = np.zeros_like(self._length)  # about how many it has run
         self._end = np.zeros_like(self._length)  # the position at which its window is full
         self._asked: _Asked | None = None
-        self._reply: Reply | None = None
+        self._reply: _Answer | None = None
         self._numbers, self._round = numbers, 0
         self._crowded_until = -math.inf  # it has lately had no room for a whole context
         self._token_latency_s, self._prefill_token_s = Estimate(memory=8), Estimate(memory=8)
+        self._transit_s = Estimate(memory=16)  # both ways, of replies that were not left unread
         self._full_until, self._silent_since, self._retry_at = -math.inf, math.inf, math.inf
 
     @property
@@ -201,12 +213,14 @@ class RemoteDrafter:
             self._reply = None
         return len(rows)
 
-    def receive(self, message: Message, now: float) -> None:
+    def receive(self, message: Message, now: float, listening_since: float = math.inf) -> None:
         self._silent_since = math.inf
         match message:
             case Reply() if self._asked and not self._reply and self._answers(message, self._asked):
-                self._reply = message
+                self._reply = self._read(message, self._asked)
                 self.breaker.count_reply()
+                if listening_since <= (soonest := self._asked.at + message.latency_s) <= now:
+                    self._transit_s.add(now - soonest)
             case Ready():
                 is_ours = self._is_ours(message.sessions)
                 rows, positions = rows_of(message.sessions[is_ours]), message.positions[is_ours]
@@ -221,11 +235,15 @@ class RemoteDrafter:
                     self._crowded_until = now + _CROWDED_S
 
     @property
+    def awaited_until(self) -> float | None:
+        """If a reply is outstanding."""
+        return self._asked.deadline if self._asked and not self._reply else None
+
+    @property
     def deadline(self) -> float | None:
         """Until when to wait, if a reply is outstanding that some row could still use."""
-        if (asked := self._asked) and not self._reply and self._is_wanted(asked).any():
-            return asked.deadline
-        return None
+        asked, until = self._asked, self.awaited_until
+        return until if asked and until and self._is_wanted(asked).any() else None
 
     def take(self, waited_s: float, now: float) -> Exchange | None:
         """Ends the outstanding ask. If its `deadline` still stands, that is a miss."""
@@ -238,6 +256,25 @@ class RemoteDrafter:
         if not (asked and reply):
             return None
 
+        rows, tokens, counts, grades, proposals = reply.draft
+        usable, first, guesses = self._is_wanted(asked)[reply.places], int(asked.looks_ahead), None
+        if asked.looks_ahead:
+            is_right = tokens[:, 0] == self._slots.tokens[rows, self._length[rows] - 1]
+            guesses = Guesses(rows[usable], grades[usable, 0], is_right[usable])
+            usable &= is_right & (counts > 1)
+        draft = None
+        if len(kept := usable.nonzero()[0]):
+            table = tokens[kept, first:], counts[kept] - first, grades[kept, first:]
+            draft = Draft(
+                rows[kept], *table, proposals and proposals.part(kept, slice(first, None))
+            )
+        answered_s = reply.latency_s + (self._transit_s.value or 0.0)
+        elapsed_s = answered_s if asked.looks_ahead else now - asked.at
+        work = reply.steps, reply.run, reply.busy_s
+        return Exchange(self.lease.id, waited_s, elapsed_s, *work, draft, guesses)
+
+    def _read(self, reply: Reply, asked: _Asked) -> _Answer:
+        """Notes how far the drafter has got."""
         ask, steps = asked.ask, int(reply.counts.max())
         is_whole = len(reply.sessions) == len(ask.sessions)
         places = slice(None) if is_whole else asked.rows.searchsorted(rows_of(reply.sessions))
@@ -248,21 +285,9 @@ class RemoteDrafter:
         self._token_latency_s.add(reply.latency_s / steps)
 
         tokens, grades = reply.tokens.reshape(reply.shape), reply.grades.reshape(reply.shape)
-        usable, first, guesses = self._is_wanted(asked)[places], int(asked.looks_ahead), None
-        if asked.looks_ahead:
-            is_right = tokens[:, 0] == self._slots.tokens[rows, self._length[rows] - 1]
-            guesses = Guesses(rows[usable], grades[usable, 0], is_right[usable])
-            usable &= is_right & (reply.counts > 1)
-        draft = None
-        if len(kept := usable.nonzero()[0]):
-            proposals = (whole := reply.proposals) and whole.part(kept, slice(first, None))
-            table = tokens[kept, first:], reply.counts[kept] - first, grades[kept, first:]
-            draft = Draft(rows[kept], *table, proposals)
-        elapsed_s = reply.latency_s if asked.looks_ahead else now - asked.at
+        draft = Draft(rows, tokens, reply.counts, grades, reply.proposals)
         run = int(reply.counts.sum()) + asked.backlog
-        return Exchange(
-            self.lease.id, waited_s, elapsed_s, steps, run, reply.busy_s, draft, guesses
-        )
+        return _Answer(places, draft, steps, run, reply.busy_s, reply.latency_s)
 
     def _is_ours(self, sessions: Ints) -> Mask:
         is_ours: Mask = (sessions >= 0) & (self._session[rows_of(sessions)] == sessions)

@@ -21,6 +21,8 @@ from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing
 
 _SPARABLE_ROWS = 8
+_DRY_ROUNDS = 16  # with no copy worth verifying, after which a pass does not wait for the lookup
+_LISTENING_SHARE = 0.97  # of a pass, in which the host may wait for a look-ahead
 
 
 class Target:
@@ -36,6 +38,7 @@ class Target:
         self._serial = engine.slots.serial[: engine.slots.requests].copy()  # as last seen
         self._last: Round | None = None  # until it has been learnt from
         self._last_pass_s = 0.0
+        self._dry_rounds = 0
         self._numbers = itertools.count(1)  # of sessions: a lease may be lost and regained
 
     def configure(self, settings: Borrowing) -> None:
@@ -89,7 +92,11 @@ class Target:
         choice = controller.plan(state)
 
         # Sure copies can spare a few rows the wait. Many will wait anyway, which hides the copying.
-        if state.rolled_back <= _SPARABLE_ROWS:
+        # Copies that have not been paying are looked up during the pass, only to learn from.
+        copies_late = engine.runner.is_async and self._dry_rounds >= _DRY_ROUNDS
+        if copies_late:
+            waited, copies = self._ask(choice, rolled_back, room, None), None
+        elif state.rolled_back <= _SPARABLE_ROWS:
             copy, copies = self._copy(choice, could_draft)
             waited = self._ask(choice, rolled_back, room, copies)
         else:
@@ -104,11 +111,16 @@ class Target:
 
         launched = clock()
         finish = engine.runner.launch(engine.slots, plan)
-        ahead = self._look_ahead(choice, ready, room, plan)
+        expected_s = controller.estimates.pass_cost.seconds(plan.shape)
+        ahead = self._look_ahead(choice, ready, room, plan, expected_s)
         self.learn()
+        if copies_late:
+            copy, _ = self._copy(choice, could_draft)
         self._tend_sessions(state, room, in_prefill=pending > 1)
         is_disturbed = any(each.is_prefilling for each in self.drafters.values())
         meanwhile()
+        if ahead and engine.runner.is_async:
+            self._listen(until=launched + _LISTENING_SHARE * expected_s)
         picks = finish()
         self._last_pass_s = pass_s = clock() - launched
 
@@ -150,10 +162,13 @@ class Target:
         if self.controller.policy is Policy.AUTO:
             self._copier.index(scheduler.speculates.nonzero()[0])
 
-    def _copy(self, choice: RoundPlan, rows: Mask) -> tuple[Draft | None, Copies | None]:
+    def _copy(self, choice: RoundPlan, could_draft: Mask) -> tuple[Draft | None, Copies | None]:
         """All that could be copied, to learn from, and the same if it is worth verifying."""
-        copy = self._copier.propose(rows.nonzero()[0]) if choice.copies else None
-        return copy, appraise(self.controller.estimates, choice, copy)
+        rows = could_draft.nonzero()[0]
+        copy = self._copier.propose(rows) if choice.copies else None
+        copies = appraise(self.controller.estimates, choice, copy, len(rows))
+        self._dry_rounds = 0 if copies else self._dry_rounds + 1
+        return copy, copies
 
     def _ask(
         self, choice: RoundPlan, rows: dict[str, Mask], room: Ints, copies: Copies | None
@@ -174,7 +189,7 @@ class Target:
         return asked > 0
 
     def _look_ahead(
-        self, choice: RoundPlan, ready: dict[str, Mask], room: Ints, plan: Plan
+        self, choice: RoundPlan, ready: dict[str, Mask], room: Ints, plan: Plan, pass_s: float
     ) -> dict[str, int]:
         """Asks for drafts to be made during the pass. Returns each drafter's number of rows."""
         asked = {}
@@ -183,7 +198,7 @@ class Target:
                 drafter = self.drafters[lease_id]
                 places = (ready[lease_id] & drafter.has_session)[plan.slots].nonzero()[0]
                 rows, assumed = plan.slots[places], plan.draft_counts[places]
-                counts = np.minimum(room[rows] - assumed, drafting.ahead)
+                counts = np.minimum(room[rows] - assumed, drafting.ahead_in(pass_s))
                 if count := drafter.ask(
                     rows, counts, assumed, choice.is_graded, None, self._pass_s, self._clock()
                 ):
@@ -202,10 +217,18 @@ class Target:
         waited_s = (now - started) / max(1, len(drafters))
         return [exchange for each in drafters if (exchange := each.take(waited_s, now))]
 
+    def _listen(self, until: float) -> None:
+        """Reads the look-aheads that come during a pass. A socket waits whole milliseconds."""
+        while ends := [end for each in self.drafters.values() if (end := each.awaited_until)]:
+            if (whole_ms := int(1000 * (min(until, max(ends)) - self._clock()))) <= 0:
+                break
+            self._receive(whole_ms / 1000)
+
     def _receive(self, timeout_s: float = 0) -> None:
         if self.drafters:
+            since = self._clock()
             for lease_id, message in self._port.receive(timeout_s):
-                self.drafters[lease_id].receive(message, self._clock())
+                self.drafters[lease_id].receive(message, self._clock(), since)
 
     def _tend_sessions(self, state: BatchState, room: Ints, in_prefill: Mask) -> None:
         """Keeps a session for each running request that is worth one, and for no other."""
