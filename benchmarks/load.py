@@ -74,7 +74,7 @@ class Fleet:
         before, started = self._cpu_s(), time.monotonic()
         result = await work
         spent, elapsed_s = self._cpu_s(), time.monotonic() - started
-        spent.subtract({r: before[r] + self._resting.get(r, 0) * elapsed_s for r in before})  # type: ignore[misc]
+        spent.subtract({r: before[r] + self._resting.get(r, 0) * elapsed_s for r in before})
         return result, spent
 
     def _cpu_s(self) -> Counter[str]:

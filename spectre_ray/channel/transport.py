@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import zmq
 from zmq.utils import z85
@@ -33,7 +33,7 @@ class KeyPair(NamedTuple):
         return cls(*zmq.curve_keypair())
 
 
-def bind_tcp(socket: Socket, host: str, ports: tuple[int, int]) -> str | None:
+def bind_tcp(socket: zmq.Socket[Any], host: str, ports: tuple[int, int]) -> str | None:
     """Binds the first free port of the range and returns its endpoint, or logs that none is."""
     socket.ipv6 = ":" in host
     if socket.ipv6:

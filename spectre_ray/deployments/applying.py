@@ -1,6 +1,6 @@
 """`spectre apply`: brings a running cluster to a config, through Serve's REST API."""
 
-import time
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
 from ray.exceptions import RayError
-from ray.serve.schema import ServeInstanceDetails
 from ray.util.state import list_nodes
 from ray.util.state.exception import RayStateApiException
 
@@ -17,6 +16,7 @@ from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.sizing import survey_all
 from spectre_ray.deployments.rollout import await_running, differences
 from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.deployments.serve_state import ServeState
 
 
 class Cluster:
@@ -25,9 +25,9 @@ class Cluster:
         with self._calling():
             self._client = ServeSubmissionClient(self._address)
 
-    def details(self) -> ServeInstanceDetails:
+    def details(self) -> ServeState:
         with self._calling():
-            return ServeInstanceDetails(**self._client.get_serve_details())
+            return ServeState.of(self._client.get_serve_details())
 
     def gpus(self) -> int:
         with self._calling():
@@ -55,12 +55,12 @@ def apply(
     say: Callable[[str], None],
 ) -> None:
     details = cluster.details()
-    host = details.http_options.host if details.http_options else "127.0.0.1"
+    host = details.http_options["host"] if details.http_options else "127.0.0.1"
     file = ServeFile.read(path, default_host=host)
     _refuse_moving(file, details)
     config = _laid_out(file, cluster.gpus() if gpus is None else gpus, check)
     running = [
-        each.deployed_app_config.model_dump(mode="json", exclude_unset=True)
+        each.deployed_app_config
         for each in details.applications.values()
         if each.deployed_app_config and each.status != "DELETING"
     ]
@@ -71,7 +71,7 @@ def apply(
         return
     cluster.deploy(config)  # even so, since it starts again what has failed
     names = [application["name"] for application in config["applications"]]
-    await_running(lambda: cluster.details().applications, names, lambda s: bool(time.sleep(s)), say)
+    await_running(lambda: cluster.details().applications, names, threading.Event().wait, say)
     say("Applied.")
 
 
@@ -84,11 +84,11 @@ def _laid_out(file: ServeFile, gpus: int, check: bool) -> dict[str, Any]:
     return file.laid_out(gpus, survey_all(file.fleets, gpus) if check else {})
 
 
-def _refuse_moving(file: ServeFile, details: ServeInstanceDetails) -> None:
+def _refuse_moving(file: ServeFile, details: ServeState) -> None:
     """Serve would go on as it is, and say so only in its own log."""
-    wanted, running = file.schema.http_options, details.http_options
-    for key in sorted(wanted.model_fields_set if running else ()):
-        if (new := getattr(wanted, key)) != (old := getattr(running, key)):
+    wanted, running = file.schema.http_options, details.http_options or {}
+    for key in sorted(wanted.model_fields_set & running.keys()):
+        if (new := getattr(wanted, key)) != (old := running[key]):
             raise ConfigError(
                 f"http_options.{key} is {new!r}, and Serve runs with {old!r}; it reads these only "
                 "as it starts, so put it back or start the fleet again"

@@ -7,14 +7,11 @@ keeps it for as long as it has that model. Claims are in Ray's store, so they ou
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from ray import serve
 from ray.experimental import internal_kv
-from ray.serve.schema import ApplicationDetails, ApplicationStatusOverview
 
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments.names import deployment_name, is_own, model_of
-
-Application = ApplicationStatusOverview | ApplicationDetails
+from spectre_ray.deployments.serve_state import ApplicationState, read_applications
 
 _NAMESPACE = b"spectre-ray-names"
 
@@ -26,7 +23,7 @@ def name_taken(model: str, application: str, holder: str) -> ConfigError:
     )
 
 
-def claimants(applications: Mapping[str, Application], fleet: str) -> dict[str, list[str]]:
+def claimants(applications: Mapping[str, ApplicationState], fleet: str) -> dict[str, list[str]]:
     """For each of the fleet's models, the applications that deploy one of that name."""
     found = defaultdict(list)
     for name in sorted(applications):
@@ -49,24 +46,17 @@ def claim(fleet: str, application: str, models: Iterable[str]) -> None:
     """For an application that joins. It raises if another holds one of the names."""
     # Read first: whoever made a claim was deployed by then, and so is in the status below.
     claims = {model: _last_claim(fleet, model) for model in models}
-    applications = serve.status().applications
+    applications = read_applications()
     deployed = claimants(applications, fleet)
     for model, last in claims.items():
         rivals = deployed.get(model, [])
         if any(is_own(rival, fleet, model) for rival in rivals):
             raise name_taken(model, application, fleet)
-        if last is None or not (last in rivals or is_being_built(applications.get(last))):
+        if last not in applications or not (last in rivals or applications[last].is_being_built):
             key, is_stale = deployment_name(model, fleet), last is not None
             internal_kv._internal_kv_put(key, application, is_stale, namespace=_NAMESPACE)
         if (holder := _last_claim(fleet, model)) and holder != application:
             raise name_taken(model, application, holder)
-
-
-def is_being_built(application: Application | None) -> bool:
-    """Serve lists none of its deployments meanwhile, though the old ones still run."""
-    if application is None or application.deployments:
-        return False
-    return application.status in ("DEPLOYING", "DEPLOY_FAILED")
 
 
 def _last_claim(fleet: str, model: str) -> str | None:

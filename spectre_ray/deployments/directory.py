@@ -4,20 +4,23 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct, json
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ApplicationDetails, DeploymentDetails, ServeInstanceDetails
 
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.config.schema import Tuning
-from spectre_ray.deployments.claims import claimants, holder_among, is_being_built
+from spectre_ray.deployments.claims import claimants, holder_among
 from spectre_ray.deployments.names import MODEL_BUILDER, SCALING_POLICY, deployment_name, is_own
+from spectre_ray.deployments.serve_state import (
+    ApplicationState,
+    Census,
+    DeploymentState,
+    read_applications,
+)
 from spectre_ray.router.reports import Profile
 from spectre_ray.router.scaling import Pool
 
@@ -38,45 +41,12 @@ class Card(Struct, frozen=True):
         return {"card": json.encode(self).decode()}
 
 
-class Census(NamedTuple):
-    """A model's replicas, as Serve counts them."""
-
-    running: int = 0
-    starting: int = 0
-    stopping: int = 0
-    is_sound: bool = False  # so that having none running is the autoscaler's doing
-
-    @classmethod
-    def of(cls, deployment: DeploymentDetails) -> "Census":
-        counts = Counter[str](replica.state for replica in deployment.replicas)
-        running = counts["RUNNING"] + counts["PENDING_MIGRATION"] + counts["UPDATING"]
-        is_sound = deployment.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
-        stopping = counts["STOPPING"]
-        return cls(running, counts.total() - running - stopping, stopping, is_sound)
-
-    @property
-    def can_answer(self) -> bool:
-        return bool(self.running) or self.is_sound
-
-    @property
-    def state(self) -> str:
-        if self.running:
-            return "ready"
-        return "asleep" if self.is_sound and not self.starting else "starting"
-
-
 class _Entry(NamedTuple):
     application: str
     handle: DeploymentHandle[Any]
     card: Card
     census: Census
-    config: Any  # Serve's, of its deployment
-
-
-def read_applications() -> Mapping[str, ApplicationDetails]:
-    client = _get_global_client()
-    assert client is not None
-    return ServeInstanceDetails(**client.get_serve_details()).applications
+    config: dict[str, Any]  # Serve's, of its deployment
 
 
 class Directory:
@@ -109,15 +79,13 @@ class Directory:
         ]
 
     def pools(self) -> list[Pool]:
-        return [
-            Pool(
-                Tuning.parse(each.config.user_config).tuned(each.card.profile),
-                scaling["max_replicas"],
-            )
-            for each in self._entries.values()
-            if isinstance(scaling := each.config.autoscaling_config, dict)
-            and scaling["policy"]["policy_function"] == SCALING_POLICY
-        ]
+        pools = []
+        for entry in self._entries.values():
+            scaling = entry.config.get("autoscaling_config")
+            if scaling and scaling["policy"]["policy_function"] == SCALING_POLICY:
+                profile = Tuning.parse(entry.config["user_config"]).tuned(entry.card.profile)
+                pools.append(Pool(profile, scaling["max_replicas"]))
+        return pools
 
     def is_awake(self, model: str) -> bool:
         return model in self._entries and self._entries[model].census.running > 0
@@ -145,42 +113,37 @@ class Directory:
 
     def _read(self) -> None:
         try:
-            applications = read_applications()
-            own_models = [*self._bound_models, *_lone_models(applications, self._fleet)]
-            entries = {
-                model: entry
-                for model, entry in self._entries.items()
-                if is_being_built(applications.get(entry.application))  # its replicas go on
-            }
-            for model, rivals in claimants(applications, self._fleet).items():
-                if holder := holder_among(rivals, self._fleet, model):
-                    if is_own(holder, self._fleet, model):
-                        entries[model] = self._find(model, applications[holder], None)
-                    elif model not in own_models:
-                        entries[model] = self._find(model, applications[holder], self._fleet)
+            applications, fleet = read_applications(), self._fleet
+            own_models = [*self._bound_models, *_lone_models(applications, fleet)]
+            building = {name for name, each in applications.items() if each.is_being_built}
+            entries = {m: each for m, each in self._entries.items() if each.application in building}
+            for model, rivals in claimants(applications, fleet).items():
+                holder = holder_among(rivals, fleet, model)
+                joins = None if holder and is_own(holder, fleet, model) else fleet
+                if holder and not (joins and model in own_models):
+                    name = deployment_name(model, joins)
+                    entries[model] = self._find(
+                        model, holder, name, applications[holder].deployments[name]
+                    )
             self.own_models, self._entries = own_models, entries
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)
 
-    def _find(self, model: str, application: ApplicationDetails, joins: str | None) -> _Entry:
-        deployment, known = (
-            application.deployments[deployment_name(model, joins)],
-            self._entries.get(model),
-        )
-        config: Any = deployment.deployment_config
-        card = json.decode(config.request_router_config["request_router_kwargs"]["card"], type=Card)
-        if known and known.application == application.name:
+    def _find(self, model: str, application: str, name: str, deployment: DeploymentState) -> _Entry:
+        config, known = deployment.deployment_config, self._entries.get(model)
+        card = config["request_router_config"]["request_router_kwargs"]["card"]
+        if known and known.application == application:
             handle = known.handle
         else:
-            handle = serve.get_deployment_handle(deployment.name, application.name)
-        return _Entry(application.name, handle, card, Census.of(deployment), config)
+            handle = serve.get_deployment_handle(name, application)
+        return _Entry(application, handle, json.decode(card, type=Card), deployment.census, config)
 
 
-def _lone_models(applications: Mapping[str, ApplicationDetails], fleet: str) -> list[str]:
+def _lone_models(applications: Mapping[str, ApplicationState], fleet: str) -> list[str]:
     """The fleet's own models that have an application each, built or not."""
     configs = (a.deployed_app_config for a in applications.values() if a.status != "DELETING")
     return [
-        config.args["model"]["name"]
+        config["args"]["model"]["name"]
         for config in configs
-        if config and config.import_path == MODEL_BUILDER and config.args.get("fleet") == fleet
+        if config and config["import_path"] == MODEL_BUILDER and config["args"]["fleet"] == fleet
     ]

@@ -14,15 +14,15 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
-from ray.serve.schema import ApplicationDetails, ServeDeploySchema
+from ray.serve.schema import ServeDeploySchema
 
 from spectre_ray.config import machine
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.sizing import Footprint
-from spectre_ray.deployments.directory import Census, read_applications
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.rollout import await_running
 from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.deployments.serve_state import ApplicationState, read_applications
 from spectre_ray.deployments.signals import on_stop
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
@@ -113,12 +113,12 @@ def _report_changes(stop: threading.Event, say: Callable[[str], None]) -> None:
     """Until it is stopped, says when a deployment loses or gains a replica."""
     known: dict[tuple[str, str], int] = {}
     while True:
-        applications: Mapping[str, ApplicationDetails] = {}
+        applications: Mapping[str, ApplicationState] = {}
         with contextlib.suppress(RayError, RayServeException):  # the controller may be restarting
             applications = read_applications()
         for owner, application in applications.items():
             for name, deployment in application.deployments.items():
-                running = Census.of(deployment).running
+                running = deployment.census.running
                 if known.get((owner, name), running) != running:
                     is_fault = deployment.status == "UNHEALTHY"
                     cause = "; one has failed, and is being replaced" * is_fault

@@ -28,6 +28,7 @@ from spectre_ray.deployments.leases import LeaseKeeper
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import Metrics, Refusals
 from spectre_ray.deployments.names import replica_id
+from spectre_ray.deployments.serve_state import read_applications
 from spectre_ray.engine.request import Output, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
@@ -227,6 +228,6 @@ class ModelReplica:
 def _has_failed_to_start() -> bool:
     """Whether Serve shows that an earlier replica of this deployment has."""
     context = serve.get_replica_context()
-    application = serve.status().applications.get(context.app_name)
+    application = read_applications().get(context.app_name)
     deployment = application.deployments.get(context.deployment) if application else None
     return bool(deployment and ReplicaStartError.__name__ in deployment.message)

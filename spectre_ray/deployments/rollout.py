@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from ray.serve._private.application_state import get_app_code_version
-from ray.serve.schema import ApplicationDetails, ServeApplicationSchema
+from ray.serve._private.deploy_utils import get_app_code_version
+from ray.serve.schema import ServeApplicationSchema
 
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments.layout import Application
 from spectre_ray.deployments.names import GATEWAY_BUILDER, MODEL_BUILDER
 from spectre_ray.deployments.replica import ReplicaStartError
+from spectre_ray.deployments.serve_state import ApplicationState
 
 _TIMEOUT_S = 1800
 _REMINDER_S = 20
@@ -43,7 +44,7 @@ def differences(running: list[Application], wanted: list[Application]) -> Iterat
 
 
 def await_running(
-    read: Callable[[], Mapping[str, ApplicationDetails]],
+    read: Callable[[], Mapping[str, ApplicationState]],
     names: Collection[str],
     is_stopped: Callable[[float], bool],
     say: Callable[[str], None],
@@ -54,7 +55,7 @@ def await_running(
         waiting = []
         for name, application in read().items():
             if name in names:
-                _raise_failure(application)
+                _raise_failure(name, application)
             if application.status == "DELETING" or (
                 name in names and application.status != "RUNNING"
             ):
@@ -77,14 +78,14 @@ def await_running(
     return False
 
 
-def _raise_failure(application: ApplicationDetails) -> None:
+def _raise_failure(name: str, application: ApplicationState) -> None:
     messages = [application.message, *(d.message for d in application.deployments.values())]
     text = "\n".join(filter(None, messages))
     if cause := re.search(rf"{ReplicaStartError.__name__}: (.*)", text):
         raise ConfigError(f"a replica cannot start: {cause[1]}")
     if application.status == "DEPLOY_FAILED":
         cause = re.search(rf"(?s).*{ConfigError.__name__}: (.*)", text)
-        raise ConfigError(f"application {application.name} failed: {cause[1] if cause else text}")
+        raise ConfigError(f"application {name} failed: {cause[1] if cause else text}")
 
 
 def _title(application: Application) -> str:

@@ -11,6 +11,9 @@ from spectre_ray.engine.plan import Drafts, Plan
 from spectre_ray.engine.slots import COLUMNS, Ints, Slots, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 
+MAX_SCORED_TOKENS = 96
+"""Of prompts, in a pass. Each takes the host 0.7 ms with a vocabulary of 150,000."""
+
 
 class Scheduler:
     """Its arrays are by request slot."""
@@ -143,8 +146,13 @@ class Scheduler:
         pending, counts = self.pending[rows].tolist(), [0] * len(rows)
         turns = [(int(self._slots.serial[rows].argmin()), (budget + 1) // 2)]
         turns += [(row, budget) for row in sorted(range(len(rows)), key=pending.__getitem__)]
+        is_scored = [self.running[slot].is_scoring_prompt for slot in rows.tolist()]
+        to_score = MAX_SCORED_TOKENS
         for row, limit in turns:
             count = max(0, min(pending[row] - counts[row], limit, budget))
+            if is_scored[row]:
+                count = min(count, to_score)
+                to_score -= count
             counts[row] += count
             budget -= count
         return counts

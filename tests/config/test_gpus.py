@@ -8,6 +8,7 @@ from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
 from spectre_ray.config.sizing import GIB, survey
 from spectre_ray.deployments import fleet
 from spectre_ray.deployments.followers import Place, ranks_at
+from spectre_ray.deployments.replica import Membership
 from spectre_ray.engine.setup import Device
 from spectre_ray.router.eligibility import cannot_lend
 from spectre_ray.router.overrides import Overrides
@@ -82,7 +83,9 @@ def test_dtype_and_quantization_set_the_size_of_the_weights(tiny):
 def test_each_rank_has_a_bundle_that_holds_the_replica(tiny):
     model = {"name": "a", "source": str(tiny), "tensor_parallel": 2, "accelerator_type": "H200"}
     config = FleetConfig.parse({"models": [model]})
-    options = fleet._model(config, survey(config), 0)._bound_deployment._replica_config
+    options = fleet._model(
+        *survey(config), Membership(None, False, (0, 0))
+    )._bound_deployment._replica_config
 
     assert (
         options.placement_group_bundles

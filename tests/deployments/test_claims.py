@@ -8,10 +8,12 @@ from ray import serve
 
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.config.schema import ConfigError
-from spectre_ray.deployments import claims, member
+from spectre_ray.deployments import claims, directory, member
 from spectre_ray.deployments.claims import claim
-from spectre_ray.deployments.directory import Directory
+from spectre_ray.deployments.directory import Card, Directory
 from spectre_ray.deployments.names import deployment_name
+from spectre_ray.deployments.serve_state import ApplicationState, DeploymentState
+from spectre_ray.router.reports import Profile
 
 
 @pytest.fixture
@@ -25,23 +27,42 @@ def deploy(monkeypatch):
         _internal_kv_put=put, _internal_kv_get=lambda key, namespace: store.get(key)
     )
     monkeypatch.setattr(claims, "internal_kv", ray_store)
-    monkeypatch.setattr(serve, "status", lambda: SimpleNamespace(applications=applications))
+    for module in (claims, directory):
+        monkeypatch.setattr(module, "read_applications", lambda: applications)
     monkeypatch.setattr(serve, "get_deployment_handle", lambda _, application: application)
 
     def deploy(name, *models, status="RUNNING"):
-        joins = None if name == "fleet" else "fleet"
-        state = SimpleNamespace(status="HEALTHY", replica_states={"RUNNING": 1})
+        joins = None if name.startswith("fleet") else "fleet"
+        card = Card(Profile("m", "m", "", 0, "", 1, 1), capacity=1, gpus=0)
+        config = {"request_router_config": {"request_router_kwargs": card.as_router_kwargs()}}
+        state = DeploymentState("HEALTHY", deployment_config=config)
         deployments = {deployment_name(model, joins): state for model in models}
-        applications[name] = SimpleNamespace(status=status, deployments=deployments)
+        applications[name] = ApplicationState(status, deployments=deployments)
 
     deploy("fleet", "own")
     return deploy
 
 
-def gets_prompts(model):
-    directory = Directory("fleet", ["own"])
-    asyncio.run(directory.readiness(None))
-    return directory.handle(model)
+def gets_prompts(model, known=None):
+    known = known or Directory("fleet", ["own"])
+    asyncio.run(known.refresh())
+    return known.handle(model)
+
+
+def test_a_model_in_an_application_of_its_own_is_the_fleets_and_serves_while_it_is_rebuilt(deploy):
+    deploy("fleet:m", "m")
+    deploy("extra", "m")
+    known = Directory("fleet", [], fresh_s=0)
+    with pytest.raises(ConfigError, match="and so has 'fleet'"):
+        claim("fleet", "extra", ["m"])
+    assert gets_prompts("m", known) == "fleet:m"
+
+    deploy("extra")
+    deploy("fleet:m", status="DEPLOYING")
+    assert gets_prompts("m", known) == "fleet:m"
+    deploy("fleet:m", "m", status="DELETING")
+    with pytest.raises(ReplicaLostError):
+        gets_prompts("m", known)
 
 
 def test_a_joiner_cannot_take_the_name_of_one_of_the_fleets_own_models(deploy):
@@ -91,7 +112,7 @@ def test_a_joiner_fails_when_the_fleet_takes_its_name_later(deploy, monkeypatch)
 
     async def scenario():
         ingress = member.Member.__new__(member.Member)
-        await ingress.__init__("fleet", ["m"], [])
+        await ingress.__init__("fleet", ["m"])
         await ingress.check_health()
         deploy("fleet", "own", "m")
         await asyncio.wait([ingress._claiming], timeout=10)

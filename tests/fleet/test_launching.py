@@ -18,7 +18,7 @@ def test_a_replica_that_cannot_start_ends_the_command_with_the_cause(tmp_path, w
 
     with Served(tmp_path, {"models": [emulated("m", broken, 1)]}) as fleet:
         assert fleet.process.wait(180) == 1
-        assert "a replica cannot start: models[0] (m): its tokenizer has no words" in fleet.output
+        assert "a replica cannot start: m: its tokenizer has no words" in fleet.output
         assert "Traceback" not in fleet.output
 
 

@@ -5,12 +5,14 @@ import os
 import signal
 import time
 
+import httpx
 import psutil
 import pytest
 import ray
 import torch
 from ray import serve
 from ray.cluster_utils import Cluster
+from ray.serve.context import _get_global_client
 
 from spectre_ray import build_fleet
 from spectre_ray.engine.request import Sampling
@@ -53,7 +55,8 @@ def fleet(weightless):
             model("near", weightless, TAIL_MS, "first", **lends),
             model("far", weightless, TAIL_MS, "second", **lends),
         ]
-        serve.run(build_fleet({"models": models, "pairing_actors": False}), name="fleet")
+        args = {"models": models, "pairing_actors": False, "gateways": 2}
+        serve.run(build_fleet(args), name="fleet")
         yield Fleet(port)
     finally:
         serve.shutdown()
@@ -113,6 +116,40 @@ def test_drafts_cross_nodes_over_tcp_and_stay_on_ipc_within_one(fleet, plain_tex
         answer = fleet.complete(target, **LONG)
         assert answer["choices"][0]["text"] == plain_text
         assert answer["speculation"]["accepted"] > 0
+
+
+def gateways():
+    details = _get_global_client().get_serve_details()
+    replicas = details["applications"]["fleet"]["deployments"]["gateway"]["replicas"]
+    return [replica for replica in replicas if replica["state"] == "RUNNING"]
+
+
+def test_gateways_keep_off_the_head():
+    (second,) = [node["NodeID"] for node in ray.nodes() if "second" in node["Resources"]]
+    assert [gateway["node_id"] for gateway in gateways()] == [second, second]
+
+
+def test_killing_a_gateway_fails_only_the_requests_open_on_it(fleet, plain_text):
+    def open_requests(gateway):
+        replica = ray.get_actor(gateway["actor_name"], namespace="serve")
+        return ray.get(replica.get_num_ongoing_requests.remote())
+
+    def read(events):
+        with contextlib.suppress(httpx.TransportError):
+            return "".join(choice["text"] for event in events for choice in event["choices"])
+
+    victim, streams = gateways()[0], [fleet.events("head-a", **LONG) for _ in range(8)]
+    openings = [next(events)["choices"][0]["text"] for events in streams]
+    on_victim = open_requests(victim)
+    os.kill(victim["pid"], signal.SIGKILL)
+    eventually(lambda: not is_alive(victim["pid"]))
+
+    assert all(fleet.complete("head-b", max_tokens=4) for _ in range(8))
+    texts = [
+        opening + (read(events) or "") for opening, events in zip(openings, streams, strict=True)
+    ]
+    assert 0 < on_victim == 8 - texts.count(plain_text) < 8
+    eventually(lambda: len({each["pid"] for each in gateways()} - {victim["pid"]}) == 2)
 
 
 def test_pairing_actors_can_be_switched_off(fleet):

@@ -1,8 +1,10 @@
 """Drives a running fleet over HTTP, as its users would."""
 
 import contextlib
+import copy
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -121,7 +123,11 @@ class Fleet:
 
         def user():
             while not stop.is_set():
-                self.complete(model, **fields)
+                if fields.get("stream"):
+                    *_, last = self.events(model, **fields)
+                    assert "usage" in last, last
+                else:
+                    self.complete(model, **fields)
 
         with ThreadPoolExecutor(concurrency) as pool:
             users = [pool.submit(user) for _ in range(concurrency)]
@@ -153,6 +159,7 @@ class Served(Fleet):
             "http_options": {"host": "127.0.0.1", "port": port},
             "applications": [application],
         }
+        self._config, self._folder = config, folder
         (folder / "fleet.yaml").write_text(yaml.safe_dump(config))
         self._log = folder / "serve.log"
         with self._log.open("w") as log:
@@ -166,6 +173,27 @@ class Served(Fleet):
     @property
     def output(self):
         return self._log.read_text()
+
+    @property
+    def models(self):
+        return self._config["applications"][0]["args"]["models"]
+
+    @property
+    def logs(self):
+        return Path(re.search(r"Logs are in (.*)", self.output)[1])
+
+    def processes(self, title):
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return [each for each in family if is_alive(each.pid) and title in " ".join(each.cmdline())]
+
+    def apply(self, models, *flags):
+        """`spectre apply` of its first file, with these models. Returns the finished command."""
+        config = copy.deepcopy(self._config)
+        config["applications"][0]["args"]["models"] = models
+        (path := self._folder / "changed.yaml").write_text(yaml.safe_dump(config))
+        address = re.search(r"Ray dashboard: (\S+)", self.output)[1]
+        command = [Path(sys.executable).with_name("spectre"), "apply", path, "--address", address]
+        return subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
 
     def wait_until_healthy(self):
         def healthy():

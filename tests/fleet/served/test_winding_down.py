@@ -1,6 +1,5 @@
 """Stops the shared fleet, so this file's name must sort last."""
 
-import re
 from pathlib import Path
 
 import psutil
@@ -17,8 +16,7 @@ def test_stopping_lets_streams_finish_and_leaves_nothing_behind(fleet):
     engines = [psutil.Process(replica["pid"]) for replica in fleet.status()["replicas"]]
     socket_folders = [Path(engine.cmdline()[3]) for engine in engines]
     assert {folder.is_dir() for folder in socket_folders} == {True}
-    logs = Path(re.search(r"Logs are in (.*)", fleet.output)[1])
-    assert {log.stat().st_mode & 0o077 for log in logs.glob("worker-*.err")} == {0}
+    assert {log.stat().st_mode & 0o077 for log in fleet.logs.glob("worker-*.err")} == {0}
 
     stop = fleet.process.terminate
     _, last = fleet.interrupted(TARGET, stop, max_tokens=600, speculation=False)

@@ -1,0 +1,73 @@
+"""What Serve says of its applications. Its own schema pickles our router class at each read."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec import Struct, convert
+from ray.serve.context import _get_global_client
+
+
+class _Replica(Struct):
+    state: str
+
+
+class Census(Struct, frozen=True):
+    """A deployment's replicas."""
+
+    running: int = 0
+    starting: int = 0
+    stopping: int = 0
+    is_sound: bool = False  # so that having none running is the autoscaler's doing
+
+    @property
+    def can_answer(self) -> bool:
+        return bool(self.running) or self.is_sound
+
+    @property
+    def state(self) -> str:
+        if self.running:
+            return "ready"
+        return "asleep" if self.is_sound and not self.starting else "starting"
+
+
+class DeploymentState(Struct):
+    status: str
+    message: str = ""
+    replicas: list[_Replica] = []
+    deployment_config: dict[str, Any] = {}
+
+    @property
+    def census(self) -> Census:
+        counts = Counter(replica.state for replica in self.replicas)
+        running = counts["RUNNING"] + counts["PENDING_MIGRATION"] + counts["UPDATING"]
+        is_sound = self.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
+        stopping = counts["STOPPING"]
+        return Census(running, counts.total() - running - stopping, stopping, is_sound)
+
+
+class ApplicationState(Struct):
+    status: str
+    message: str = ""
+    deployments: dict[str, DeploymentState] = {}
+    deployed_app_config: dict[str, Any] | None = None  # none if it was deployed from Python
+
+    @property
+    def is_being_built(self) -> bool:
+        """Serve lists none of its deployments meanwhile, though the old ones still run."""
+        return not self.deployments and self.status in ("DEPLOYING", "DEPLOY_FAILED")
+
+
+class ServeState(Struct):
+    applications: dict[str, ApplicationState] = {}
+    http_options: dict[str, Any] | None = None  # none until Serve has started
+
+    @classmethod
+    def of(cls, details: dict[str, Any]) -> "ServeState":
+        return convert(details, cls)
+
+
+def read_applications() -> dict[str, ApplicationState]:
+    """From within the cluster."""
+    client = _get_global_client()
+    assert client is not None
+    return ServeState.of(client.get_serve_details()).applications
