@@ -4,9 +4,12 @@ Serve serve_configs/emulated.yaml, and then:
 
     python -m benchmarks.load streams [--rows 16,128]
     python -m benchmarks.load requests [--urls URL,URL]
+    python -m benchmarks.load burst
+    python -m benchmarks.load kill
 
 `streams` alternates waves of unstreamed and streamed requests. `requests` sends short ones, to each
-fleet in turn. CPU time is over all of a fleet's processes, less what they take at rest.
+fleet in turn. `burst` sends 500 streams at once. `kill` kills one of two gateways while short
+requests arrive. CPU time is over all of a fleet's processes, less what they take at rest.
 """
 
 import argparse
@@ -30,6 +33,7 @@ T = TypeVar("T")
 
 _ROLES = {
     "ProxyActor": "proxy",
+    "haproxy": "proxy",
     ":gateway": "gateway",
     ":model:": "replicas",
     "worker.process": "engines",
@@ -64,11 +68,24 @@ class Fleet:
         body |= {"seed": seed, "stream": stream, "stream_options": {"include_usage": True}}
         times, tail = [time.monotonic()], b""
         async with self._http.post(f"{self.url}/v1/completions", json=body) as response:
+            response.raise_for_status()
             async for data in response.content.iter_any():
                 times.append(time.monotonic())
                 tail = (tail + data)[-1000:]
         assert b'"completion_tokens":%d,' % tokens in tail, tail
         return times
+
+    def processes(self, role: str) -> list[psutil.Process]:
+        return [process for process, its in self._roles.items() if its == role]
+
+    async def outcome(self, seed: int) -> tuple[str, float]:
+        """Of a short stream, and its seconds."""
+        started = time.monotonic()
+        try:
+            await self.complete(seed, _SHORT_TOKENS, stream=True)
+        except aiohttp.ClientError as error:
+            return str(getattr(error, "status", "cut off")), time.monotonic() - started
+        return "200", time.monotonic() - started
 
     async def metered(self, work: Awaitable[T]) -> tuple[T, Counter[str]]:
         before, started = self._cpu_s(), time.monotonic()
@@ -86,7 +103,9 @@ class Fleet:
 
 
 def by_role(spent: Counter[str], scale: float) -> str:
-    parts = ", ".join(f"{role} {scale * spent[role]:.2f}" for role in (*_ROLES.values(), "other"))
+    parts = ", ".join(
+        f"{role} {scale * spent[role]:.2f}" for role in dict.fromkeys([*_ROLES.values(), "other"])
+    )
     return f"{scale * spent.total():.2f} ({parts})"
 
 
@@ -130,6 +149,30 @@ async def requests(fleets: list[Fleet], stream: bool, options: argparse.Namespac
         print(f"  {fleet.url} {by_role(seconds, 1e3 / (options.waves * options.requests))}")
 
 
+async def burst(fleet: Fleet) -> None:
+    tally(await asyncio.gather(*map(fleet.outcome, range(500))))
+
+
+async def kill(fleet: Fleet) -> None:
+    (victim, _), calls = fleet.processes("gateway"), []
+    for seed in range(200):
+        if seed == 40:
+            victim.kill()
+        calls.append(asyncio.create_task(fleet.outcome(seed)))
+        await asyncio.sleep(0.05)
+    outcomes = await asyncio.gather(*calls)
+    for title, part in (("Sent before the kill", outcomes[:40]), ("After it", outcomes[40:])):
+        print(title)
+        tally(part)
+
+
+def tally(outcomes: list[tuple[str, float]]) -> None:
+    for status in sorted({status for status, _ in outcomes}):
+        times = [seconds for each, seconds in outcomes if each == status]
+        first, median, last = np.quantile(times, [0, 0.5, 1])
+        print(f"  {len(times)} × {status}: after {first:.2f} to {last:.2f} s, median {median:.2f}")
+
+
 async def measure(options: argparse.Namespace) -> None:
     print(f"Emulated devices. {this_machine()}")
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
@@ -140,14 +183,16 @@ async def measure(options: argparse.Namespace) -> None:
         if options.what == "streams":
             for rows in map(int, options.rows.split(",")):
                 await streams(fleets[0], rows, options)
-        else:
+        elif options.what == "requests":
             for stream in (False, True):
                 await requests(fleets, stream, options)
+        else:
+            await (burst if options.what == "burst" else kill)(fleets[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["streams", "requests"])
+    parser.add_argument("what", choices=["streams", "requests", "burst", "kill"])
     parser.add_argument("--urls", default=URL)
     parser.add_argument("--model", default="target")
     parser.add_argument("--rows", default="16,128")

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.exceptions import RayError
+from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS, RAY_SERVE_ENABLE_HA_PROXY
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
@@ -20,6 +21,7 @@ from spectre_ray.config import machine
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.sizing import Footprint
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
+from spectre_ray.deployments.names import GATEWAY
 from spectre_ray.deployments.rollout import await_running
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.serve_state import ApplicationState, read_applications
@@ -71,6 +73,8 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
             http = file.schema.http_options
             host = f"[{http.host}]" if ":" in http.host else http.host
             say(f"Listening on http://{host}:{http.port}/v1")
+            for port in _direct_ports():
+                say(f"  Direct:        http://{host}:{port}/v1 (one gateway, with no proxy)")
             say(f"  Fleet page:    http://{host}:{http.port}/fleet")
             say(f"  Ray dashboard: http://{cluster.dashboard_url} (token: ~/.ray/auth_token)")
             say(f"  Metrics:       http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics")
@@ -82,6 +86,15 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
         ray.shutdown()
         socket_folder.sweep()
     say("Stopped")
+
+
+def _direct_ports() -> list[int]:
+    client = _get_global_client()
+    if not (client and RAY_SERVE_ENABLE_DIRECT_INGRESS) or RAY_SERVE_ENABLE_HA_PROXY:
+        return []
+    groups = client.get_serve_details()["target_groups"]
+    targets = (target for group in groups for target in group["targets"])
+    return [target["port"] for target in targets if f"#{GATEWAY}#" in target["name"]]
 
 
 def _check_resources(models: list[Footprint]) -> None:

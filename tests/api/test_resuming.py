@@ -129,7 +129,7 @@ class Redeployed(Script):
         ]
 
     def attempt(self, model, job):
-        return self._replicas.pop(0)._run(job, interval_s=0)
+        return self._replicas.pop(0)._run(job, "id")
 
 
 class ScriptedReplica(ModelReplica):
@@ -144,7 +144,7 @@ class ScriptedReplica(ModelReplica):
             return (each async for each in script.attempt("m", self._job) if each.tokens)
 
         self._id, self._config = "replica", ModelConfig(name="m", **config)
-        self._admitted, self._capacity = 0, 1
+        self._tuning = self._config
         self._codec = SimpleNamespace(request=request, present=lambda job, output: output)
         self._engine = SimpleNamespace(check=lambda: None, generate=generate)
         self._metrics = SimpleNamespace(timed=lambda outputs, *_: outputs)

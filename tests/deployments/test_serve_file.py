@@ -155,6 +155,6 @@ def test_a_busy_port_is_refused(read, tiny):
 
 def test_all_applications_must_fit_in_memory_together(read, tiny, monkeypatch):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: int(1.25 * GIB))
-    assert len(read(local(EXAMPLE, tiny)).check_machine()) == 2
+    assert len(read(local(EXAMPLE, tiny)).check_machine()["fleet"]) == 2
     with pytest.raises(ConfigError, match=r"too little memory.*models\[0\] \(c\)"):
         read(local(EXAMPLE + JOINER, tiny)).check_machine()

@@ -1,5 +1,6 @@
 """A real fleet as its operator sees it: in Ray's dashboard, on its page, and in Prometheus."""
 
+import contextlib
 import json
 import os
 import re
@@ -123,7 +124,9 @@ def test_the_metrics_count_what_a_request_did(fleet):
         return {name: after.get(name, 0) - before.get(name, 0) for name in expected}
 
     assert answer["speculation"]["accepted"] > 0
-    eventually(lambda: rises() == expected, 30)
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: rises() == expected, 30)
+    assert rises() == expected
     assert "pairing_breaker_trips_total tail" in before
     assert (before["emulated"], samples(fleet, LARGE)["emulated"]) == (1, 0)
     assert samples(fleet, DRAFTER)["busy_seconds_total draft"] > 0
