@@ -1,8 +1,8 @@
 """Runs the jobs of one request side by side, and merges their outputs."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 
 from msgspec.structs import replace
 
@@ -15,9 +15,25 @@ MAX_JOBS_AT_ONCE = 16
 Run = Callable[[Job], AsyncGenerator[Output, None]]
 
 
-def room_for(job: Job, capacity: int) -> int:
-    """Further choices leave a quarter of a queue to new requests, which cannot wait for room."""
-    return capacity - capacity // 4 if job.is_admitted and not job.resume else capacity
+class Occupancy:
+    """A model's jobs in a queue. Further choices, which can wait, get three quarters at most."""
+
+    def __init__(self) -> None:
+        self._jobs = self._further = 0
+
+    def has_room(self, job: Job, capacity: int) -> bool:
+        is_over_share = _is_further(job) and self._further >= capacity - capacity // 4
+        return self._jobs < capacity and not is_over_share
+
+    @contextmanager
+    def holding(self, job: Job) -> Iterator[None]:
+        self._jobs += 1
+        self._further += _is_further(job)
+        try:
+            yield
+        finally:
+            self._jobs -= 1
+            self._further -= _is_further(job)
 
 
 async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int, Output], None]:
@@ -73,6 +89,10 @@ async def until_admitted(
         early.append(await anext(arrivals))
         untaken.discard(early[-1][0])
     return early
+
+
+def _is_further(job: Job) -> bool:
+    return job.is_admitted and not job.resume
 
 
 def _have_one_prompt(jobs: Sequence[Job]) -> bool:

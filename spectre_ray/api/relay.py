@@ -69,15 +69,16 @@ class Sender:
                 return ApiError(503, "the gateway found no free port; widen channel_ports")
             self._links = {key: each for key, each in self._links.items() if not each.task.done()}
             link = self._links[address] = _Link(address, is_near)
-        link.tickets.add(ticket.id)
         try:
-            async with aclosing(outputs):
+            async with asyncio.timeout(None) as link.jobs[ticket.id], aclosing(outputs):
                 async for output in outputs:
                     link.post(output)
+        except TimeoutError:
+            return ReplicaLostError("the replica cannot reach the gateway; are channel_ports open?")
         except (ApiError, ReplicaLostError) as failure:
             return failure
         finally:
-            link.tickets.discard(ticket.id)
+            del link.jobs[ticket.id]
         return None
 
     def close(self) -> None:
@@ -89,7 +90,7 @@ class _Link:
     """To one gateway. Its task runs after all the jobs that a round has woken."""
 
     def __init__(self, address: Address, is_near: bool) -> None:
-        self.tickets: set[str] = set()
+        self.jobs: dict[str, asyncio.Timeout] = {}  # by ticket; it is how the link ends one
         self._parcel, self._is_due = _Parcel(1), asyncio.Event()
         self._socket = socket = zmq.asyncio.Context.instance().socket(zmq.PUSH)
         socket.sndhwm, socket.linger = MAX_QUEUED_FRAMES, int(1000 * PULSE_S)
@@ -98,13 +99,13 @@ class _Link:
             socket.ipv6 = "[" in str(address.tcp)
             socket.curve_publickey, socket.curve_secretkey = KeyPair.generate()
             socket.curve_serverkey = address.public_key.encode()
-        socket.connect(address.ipc if is_near else str(address.tcp))
+            socket.tcp_maxrt = int(1000 * SILENCE_S)  # in case its node vanishes
+        self._endpoint = address.ipc if is_near else str(address.tcp)
+        socket.connect(self._endpoint)
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda _: socket.close())
 
     def post(self, output: Output) -> None:
-        if self.task.done():
-            raise ReplicaLostError(f"the replica could not reach the gateway for {SILENCE_S:g} s")
         if isinstance(output, Taken):
             self._parcel.taken.append(output)
         else:
@@ -116,7 +117,7 @@ class _Link:
         used_at = pulse_at = loop.time()
         while True:
             if loop.time() >= pulse_at:
-                self._parcel.pulse, pulse_at = list(self.tickets), loop.time() + PULSE_S
+                self._parcel.pulse, pulse_at = list(self.jobs), loop.time() + PULSE_S
                 loop.call_at(pulse_at + 0.01, self._is_due.set)
             parcel, self._parcel = self._parcel, _Parcel(1)
             self._is_due.clear()
@@ -125,10 +126,16 @@ class _Link:
                     async with asyncio.timeout(SILENCE_S):
                         await self._socket.send(msgpack.encode(parcel))
                 except TimeoutError:
-                    logger.warning("A gateway takes no outputs, so its jobs here are dropped")
+                    logger.warning(
+                        "Dropping the jobs of the gateway at %s, which takes no outputs. If it is "
+                        "running, check that channel_ports are open to it.",
+                        self._endpoint,
+                    )
+                    for job in self.jobs.values():
+                        job.reschedule(0)
                     return
                 used_at = loop.time()
-            elif not self.tickets and loop.time() >= used_at + _IDLE_LINK_S:
+            elif not self.jobs and loop.time() >= used_at + _IDLE_LINK_S:
                 return
             await self._is_due.wait()
 
@@ -207,14 +214,15 @@ class Receiver:
                 if inbox.outputs and isinstance(taken := inbox.outputs[0], Taken):
                     least_hold_s = taken.hold_s
                     yield inbox.outputs.pop(0)
-                inbox.is_ready.clear()
+                if not inbox.failure:
+                    inbox.is_ready.clear()
                 parts, inbox.outputs = inbox.outputs, []
                 if parts:
                     is_finished, inbox.is_held = bool(parts[-1].finish_reason), True
                     hold_s = min(self._streams / CHUNKS_PER_S, LONGEST_HOLD_S) * is_streamed
                     loop.call_later(max(hold_s, least_hold_s), inbox.release)
-                    yield merged(parts) if len(parts) > 1 else parts[0]
-                if inbox.failure and not is_finished:
+                    yield merged(parts)
+                if inbox.failure and not (is_finished or inbox.outputs):
                     raise inbox.failure
         finally:
             del self._inboxes[ticket.id]
@@ -257,4 +265,7 @@ class Receiver:
             for inbox in self._inboxes.values():
                 inbox.silent_ticks += 1
                 if inbox.silent_ticks > _TICKS_OF_SILENCE:
-                    inbox.fail(ReplicaLostError(f"no replica answered for {SILENCE_S:g} s"))
+                    cause = (
+                        f"no replica answered for {SILENCE_S:g} s, or its channel_ports are shut"
+                    )
+                    inbox.fail(ReplicaLostError(cause))

@@ -27,7 +27,7 @@ from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS, Profile
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 from spectre_ray.worker.commands import CHANNEL_PORTS
 
-_MOST_REPLICAS = 1000
+MOST_REPLICAS = 1000
 _MOST_FAULTS = 20
 
 
@@ -143,8 +143,8 @@ class DraftingConfig(Section):
 class ScalingConfig(Section):
     place = "a model's replicas"
 
-    min: Whole = Field(1, ge=0, le=_MOST_REPLICAS)
-    max: Whole = Field(ge=1, le=_MOST_REPLICAS)
+    min: Whole = Field(1, ge=0, le=MOST_REPLICAS)
+    max: Whole = Field(ge=1, le=MOST_REPLICAS)
     initial: Whole | None = None
     target_requests: Number | None = Field(None, gt=0)
     up_delay_s: Number = Field(15, ge=0)
@@ -161,8 +161,8 @@ class ScalingConfig(Section):
 
 
 class GatewayRange(Section):
-    min: Whole = Field(1, ge=1, le=_MOST_REPLICAS)
-    max: Whole = Field(ge=1, le=_MOST_REPLICAS)
+    min: Whole = Field(1, ge=1, le=MOST_REPLICAS)
+    max: Whole = Field(ge=1, le=MOST_REPLICAS)
     target_requests: Number = Field(128, gt=0)
 
     @model_validator(mode="after")
@@ -172,7 +172,7 @@ class GatewayRange(Section):
         return self
 
 
-_Count = Annotated[Whole, Field(ge=1, le=_MOST_REPLICAS), Tag("<count>")]
+_Count = Annotated[Whole, Field(ge=1, le=MOST_REPLICAS), Tag("<count>")]
 _COUNT_OR_RANGE = Discriminator(lambda v: "<range>" if isinstance(v, dict | Section) else "<count>")
 Replicas = Annotated[_Count | Annotated[ScalingConfig, Tag("<range>")], _COUNT_OR_RANGE]
 Gateways = Annotated[_Count | Annotated[GatewayRange, Tag("<range>")], _COUNT_OR_RANGE]

@@ -69,7 +69,7 @@ def apply(
     say("\n".join(differences(running, config["applications"])) or "Nothing differs.")
     if dry_run:
         return
-    cluster.deploy(config)  # even so, since it starts again what has failed
+    cluster.deploy(config)  # even so, since it builds again what has failed to build
     names = [application["name"] for application in config["applications"]]
     await_running(lambda: cluster.details().applications, names, threading.Event().wait, say)
     say("Applied.")

@@ -14,12 +14,19 @@ from ray.serve.handle import DeploymentHandle
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.config.schema import Tuning
 from spectre_ray.deployments.claims import claimants, holder_among
-from spectre_ray.deployments.names import MODEL_BUILDER, SCALING_POLICY, deployment_name, is_own
+from spectre_ray.deployments.names import (
+    MODEL_BUILDER,
+    SCALING_POLICY,
+    deployment_name,
+    is_own,
+    own_application,
+)
 from spectre_ray.deployments.serve_state import (
     ApplicationState,
     Census,
     DeploymentState,
     read_applications,
+    read_unlisted,
 )
 from spectre_ray.router.reports import Profile
 from spectre_ray.router.scaling import Pool
@@ -125,6 +132,10 @@ class Directory:
                     entries[model] = self._find(
                         model, holder, name, applications[holder].deployments[name]
                     )
+            for model in set(own_models) - entries.keys():
+                application, name = own_application(fleet, model), deployment_name(model, None)
+                if application in building and (old := read_unlisted(application, name)):
+                    entries[model] = self._find(model, application, name, old)
             self.own_models, self._entries = own_models, entries
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)

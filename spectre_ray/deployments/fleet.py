@@ -5,9 +5,10 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private.state import available_resources_per_node
 
 from spectre_ray.config import machine
-from spectre_ray.config.schema import FleetConfig, GatewayConfig, LoneModelConfig
+from spectre_ray.config.schema import MOST_REPLICAS, FleetConfig, GatewayConfig, LoneModelConfig
 from spectre_ray.config.sizing import Footprint, survey, survey_alone
 from spectre_ray.deployments.directory import Card
 from spectre_ray.deployments.gateway import Gateway, refuse_exposure_on_cluster
@@ -127,7 +128,7 @@ def _model(model: Footprint, membership: Membership) -> serve.Application:
         ray_actor_options=actor,
         max_ongoing_requests=_MAX_HTTP_REQUESTS,  # the replica keeps its own queue, and its limit
         graceful_shutdown_timeout_s=DRAIN_S,
-        max_constructor_retry_count=3 * config.most_replicas,
+        max_constructor_retry_count=3 * MOST_REPLICAS,  # Serve also stops at three a replica
         max_surge_percent=_SURGE_PERCENT * _has_room_for_another(model),
         request_router_config={
             "request_router_class": "spectre_ray.deployments.routing.LendingAwareRouter",
@@ -143,9 +144,17 @@ def _has_room_for_another(model: Footprint) -> bool:
     """An update builds its model again. With no room, an old replica must stop for a new one."""
     if not ray.is_initialized():
         return False
-    free, ranks = ray.available_resources(), model.config.replica_ranks
-    needs = rank_resources(model) | {"CPU": model.config.num_cpus}
-    if any(ranks * amount > free.get(name, 0) for name, amount in needs.items()):
+    needs, ranks = (
+        rank_resources(model) | {"CPU": model.config.num_cpus},
+        model.config.replica_ranks,
+    )
+    fitting = (
+        min(
+            (free.get(name, 0) // amount for name, amount in needs.items() if amount), default=ranks
+        )
+        for free in available_resources_per_node().values()
+    )
+    if sum(fitting) < ranks:
         return False
     memory = ranks * model.memory_bytes(model.limits(machine.total_memory_bytes()).kv_blocks)
     return len(ray.nodes()) > 1 or memory <= machine.available_memory_bytes()

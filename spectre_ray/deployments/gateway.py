@@ -3,9 +3,8 @@
 import asyncio
 import gc
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Action, Question, ReplicaLostError
-from spectre_ray.api.choices import room_for
+from spectre_ray.api.choices import Occupancy
 from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job
 from spectre_ray.api.relay import Failure, Receiver, Ticket
@@ -57,7 +56,7 @@ class Gateway:
         self._directory = Directory(context.app_name, own_models)
         self._receiver = Receiver(here.node, here.host, config.channel_ports)
         self._refusals = Refusals(replica_id(GATEWAY, context.replica_id.unique_id))
-        self._open_jobs: Counter[str] = Counter()
+        self._occupancy = defaultdict[str, Occupancy](Occupancy)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         config = self._config
@@ -70,30 +69,21 @@ class Gateway:
         await self._directory.refresh(unless_known)
         return self._directory.readiness()
 
-    async def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
-        await self._admit(model, job)
-        call = partial(_generate, self._directory.handle(model), job)
-        self._open_jobs[model] += 1
-        try:
-            async with aclosing(self._receiver.receive(call, job.stream)) as outputs:
-                async for output in outputs:
-                    yield output
-        finally:
-            self._open_jobs[model] -= 1
+    def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
+        return self._receiver.receive(partial(self._call, model, job), job.stream)
 
-    async def _admit(self, model: str, job: Job) -> None:
+    async def _call(self, model: str, job: Job, ticket: Ticket) -> Failure | None:
         """Refuses at once if its own jobs fill every replica. The replicas refuse the rest."""
-
-        def is_full() -> bool:
-            return self._open_jobs[model] >= room_for(job, self._directory.capacity(model))
-
-        if model not in self._open_jobs:
+        if model not in self._occupancy:
             self._refusals.count(model, False)
-        if is_full():
-            await self._directory.refresh()
-            if is_full():
+        occupancy, directory = self._occupancy[model], self._directory
+        if not occupancy.has_room(job, directory.capacity(model)):
+            await directory.refresh()
+            if not occupancy.has_room(job, directory.capacity(model)):
                 self._refusals.count(model, not job.is_admitted)  # or else it is tried again
-                raise queue_full(model)
+                return queue_full(model)
+        with occupancy.holding(job):
+            return await _generate(directory.handle(model), job, ticket)
 
     async def query(self, model: str, question: Question, *arguments: object) -> dict[str, Any]:
         if question == "describe" and not self._directory.is_awake(model):

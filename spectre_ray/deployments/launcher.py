@@ -57,6 +57,7 @@ def serve_until_stopped(path: Path, say: Callable[[str], None]) -> None:
     os.umask(0o077)  # Ray opens its log folder to every user, and a traceback can quote a prompt
     cluster: Any = ray.init(
         "local",
+        num_gpus=machine.usable_gpus(),  # so that `spectre apply` counts the same ones
         object_store_memory=_OBJECT_STORE_BYTES,
         logging_level=logging.ERROR,
         log_to_driver=False,

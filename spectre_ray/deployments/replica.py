@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ray import serve
 
 from spectre_ray.api.backend import Question, ReplicaLostError
-from spectre_ray.api.choices import room_for
+from spectre_ray.api.choices import Occupancy
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job, Json, Taken
@@ -59,7 +59,7 @@ class ModelReplica:
     async def __init__(self, model: Footprint, membership: Membership) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._config = model.config
-        self._admitted = self._queries = 0
+        self._occupancy, self._queries = Occupancy(), 0
         self._query_thread = ThreadPoolExecutor(1)  # its own, so queries hold up no generation
         try:
             if membership.has_joined:
@@ -78,7 +78,7 @@ class ModelReplica:
         So the first replica fails at once, which shows the cause, and the next ones keep trying.
         """
         deadline, pause_s = time.monotonic() + START_PATIENCE_S, 1.0
-        is_patient = await asyncio.to_thread(_has_failed_to_start)
+        is_patient = await asyncio.to_thread(_should_keep_trying)
         while True:
             try:
                 return await self._start(model, membership)
@@ -149,14 +149,11 @@ class ModelReplica:
         self._leases.profile = tuning.tuned(self._leases.profile)
 
     async def generate(self, job: Job, ticket: Ticket) -> Failure | None:
-        if self._admitted >= room_for(job, self._capacity):
+        if not self._occupancy.has_room(job, self._capacity):
             self._refusals.count(self._config.name, not job.is_admitted)
             return queue_full(self._config.name)
-        self._admitted += 1
-        try:
+        with self._occupancy.holding(job):
             return await self._sender.send(ticket, self._run(job, ticket.id))
-        finally:
-            self._admitted -= 1
 
     async def _run(self, job: Job, id_: str) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
@@ -225,9 +222,11 @@ class ModelReplica:
             self._followers.close()
 
 
-def _has_failed_to_start() -> bool:
-    """Whether Serve shows that an earlier replica of this deployment has."""
+def _should_keep_trying() -> bool:
+    """If Serve shows an earlier failure already, or an old replica may still hold the memory."""
     context = serve.get_replica_context()
     application = read_applications().get(context.app_name)
     deployment = application.deployments.get(context.deployment) if application else None
-    return bool(deployment and ReplicaStartError.__name__ in deployment.message)
+    if deployment is None:
+        return False
+    return ReplicaStartError.__name__ in deployment.message or deployment.census.stopping > 0

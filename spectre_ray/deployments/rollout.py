@@ -16,6 +16,12 @@ from spectre_ray.deployments.serve_state import ApplicationState
 
 _TIMEOUT_S = 1800
 _REMINDER_S = 20
+_UNPLACED = "to be scheduled"  # in Serve's message
+_USUAL_CAUSES = "loading weights or draining; the first start also compiles kernels"
+_NO_ROOM = (
+    "no node has room for a replica yet; to stop old ones first, give its deployment "
+    "`max_surge_percent: 0`"
+)
 _RESTARTING = {"ray_actor_options", "placement_group_bundles", "max_replicas_per_node"}
 _PLUMBING = {"model", "user_config", "autoscaling_config"}  # levels that a fleet's file lacks
 
@@ -52,7 +58,7 @@ def await_running(
     """Until those applications run, and the others have drained. `is_stopped` waits that long."""
     started, said, said_at = time.monotonic(), "", 0.0
     while not is_stopped(0.5):
-        waiting = []
+        waiting, unplaced = [], False
         for name, application in read().items():
             if name in names:
                 _raise_failure(name, application)
@@ -63,6 +69,7 @@ def await_running(
                     key for key, d in application.deployments.items() if d.status != "HEALTHY"
                 ]
                 waiting += sorted(unready) or [name]
+                unplaced |= any(_UNPLACED in d.message for d in application.deployments.values())
         if not waiting:
             return True
         now, line = time.monotonic(), f"Waiting for {', '.join(waiting)}"
@@ -71,7 +78,7 @@ def await_running(
         if line != said:
             say(line)
         elif now > said_at + _REMINDER_S:
-            say(f"{line} (loading weights or draining; the first start also compiles kernels)")
+            say(f"{line} ({_NO_ROOM if unplaced else _USUAL_CAUSES})")
         else:
             continue
         said, said_at = line, now

@@ -71,3 +71,17 @@ def read_applications() -> dict[str, ApplicationState]:
     client = _get_global_client()
     assert client is not None
     return ServeState.of(client.get_serve_details()).applications
+
+
+def read_unlisted(application: str, deployment: str) -> DeploymentState | None:
+    """What is left of a deployment while its application is built again, or after that failed."""
+    client = _get_global_client()
+    assert client is not None
+    try:
+        config = client.get_deployment_info(deployment, application)[0].deployment_config
+    except KeyError:
+        return None
+    most = (
+        config.autoscaling_config.max_replicas if config.autoscaling_config else config.num_replicas
+    )
+    return DeploymentState("HEALTHY", "", [_Replica("UNKNOWN")] * most, config.model_dump())

@@ -165,14 +165,24 @@ def test_a_slow_job_and_a_stalled_gateway_lose_nothing_but_a_silent_replica_is_l
     run(scenario)
 
 
+def test_a_slow_reader_gets_an_answer_that_has_come_whole(impatient):
+    async def scenario(ends):
+        job = await started(ends)
+        job.write("a")
+        assert await job.read() == "a"
+        job.write("b", "stop")
+        await asyncio.sleep(2 * relay.SILENCE_S)
+        assert await job.read() == "b"
+
+    run(scenario)
+
+
 def test_a_replica_drops_the_jobs_of_a_gateway_that_has_died(impatient):
     async def scenario(ends):
         job = await started(ends)
         for socket in ends[0]._sockets:
             socket.close()
-        while not job.has_ended.is_set():
-            job.write("a")
-            await asyncio.sleep(0.02)
+        await job.has_ended.wait()
 
     run(scenario)
 

@@ -1,6 +1,7 @@
 """The HTTP layer, over a scripted fleet."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from fastapi.testclient import TestClient
 from spectre_ray.api.access import Keys
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import ReplicaLostError
-from spectre_ray.api.choices import run_choices, until_admitted
+from spectre_ray.api.choices import Occupancy, run_choices, until_admitted
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Taken
 from spectre_ray.engine.request import Output, Usage
@@ -287,3 +288,14 @@ def test_cors_is_only_for_the_origins_listed():
     assert allowed(client, "https://app.example") == "https://app.example"
     assert allowed(client, "https://other.example") is None
     assert allowed(serve(), "https://app.example") is None
+
+
+@pytest.mark.parametrize(("held", "rooms"), [(True, [True, False]), (False, [True, True])])
+def test_further_choices_leave_room_for_new_requests_and_are_not_starved_by_them(held, rooms):
+    occupancy, jobs = Occupancy(), [Job("Hi", 1, {}, is_admitted=each) for each in (False, True)]
+    with contextlib.ExitStack() as stack:
+        for _ in range(6):
+            stack.enter_context(occupancy.holding(jobs[held]))
+        assert [occupancy.has_room(job, 8) for job in jobs] == rooms
+        assert not any(occupancy.has_room(job, 6) for job in jobs)
+    assert all(occupancy.has_room(job, 1) for job in jobs)

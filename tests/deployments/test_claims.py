@@ -18,7 +18,7 @@ from spectre_ray.router.reports import Profile
 
 @pytest.fixture
 def deploy(monkeypatch):
-    applications, store = {}, {}
+    applications, store, last = {}, {}, {}
 
     def put(key, value, overwrite, namespace):
         store[key] = value.encode() if overwrite else store.get(key, value.encode())
@@ -29,6 +29,7 @@ def deploy(monkeypatch):
     monkeypatch.setattr(claims, "internal_kv", ray_store)
     for module in (claims, directory):
         monkeypatch.setattr(module, "read_applications", lambda: applications)
+    monkeypatch.setattr(directory, "read_unlisted", lambda application, _: last.get(application))
     monkeypatch.setattr(serve, "get_deployment_handle", lambda _, application: application)
 
     def deploy(name, *models, status="RUNNING"):
@@ -36,6 +37,7 @@ def deploy(monkeypatch):
         card = Card(Profile("m", "m", "", 0, "", 1, 1), capacity=1, gpus=0)
         config = {"request_router_config": {"request_router_kwargs": card.as_router_kwargs()}}
         state = DeploymentState("HEALTHY", deployment_config=config)
+        last[name] = state
         deployments = {deployment_name(model, joins): state for model in models}
         applications[name] = ApplicationState(status, deployments=deployments)
 
@@ -59,7 +61,7 @@ def test_a_model_in_an_application_of_its_own_is_the_fleets_and_serves_while_it_
 
     deploy("extra")
     deploy("fleet:m", status="DEPLOYING")
-    assert gets_prompts("m", known) == "fleet:m"
+    assert gets_prompts("m", known) == gets_prompts("m", Directory("fleet", ["m"])) == "fleet:m"
     deploy("fleet:m", "m", status="DELETING")
     with pytest.raises(ReplicaLostError):
         gets_prompts("m", known)

@@ -66,10 +66,10 @@ def test_a_replica_that_keeps_failing_starts_once_the_cause_has_passed(fleet, we
     source = shutil.copytree(weightless, tmp_path / "late")
     write_tokenizer(source, Tokenizer(models.BPE({str(digit): digit for digit in range(10)}, [])))
 
-    done = fleet.apply([*fleet.models, emulated("late", source, 1)])
+    done = fleet.apply([*fleet.models, emulated("late", source, 1, replicas=3)])
     assert done.returncode == 1
     assert "a replica cannot start: late: its tokenizer has no words" in done.stderr
-    eventually(lambda: retries() >= 3)
+    eventually(lambda: retries() >= 7)
     shutil.copytree(weightless, source, dirs_exist_ok=True)
 
     assert fleet.complete("late")["usage"]["completion_tokens"] == 64
