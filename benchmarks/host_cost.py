@@ -56,6 +56,7 @@ class End:
         self.asking = TargetPort(context, keys)
         self.answering = DrafterPort(context, keys, folder, "127.0.0.1", (0, 0))
         self.asked_at = 0.0  # for drafts that it will wait for
+        self.is_in_pass = False
         self._send = self.asking.send
         self.asking.send = self._ask  # type: ignore[method-assign]
         ports = self.asking, self.answering
@@ -68,9 +69,10 @@ class End:
 
     def _sleep(self, seconds: float) -> None:
         time.sleep(seconds)
-        self.asked_at = 0.0
+        self.asked_at, self.is_in_pass = 0.0, False
 
     def _price(self, plan: Plan) -> float:
+        self.is_in_pass = True
         self.device_s += (seconds := self._costs.seconds(plan))
         return seconds
 
@@ -143,6 +145,8 @@ def _time_rounds(
     def timed_receive(timeout_s: float = 0) -> list[tuple[str, Message]]:
         """What the target does after it has asked is hidden by the drafter's work."""
         nonlocal waited_s
+        if end.is_in_pass:  # which is counted as the device's time already
+            return receive(timeout_s)
         if timeout_s:
             began = end.asked_at or time.monotonic()
             end.asking.poller.poll(round(1e3 * timeout_s) + 1)

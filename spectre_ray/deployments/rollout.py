@@ -92,7 +92,7 @@ def _raise_failure(name: str, application: ApplicationState) -> None:
         raise ConfigError(f"a replica cannot start: {cause[1]}")
     if application.status == "DEPLOY_FAILED":
         cause = re.search(rf"(?s).*{ConfigError.__name__}: (.*)", text)
-        raise ConfigError(f"application {name} failed: {cause[1] if cause else text}")
+        raise ConfigError(f"application {name} failed: {(cause[1] if cause else text).strip()}")
 
 
 def _title(application: Application) -> str:

@@ -197,7 +197,7 @@ def test_between_nodes_nothing_gets_through_without_the_gateways_key(impatient):
         return replace(ticket, address=replace(ticket.address, public_key=other_key))
 
     async def scenario(ends):
-        with pytest.raises(ReplicaLostError, match="no replica answered"):
+        with pytest.raises(ReplicaLostError, match="channel_ports"):
             await Job(ends, forge=forge).read()
 
     run(scenario, "elsewhere")
