@@ -6,6 +6,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray._private.state import available_resources_per_node
+from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
 
 from spectre_ray.config import machine
 from spectre_ray.config.schema import MOST_REPLICAS, FleetConfig, GatewayConfig, LoneModelConfig
@@ -24,6 +25,11 @@ DRAIN_S = 300
 _MAX_HTTP_REQUESTS = 8192
 _SURGE_PERCENT = 25  # of its replicas, rounded up, start before an update stops any
 _HUB_SETTINGS = ("HF_HOME", "HF_ENDPOINT", "HF_HUB_", "HF_XET_", "HF_ASSETS_CACHE")
+
+
+class _NoIngress:
+    def __init__(self, model: object) -> None:
+        """The model is bound only so that Serve deploys it."""
 
 
 def build_fleet(args: dict[str, Any]) -> serve.Application:
@@ -48,7 +54,12 @@ def build_gateway(args: dict[str, Any]) -> serve.Application:
 def build_model(args: dict[str, Any]) -> serve.Application:
     lone = LoneModelConfig.parse(args)
     membership = Membership(lone.fleet, False, lone.channel_ports)
-    return _model(survey_alone(lone, _cluster_gpus()), membership)
+    model = _model(survey_alone(lone, _cluster_gpus()), membership)
+    if not RAY_SERVE_ENABLE_DIRECT_INGRESS:
+        return model
+    # There an ingress opens a port, and may not have a request router. This one never starts.
+    asleep = {"min_replicas": 0, "max_replicas": 1}
+    return _deployment(_NoIngress, "no-ingress", autoscaling_config=asleep).bind(model)
 
 
 def rank_resources(model: Footprint) -> dict[str, float]:
