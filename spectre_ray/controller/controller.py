@@ -16,6 +16,7 @@ _RETHINK_S = 0.15  # `auto` keeps a strategy this long, once it has had it for s
 _SETTLING_ROUNDS = 8
 _SAME_BATCH = 0.15  # a change in its size that calls for no new strategy
 _RETIMING_ROUNDS = 3000  # times the square of the share of time that drafts save
+_EXPLORING_ROUNDS, _EXPLORING_PRICE = 64, 0.25  # one round in so many verifies at a discount
 _FLAT_ROWS = 3  # too few to make any device compute-bound
 
 
@@ -103,6 +104,9 @@ class Controller:
                 for lease_id, drafter in self.estimates.drafters.items()
                 for each in [drafting[lease_id]]
             }
+        # Or a pass size that is wrongly thought dear would never be run, and so never corrected.
+        if strategy.speed_up > 1 and self._rounds % _EXPLORING_ROUNDS == 0:
+            prices = _EXPLORING_PRICE * prices
         return RoundPlan(drafting, prices, copies=True)
 
     def _needs_plain_pass(self, state: BatchState, strategy: auto.Strategy) -> bool:

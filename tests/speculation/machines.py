@@ -96,11 +96,19 @@ def make_requests(count, max_tokens, first=0, **fields):
 
 
 def synthetic_rate(
-    policy, rows, tokens, acceptance=0.8, pass_ms=None, kv_tokens=500_000, to_the_end=False
+    policy,
+    rows,
+    tokens,
+    acceptance=0.8,
+    pass_ms=None,
+    kv_tokens=500_000,
+    to_the_end=False,
+    first_ms=None,
 ):
     """Simulated tokens a second on two emulated GPUs whose pass stays flat for 640 tokens.
 
     It is over the first `tokens` of the mean request, after its first, or else `to_the_end`.
+    `first_ms` are the target's costs for ten passes before that.
     """
     network = Network(latency_s=2e-4)
 
@@ -121,6 +129,11 @@ def synthetic_rate(
             network.advance()
         return rows * tokens / target.now
 
+    if first_ms:
+        usual, target._pass_s = target._pass_s, typed(first_ms, on_gpu=True).seconds
+        while target.passes < 10:
+            network.advance()
+        target._pass_s = usual
     while not target.passes:
         network.advance()
     started, before = target.now, length.sum()

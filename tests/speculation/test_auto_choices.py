@@ -204,3 +204,8 @@ def test_where_drafts_can_do_little_auto_keeps_up_with_plain_decoding(case, rows
         synthetic_rate(each, rows, tokens, **HOPELESS[case]) for each in (Policy.AUTO, Policy.OFF)
     )
     assert auto >= 0.97 * off
+
+
+def test_a_pass_size_that_once_seemed_dear_is_tried_again():
+    misled = synthetic_rate(Policy.AUTO, 128, 900, first_ms={1: 20, 256: 21.6, 2048: 220})
+    assert misled > 0.88 * synthetic_rate(Policy.AUTO, 128, 300)
