@@ -52,7 +52,7 @@ for read in (read_yaml, load_dataset, load_trace, read_profile):
 attempt(read_logs, [Path("/dev/zero")])
 attempt(saved.load, sparse)
 attempt(lambda: saved_traffic.is_traffic(sparse) or saved_traffic.load(sparse))
-attempt(asyncio.run, _JsonRequest({"type": "http"}, endless).read())
+attempt(asyncio.run, _JsonRequest({"type": "http"}, endless).read(asyncio.Lock()))
 frame = b"\\x98\\xa4Open\\x01\\xdd\\xff\\xff\\xff\\xff"  # of 4 billion tokens
 attempt(decode, bytes([PROTOCOL_VERSION]) + frame)
 attempt(load_dataset, returns)
