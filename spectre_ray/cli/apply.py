@@ -34,8 +34,10 @@ def apply(
     from spectre_ray.config.schema import ConfigError
     from spectre_ray.deployments import applying
 
+    with failing_plainly(ConfigError):
+        cluster = None if only_print else applying.Cluster(address)
     with failing_plainly(ConfigError, about=config):
-        if only_print:
-            typer.echo(applying.printed(config, gpus or 0, check), nl=False)
+        if cluster:
+            applying.apply(config, cluster, gpus, check, dry_run, typer.echo)
         else:
-            applying.apply(config, applying.Cluster(address), gpus, check, dry_run, typer.echo)
+            typer.echo(applying.printed(config, gpus or 0, check), nl=False)

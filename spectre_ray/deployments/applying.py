@@ -14,7 +14,7 @@ from ray.util.state.exception import RayStateApiException
 
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.sizing import survey_all
-from spectre_ray.deployments.rollout import await_running, differences
+from spectre_ray.deployments.rollout import await_running, differences, gateways_of
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.serve_state import ServeState
 
@@ -22,8 +22,15 @@ from spectre_ray.deployments.serve_state import ServeState
 class Cluster:
     def __init__(self, address: str) -> None:
         self._address = address if "://" in address else f"http://{address}"
-        with self._calling():
+        try:
             self._client = ServeSubmissionClient(self._address)
+        except (OSError, RuntimeError, ValueError):
+            raise ConfigError(
+                f"no Ray dashboard answers at {self._address}; start the fleet, or give --address "
+                "the dashboard that it printed, which is usually on port 8265"
+            ) from None
+        except RayError as error:  # a missing or wrong token
+            raise ConfigError(f"Ray's dashboard at {self._address}: {error}") from None
 
     def details(self) -> ServeState:
         with self._calling():
@@ -64,6 +71,12 @@ def apply(
         for each in details.applications.values()
         if each.deployed_app_config and each.status != "DELETING"
     ]
+    old, new = gateways_of(running), gateways_of(config["applications"])
+    if old and old.isdisjoint(new):
+        raise ConfigError(
+            f"the running fleet is named {min(old)!r} and this one {min(new)!r}, so every model "
+            "would stop; correct the name, or stop the running fleet first"
+        )
     for warning in file.warnings():
         say(f"Warning: {warning}")
     say("\n".join(differences(running, config["applications"])) or "Nothing differs.")
@@ -72,7 +85,7 @@ def apply(
     cluster.deploy(config)  # even so, since it builds again what has failed to build
     names = [application["name"] for application in config["applications"]]
     await_running(lambda: cluster.details().applications, names, threading.Event().wait, say)
-    say("Applied.")
+    say("The fleet is as the file says.")
 
 
 def printed(path: Path, gpus: int, check: bool) -> str:

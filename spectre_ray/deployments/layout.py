@@ -19,6 +19,14 @@ from spectre_ray.router.scaling import LOOK_BACK_S, usual_target_requests
 
 Application: TypeAlias = dict[str, Any]  # as in a Serve config file
 
+_SCALING_KEYS = {
+    "min": "min_replicas",
+    "max": "max_replicas",
+    "initial": "initial_replicas",
+    "target_requests": "target_ongoing_requests",
+    "up_delay_s": "upscale_delay_s",
+    "down_delay_s": "downscale_delay_s",
+}
 _SHARED_KEYS = ("runtime_env", "logging_config", "external_scaler_enabled")
 
 
@@ -58,13 +66,8 @@ def live_options(model: ModelConfig, fleet: str | None, on_gpu: bool) -> dict[st
     options: dict[str, Any] = {"user_config": model.tuning()}
     if isinstance(scaling := model.replicas, int):
         return options | {"num_replicas": scaling, "autoscaling_config": None}
-    autoscaling: dict[str, Any] = {
-        "min_replicas": scaling.min,
-        "max_replicas": scaling.max,
-        "initial_replicas": scaling.initial,
+    autoscaling = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_KEYS.items()} | {
         "target_ongoing_requests": scaling.target_requests or usual_target_requests(on_gpu),
-        "upscale_delay_s": scaling.up_delay_s,
-        "downscale_delay_s": scaling.down_delay_s,
         "look_back_period_s": LOOK_BACK_S,
         "metrics_interval_s": LOOK_BACK_S / 4,
     }
@@ -72,6 +75,13 @@ def live_options(model: ModelConfig, fleet: str | None, on_gpu: bool) -> dict[st
         arguments = {"model": model.name, "fleet": fleet}
         autoscaling["policy"] = {"policy_function": SCALING_POLICY, "policy_kwargs": arguments}
     return options | {"autoscaling_config": autoscaling}
+
+
+def as_range(autoscaling: Mapping[str, Any]) -> str:
+    """Serve's `autoscaling_config`, as a fleet's file would have it."""
+    keys = {ours: autoscaling.get(theirs) for ours, theirs in _SCALING_KEYS.items()}
+    keys["policy"] = "lending" if autoscaling.get("policy") else "stock"
+    return "{" + ", ".join(f"{key}: {v}" for key, v in keys.items() if v is not None) + "}"
 
 
 def _fixed(model: ModelConfig, gpus: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeApplicationSchema
 
 from spectre_ray.config.schema import ConfigError
-from spectre_ray.deployments.layout import Application
+from spectre_ray.deployments.layout import Application, as_range
 from spectre_ray.deployments.names import GATEWAY_BUILDER, MODEL_BUILDER
 from spectre_ray.deployments.replica import ReplicaStartError
 from spectre_ray.deployments.serve_state import ApplicationState
@@ -17,13 +17,13 @@ from spectre_ray.deployments.serve_state import ApplicationState
 _TIMEOUT_S = 1800
 _REMINDER_S = 20
 _UNPLACED = "to be scheduled"  # in Serve's message
-_USUAL_CAUSES = "loading weights or draining; the first start also compiles kernels"
+_USUAL_CAUSES = "a replica may be loading weights, compiling kernels or draining"
 _NO_ROOM = (
     "no node has room for a replica yet; to stop old ones first, give its deployment "
     "`max_surge_percent: 0`"
 )
 _RESTARTING = {"ray_actor_options", "placement_group_bundles", "max_replicas_per_node"}
-_PLUMBING = {"model", "user_config", "autoscaling_config"}  # levels that a fleet's file lacks
+_PLUMBING = {"model", "user_config"}  # levels that a fleet's file lacks
 
 
 def differences(running: list[Application], wanted: list[Application]) -> Iterator[str]:
@@ -47,6 +47,11 @@ def differences(running: list[Application], wanted: list[Application]) -> Iterat
                     yield f"    {key}: {before.get(key, 'default')} -> {after.get(key, 'default')}"
     for name in old.keys() - new.keys():
         yield f"- {_title(old[name])} drains and stops"
+
+
+def gateways_of(applications: list[Application]) -> set[str]:
+    """The names of the applications that take a fleet's requests."""
+    return {each["name"] for each in applications if each["import_path"] == GATEWAY_BUILDER}
 
 
 def await_running(
@@ -99,7 +104,7 @@ def _title(application: Application) -> str:
     if application["import_path"] == MODEL_BUILDER:
         return f"model {application['args']['model']['name']}"
     is_gateway = application["import_path"] == GATEWAY_BUILDER
-    return f"{'the gateway and router of' if is_gateway else 'application'} {application['name']}"
+    return f"application {application['name']}" + " (gateways and router)" * is_gateway
 
 
 def _version(application: Application) -> str:
@@ -113,6 +118,12 @@ def _settings(application: Application) -> dict[str, Any]:
     for deployment in application.get("deployments", []):
         is_lone = application["import_path"] == MODEL_BUILDER
         options = {key: value for key, value in deployment.items() if key != "name"}
+        if is_lone:
+            count, scaling = (
+                options.pop("num_replicas", None),
+                options.pop("autoscaling_config", None),
+            )
+            options["replicas"] = count or as_range(scaling or {})
         found |= _flatten(options, "" if is_lone else f"{deployment['name']}.")
     return found
 

@@ -12,7 +12,7 @@ from spectre_ray.cli import app
 from spectre_ray.config.schema import Tuning
 from spectre_ray.deployments import applying, fleet
 from spectre_ray.deployments.rollout import differences
-from spectre_ray.deployments.serve_state import ServeState
+from spectre_ray.deployments.serve_state import ApplicationState, ServeState
 from tests.support.real_fleet import emulated, free_port
 
 
@@ -65,10 +65,18 @@ def model(index, **keys):
             model(1, drafting={"int8": False}),
             ["~ model small restarts", "    drafting.int8: default -> False"],
         ),
-        (model(2, replicas=3), ["~ model fake changes in place", "    num_replicas: 1 -> 3"]),
+        (model(2, replicas=3), ["~ model fake changes in place", "    replicas: 1 -> 3"]),
+        (
+            model(2, replicas={"max": 2}),
+            [
+                "~ model fake restarts",
+                "    replicas: 1 -> {min: 1, max: 2, target_requests: 32.0, up_delay_s: 15, "
+                "down_delay_s: 300, policy: lending}",
+            ],
+        ),
         (
             lambda args: args.update(gateways=2),
-            ["~ the gateway and router of f restarts", "    gateways: default -> 2"],
+            ["~ application f (gateways and router) restarts", "    gateways: default -> 2"],
         ),
     ],
 )
@@ -109,10 +117,11 @@ def test_models_share_too_few_gpus_as_they_do_in_one_application(write, args, mo
 
 class Recorded:
     def __init__(self, **http):
+        self.applications = {}
         self.deployed, self._http = [], {"host": "127.0.0.1"} | http
 
     def details(self):
-        return ServeState({}, self._http)
+        return ServeState(self.applications, self._http)
 
     def deploy(self, config):
         self.deployed.append(config)
@@ -126,6 +135,14 @@ def test_a_file_that_cannot_work_changes_nothing(write, args, http, keys, cause)
     args["models"][0] |= keys
     with pytest.raises(applying.ConfigError, match=cause):
         applying.apply(write(args), cluster := Recorded(**http), 0, True, False, print)
+    assert cluster.deployed == []
+
+
+def test_a_mistyped_name_does_not_replace_the_fleet(write, args):
+    cluster, (gateway, *_) = Recorded(), printed(write(args))
+    cluster.applications["f"] = ApplicationState("RUNNING", deployed_app_config=gateway)
+    with pytest.raises(applying.ConfigError, match="named 'f' and this one 'g'"):
+        applying.apply(write(args, name="g"), cluster, 0, True, False, print)
     assert cluster.deployed == []
 
 
