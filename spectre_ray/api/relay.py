@@ -31,7 +31,7 @@ Failure: TypeAlias = ApiError | ReplicaLostError
 PULSE_S = 2.0
 SILENCE_S = 3 * PULSE_S  # after which either end gives the other up
 CHUNKS_PER_S = 400
-"""Over all of a gateway's streams. Each chunk costs it and Serve's proxy about a millisecond."""
+"""Over all of a gateway's streams. Each chunk costs it and Serve's proxy a millisecond or two."""
 
 LONGEST_HOLD_S = 0.3
 _MAX_MESSAGE_BYTES = 1 << 30
@@ -187,9 +187,8 @@ class Receiver:
         near.bind(ipc := f"ipc://{self._folder.path}/outputs")
         far.curve_server, far.curve_secretkey = True, keys.secret
         self._address = Address(ipc, bind_tcp(far, host, ports), keys.public.decode())
-        self._tasks = [
-            *map(asyncio.create_task, [*map(self._listen, self._sockets), self._watch()])
-        ]
+        loops = self._listen(near), self._listen(far), self._watch()
+        self._tasks = list(map(asyncio.create_task, loops))
 
     async def receive(
         self, call: Callable[[Ticket], Awaitable[Failure | None]], is_streamed: bool
@@ -199,10 +198,7 @@ class Receiver:
         The first token and the last come at once. The others are merged, the more so the more
         streams there are.
         """
-        ticket, loop = (
-            Ticket(secrets.token_hex(16), self._node, self._address),
-            asyncio.get_running_loop(),
-        )
+        ticket = Ticket(secrets.token_hex(16), self._node, self._address)
         inbox = self._inboxes[ticket.id] = _Inbox()
         calling = asyncio.ensure_future(call(ticket))
         calling.add_done_callback(inbox.note_end)
@@ -220,7 +216,7 @@ class Receiver:
                 if parts:
                     is_finished, inbox.is_held = bool(parts[-1].finish_reason), True
                     hold_s = min(self._streams / CHUNKS_PER_S, LONGEST_HOLD_S) * is_streamed
-                    loop.call_later(max(hold_s, least_hold_s), inbox.release)
+                    asyncio.get_running_loop().call_later(max(hold_s, least_hold_s), inbox.release)
                     yield merged(parts)
                 if inbox.failure and not (is_finished or inbox.outputs):
                     raise inbox.failure
@@ -265,7 +261,5 @@ class Receiver:
             for inbox in self._inboxes.values():
                 inbox.silent_ticks += 1
                 if inbox.silent_ticks > _TICKS_OF_SILENCE:
-                    cause = (
-                        f"no replica answered for {SILENCE_S:g} s, or its channel_ports are shut"
-                    )
+                    cause = f"no replica answered for {SILENCE_S:g} s; are channel_ports open?"
                     inbox.fail(ReplicaLostError(cause))

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
-from ray.exceptions import RayError
+from ray.exceptions import AuthenticationError, RayError
 from ray.util.state import list_nodes
 from ray.util.state.exception import RayStateApiException
 
@@ -24,13 +24,13 @@ class Cluster:
         self._address = address if "://" in address else f"http://{address}"
         try:
             self._client = ServeSubmissionClient(self._address)
+        except AuthenticationError as error:
+            raise ConfigError(f"Ray's dashboard at {self._address}: {error}") from None
         except (OSError, RuntimeError, ValueError):
             raise ConfigError(
                 f"no Ray dashboard answers at {self._address}; start the fleet, or give --address "
                 "the dashboard that it printed, which is usually on port 8265"
             ) from None
-        except RayError as error:  # a missing or wrong token
-            raise ConfigError(f"Ray's dashboard at {self._address}: {error}") from None
 
     def details(self) -> ServeState:
         with self._calling():

@@ -120,34 +120,46 @@ class Directory:
 
     def _read(self) -> None:
         try:
-            applications, fleet = read_applications(), self._fleet
-            own_models = [*self._bound_models, *_lone_models(applications, fleet)]
+            applications = read_applications()
+            own_models = [*self._bound_models, *_lone_models(applications, self._fleet)]
             building = {name for name, each in applications.items() if each.is_being_built}
             entries = {m: each for m, each in self._entries.items() if each.application in building}
-            for model, rivals in claimants(applications, fleet).items():
-                holder = holder_among(rivals, fleet, model)
-                joins = None if holder and is_own(holder, fleet, model) else fleet
+            for model, rivals in claimants(applications, self._fleet).items():
+                holder = holder_among(rivals, self._fleet, model)
+                joins = None if holder and is_own(holder, self._fleet, model) else self._fleet
                 if holder and not (joins and model in own_models):
                     name = deployment_name(model, joins)
-                    entries[model] = self._find(
+                    entries |= self._find(
                         model, holder, name, applications[holder].deployments[name]
                     )
             for model in set(own_models) - entries.keys():
-                application, name = own_application(fleet, model), deployment_name(model, None)
+                application, name = (
+                    own_application(self._fleet, model),
+                    deployment_name(model, None),
+                )
                 if application in building and (old := read_unlisted(application, name)):
-                    entries[model] = self._find(model, application, name, old)
+                    entries |= self._find(model, application, name, old)
             self.own_models, self._entries = own_models, entries
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)
 
-    def _find(self, model: str, application: str, name: str, deployment: DeploymentState) -> _Entry:
+    def _find(
+        self, model: str, application: str, name: str, deployment: DeploymentState
+    ) -> dict[str, _Entry]:
         config, known = deployment.deployment_config, self._entries.get(model)
-        card = config["request_router_config"]["request_router_kwargs"]["card"]
+        if not (
+            card := config["request_router_config"].get("request_router_kwargs", {}).get("card")
+        ):
+            logger.warning(
+                "Leaving %s out: it is of another release, or has another request router", name
+            )
+            return {}
         if known and known.application == application:
             handle = known.handle
         else:
             handle = serve.get_deployment_handle(name, application)
-        return _Entry(application, handle, json.decode(card, type=Card), deployment.census, config)
+        found = json.decode(card, type=Card)
+        return {model: _Entry(application, handle, found, deployment.census, config)}
 
 
 def _lone_models(applications: Mapping[str, ApplicationState], fleet: str) -> list[str]:

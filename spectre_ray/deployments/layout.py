@@ -34,11 +34,8 @@ def split(
     application: Application, fleet: FleetConfig, gpus: int, shares: Mapping[str, float]
 ) -> list[Application]:
     """The gateway's application, and each model's. `shares` of the `gpus` are by model."""
-    name, overrides = (
-        application["name"],
-        {d["name"]: d for d in application.get("deployments", [])},
-    )
-    models = []
+    name, models = application["name"], []
+    overrides = {each["name"]: each for each in application.get("deployments", [])}
     for model in fleet.models:
         deployment = deployment_name(model.name, None)
         live = live_options(model, name, bool(model.emulate) or model.has_gpu(gpus))

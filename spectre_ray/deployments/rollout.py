@@ -119,11 +119,8 @@ def _settings(application: Application) -> dict[str, Any]:
         is_lone = application["import_path"] == MODEL_BUILDER
         options = {key: value for key, value in deployment.items() if key != "name"}
         if is_lone:
-            count, scaling = (
-                options.pop("num_replicas", None),
-                options.pop("autoscaling_config", None),
-            )
-            options["replicas"] = count or as_range(scaling or {})
+            scaling = options.pop("autoscaling_config", None) or {}
+            options["replicas"] = options.pop("num_replicas", None) or as_range(scaling)
         found |= _flatten(options, "" if is_lone else f"{deployment['name']}.")
     return found
 
