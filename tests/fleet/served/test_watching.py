@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -100,10 +101,15 @@ def samples(fleet, model):
 
 def test_the_metrics_count_what_a_request_did(fleet):
     def at_rest():
-        """The exporter is behind, so it must first have seen the last request before this test."""
+        """The exporter is behind, so it must first have seen all that came before this test."""
         seen = samples(fleet, TARGET)
-        return seen.get("pairings tail closed") and seen["requests_total stop"] > stops and seen
+        counts = {name: value for name, value in seen.items() if "tokens_total" in name}
+        since = first_seen.setdefault(str(sorted(counts.items())), time.monotonic())
+        is_still = time.monotonic() > since + 4
+        has_last = seen.get("pairings tail closed") and seen["requests_total stop"] > stops
+        return is_still and has_last and seen
 
+    first_seen = {}
     stops = samples(fleet, TARGET).get("requests_total stop", 0)
     fleet.complete(TARGET, stop=fleet.text(TARGET, max_tokens=1))
     before = eventually(at_rest)
