@@ -13,8 +13,9 @@ from spectre_ray.models.architecture import Architecture, Outline, foreign_about
 class Priced:
     costs: Costs
     kv_tokens: int | None  # none is ample
-    weight_bytes: int = 0  # typed timings say nothing of these two
+    weight_bytes: int = 0  # typed timings say nothing of these
     max_positions: int | None = None
+    vocab_size: int | None = None
 
 
 def price(
@@ -36,4 +37,5 @@ def price(
             f"its {size / 1e9:.0f} GB of weights do not fit {ranks * gpu_share:g} × {gpu.name}; "
             f"raise {'num_gpus' if gpu_share < 1 else 'tensor_parallel'}, or use quantization: int8"
         )
-    return Priced(roofline(outline, gpu, ranks, width), room, size, outline.max_positions)
+    costs = roofline(outline, gpu, ranks, width)
+    return Priced(costs, room, size, outline.max_positions, outline.vocab_size)

@@ -1,6 +1,7 @@
 """The `args` of a fleet application. docs/configuration.md describes each key."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -23,12 +24,13 @@ from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
 from spectre_ray.engine.slots import MAX_REQUESTS
-from spectre_ray.router.reports import MAX_OWN_REQUESTS, MAX_TARGETS, Profile
+from spectre_ray.router.reports import MAX_TARGETS, LatencyTarget, Profile
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 from spectre_ray.worker.commands import CHANNEL_PORTS
 
 MOST_REPLICAS = 1000
 _MOST_FAULTS = 20
+_FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
 
 class ConfigError(Exception):
@@ -82,6 +84,17 @@ def _model_name(name: str) -> str:
     return name
 
 
+def _built_in_or_function(*built_in: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if (word := name.strip().lower()) in built_in:
+            return word
+        if not _FUNCTION.fullmatch(name.strip()):
+            raise ValueError(f"use {', '.join(built_in)} or your own package.module:function")
+        return name.strip()
+
+    return AfterValidator(check)
+
+
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Chance = Annotated[Number, Field(ge=0, le=1)]
@@ -131,13 +144,18 @@ class DraftingConfig(Section):
     fairness_steps: Whole = Field(Lending.fairness_steps, ge=1, le=1000)
     max_step_s: Number = Field(Lending.max_step_s, gt=0, le=60)
     session_idle_s: Number = Field(Lending.session_idle_s, ge=2, le=3600)
-    max_own_requests: Number = Field(MAX_OWN_REQUESTS, gt=0)
+    max_own_requests: Number | None = Field(None, gt=0)
     max_targets: Whole = Field(MAX_TARGETS, ge=1, le=64)
     targets: list[str] | None = None
     int8: bool | None = None
 
-    def lending(self) -> Lending:
-        return Lending(self.fairness_steps, self.max_step_s, self.session_idle_s)
+
+class LatencyTargetConfig(Section):
+    place = "a model's latency_target"
+
+    first_token_s: Number = Field(LatencyTarget.first_token_s, gt=0, le=3600)
+    per_token_s: Number = Field(gt=0, le=60)
+    share: Number = Field(LatencyTarget.share, ge=0.5, lt=1)
 
 
 class ScalingConfig(Section):
@@ -149,7 +167,7 @@ class ScalingConfig(Section):
     target_requests: Number | None = Field(None, gt=0)
     up_delay_s: Number = Field(15, ge=0)
     down_delay_s: Number = Field(300, ge=0)
-    policy: Annotated[Literal["lending", "stock"], Word] = "lending"
+    policy: Annotated[str, _built_in_or_function("lending", "stock")] = "lending"
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -218,6 +236,11 @@ class Tuning(Section):
     stream_interval_s: Number = Field(0, ge=0, le=1)
     speculation: SpeculationConfig = SpeculationConfig()
     drafting: DraftingConfig = DraftingConfig()
+    latency_target: LatencyTargetConfig | None = None
+
+    def lending(self) -> Lending:
+        keys, own_token_s = self.drafting, self.latency_target and self.latency_target.per_token_s
+        return Lending(keys.fairness_steps, keys.max_step_s, keys.session_idle_s, own_token_s)
 
     def tuning(self) -> dict[str, Any]:
         """As a deployment's `user_config`. An int8 copy is made at the start or never."""
@@ -226,6 +249,7 @@ class Tuning(Section):
 
     def tuned(self, profile: Profile) -> Profile:
         drafters, targets = self.speculation.drafters, self.drafting.targets
+        latency = self.latency_target
         return replace(
             profile,
             borrowing=self.speculation.borrowing(),
@@ -233,6 +257,7 @@ class Tuning(Section):
             targets=None if targets is None else frozenset(targets),
             max_own_requests=self.drafting.max_own_requests,
             max_targets=self.drafting.max_targets,
+            latency_target=latency and LatencyTarget(**latency.model_dump()),
         )
 
 
@@ -330,6 +355,8 @@ class GatewayConfig(Section):
     cors_origins: list[Annotated[str, AfterValidator(lambda origin: origin.rstrip("/"))]] = []
     channel_ports: tuple[Port, Port] = CHANNEL_PORTS
     pairing_actors: bool = True
+    placement: Annotated[str, _built_in_or_function("default")] = "default"
+    gpu_prices: dict[str, Annotated[Number, Field(gt=0, le=1e6)]] = {}
     resume_timeout_s: Number = Field(120, ge=0, le=3600)
 
     @model_validator(mode="after")
@@ -360,10 +387,11 @@ class FleetConfig(GatewayConfig):
         if count > 1:
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
         access = self.api_keys_env, self.admin_keys_env, self.open_without_keys, self.cors_origins
-        if self.join and (any(access) or self.gateways != 1):
+        steers = self.gpu_prices or self.placement != "default"
+        if self.join and (any(access) or self.gateways != 1 or steers):
             raise ValueError(
-                "keys, open_without_keys, cors_origins and gateways belong to the application "
-                "that is joined"
+                "keys, open_without_keys, cors_origins, gateways, placement and gpu_prices belong "
+                "to the application that is joined"
             )
         return self
 

@@ -18,6 +18,7 @@ from spectre_ray.config.schema import (
 )
 from spectre_ray.emulation.costs import CostError
 from spectre_ray.emulation.loading import Emulation
+from spectre_ray.emulation.roofline import gpu_named
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.setup import (
@@ -34,7 +35,7 @@ from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.router.eligibility import cannot_pair
-from spectre_ray.router.reports import Profile
+from spectre_ray.router.reports import Hardware, Profile
 
 GIB = 1 << 30
 _PROCESS_BYTES = GIB // 2  # a replica's two Python processes
@@ -61,11 +62,19 @@ class Footprint:
     gpu_working_bytes: int = 0
     emulation: Emulation | None = None
     emulated_kv_tokens: int = 0
+    emulated_vocab_size: int | None = None
 
     @property
     def has_gpu_pace(self) -> bool:
         """Whether it takes a GPU's defaults."""
         return bool(self.gpu_share or self.emulation)
+
+    @property
+    def hardware(self) -> Hardware:
+        config, ranks = self.config, self.config.tensor_parallel
+        if keys := config.emulate:
+            return Hardware(ranks, keys.gpu and gpu_named(keys.gpu).name)
+        return Hardware(ranks * self.gpu_share, config.accelerator_type, ranks * config.num_cpus)
 
     @property
     def capacity(self) -> int:
@@ -147,6 +156,8 @@ class Footprint:
             window=self.max_positions,
             gpu_share=self.gpu_share,
             is_emulated=bool(self.emulation),
+            vocab_size=self.emulated_vocab_size,
+            hardware=self.hardware,
         )
         return config.tuned(profile)
 
@@ -271,6 +282,7 @@ def _emulated(model: ModelConfig, keys: EmulateConfig, key: str) -> Footprint:
         vocabulary=checkpoint.vocabulary_digest(),
         emulation=Emulation(priced.costs, keys.acceptance),
         emulated_kv_tokens=priced.kv_tokens or max(_AMPLE_TOKENS, positions),
+        emulated_vocab_size=priced.vocab_size,
     )
 
 

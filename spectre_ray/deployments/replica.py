@@ -112,7 +112,7 @@ class ModelReplica:
             rank=await followers.prepare(),
             emulation=model.emulation,
             borrowing=config.speculation.borrowing(),
-            lending=config.drafting.lending(),
+            lending=config.lending(),
             host=here.host,
             ports=membership.channel_ports,
         )
@@ -145,7 +145,7 @@ class ModelReplica:
     async def reconfigure(self, user_config: Json) -> None:
         """Serve calls it after the constructor too."""
         self._tuning = tuning = Tuning.parse(user_config)
-        self._engine.send(Configure(tuning.speculation.borrowing(), tuning.drafting.lending()))
+        self._engine.send(Configure(tuning.speculation.borrowing(), tuning.lending()))
         self._leases.profile = tuning.tuned(self._leases.profile)
 
     async def generate(self, job: Job, ticket: Ticket) -> Failure | None:

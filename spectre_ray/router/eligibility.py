@@ -6,6 +6,7 @@ from spectre_ray.router.reports import Load, Profile
 
 _GPU_BUSY = 0.8
 _GPU_FULL = 0.98
+_MOST_PADDING = 1.01  # of an embedding table, between two models of one vocabulary
 
 
 def cannot_borrow(target: Profile, overrides: Overrides) -> str | None:
@@ -20,7 +21,7 @@ def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Override
     if drafter.id in overrides.cordoned:
         return "is cordoned"
     # It is taken back above its limit, and offered again only below half of it.
-    if load.requests > drafter.max_own_requests * (1 if is_lent else 0.5):
+    if load.requests > (drafter.max_own_requests or 3) * (1 if is_lent else 0.5):
         return "is busy with its own users"
     # Drafting shows in a GPU's figures too, so they can only speak against starting. And those
     # of a shared GPU may be the very target's that wants the drafts.
@@ -37,7 +38,8 @@ def cannot_pair(target: Profile, drafter: Profile) -> str | None:
     if drafter.is_emulated != target.is_emulated:
         kinds = ("emulated", "real") if drafter.is_emulated else ("real", "emulated")
         return "is {}, and so cannot draft for a model that is {}".format(*kinds)
-    if drafter.vocabulary != target.vocabulary:
+    sizes = drafter.vocab_size or 0, target.vocab_size or 0
+    if drafter.vocabulary != target.vocabulary or 0 < min(sizes) < max(sizes) / _MOST_PADDING:
         return "has another vocabulary"
     if target.drafters is None and drafter.weight_bytes >= target.weight_bytes:
         return "is not smaller"

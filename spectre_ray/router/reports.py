@@ -1,5 +1,7 @@
 """What replicas tell the placement router, and what it answers."""
 
+from dataclasses import dataclass
+
 from msgspec import Struct
 
 from spectre_ray.channel.messages import PROTOCOL_VERSION
@@ -14,8 +16,24 @@ LEASE_TTL_S = 20.0
 """Long enough for a router to restart without any pairing noticing."""
 
 SUSTAINED_S = 10.0
-MAX_OWN_REQUESTS = 3.0
 MAX_TARGETS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatencyTarget:
+    """That `share` of a model's requests should meet both times."""
+
+    first_token_s: float = 2.0
+    per_token_s: float
+    share: float = 0.9
+
+
+class Hardware(Struct, frozen=True):
+    """What one replica takes, or would if it were not emulated."""
+
+    gpus: float = 0.0
+    kind: str | None = None  # of its GPUs, if its config names one
+    cpus: float = 0.0  # that it reserves
 
 
 class Profile(Struct, frozen=True):
@@ -31,7 +49,7 @@ class Profile(Struct, frozen=True):
     borrowing: Borrowing = Borrowing()
     drafters: frozenset[str] | None = None  # allow-lists of models; none allows by size
     targets: frozenset[str] | None = None
-    max_own_requests: float = MAX_OWN_REQUESTS
+    max_own_requests: float | None = None
     max_targets: int = MAX_TARGETS
     core_share: float = 0.0  # its threads, over its node's cores
     protocol: int = PROTOCOL_VERSION
@@ -40,6 +58,9 @@ class Profile(Struct, frozen=True):
     followers: tuple[tuple[str, int], ...] = ()  # the node and pid of each further rank
     joined_from: str | None = None  # its application, unless that is the fleet's own
     is_emulated: bool = False
+    vocab_size: int | None = None  # of an emulated shape, whose tokenizer is another model's
+    hardware: Hardware = Hardware()
+    latency_target: LatencyTarget | None = None
 
     def takes_turns_with(self, other: "Profile") -> bool:
         """Whether the two compute on the same cores, or the same GPU."""

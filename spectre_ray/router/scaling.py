@@ -74,7 +74,7 @@ def demands(
         pool.profile
         for name, pool in pools.items()
         if len(own[name]) < pool.most
-        and sum(own[name]) / (len(own[name]) + 1) <= pool.profile.max_own_requests
+        and sum(own[name]) / (len(own[name]) + 1) <= (pool.profile.max_own_requests or 3)
     ]
 
     unserved: Counter[str] = Counter()

@@ -32,3 +32,4 @@ class Lending:
     fairness_steps: int = 10
     max_step_s: float = 0.05
     session_idle_s: float = 30.0
+    own_token_s: float | None = None  # its own users' target for the time per token

@@ -100,6 +100,15 @@ class Snapshot(Struct, frozen=True):
     emulated: bool = False  # some replica's device is
 
 
+class Decision(Struct, frozen=True):
+    """One of the router's, as `/fleet/status` words it."""
+
+    at_s: float
+    kind: str
+    subject: str
+    reason: str
+
+
 class Run(Struct, frozen=True, kw_only=True):
     kind: str = KIND
     format_version: int = FORMAT_VERSION
@@ -108,6 +117,7 @@ class Run(Struct, frozen=True, kw_only=True):
     elapsed_s: NotNegative  # until the last answer or the end of the cooldown; all of it costs
     requests: list[Request]  # in order of arrival
     snapshots: list[Snapshot] = []  # in order of time
+    decisions: list[Decision] = []  # likewise
     cut: bool = False
     client: Machine | None = None
 

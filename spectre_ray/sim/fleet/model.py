@@ -20,7 +20,6 @@ class Model:
     profile: Profile  # as placement sees each of its replicas, but for the id
     acceptance: float  # of its drafts, token by token
     replicas: int | ScalingConfig = 1
-    gpus: float = 1.0  # of each replica
     start_s: float = 0.0
     max_queued_requests: int = 64
     lending: Lending = field(default_factory=Lending)
@@ -28,6 +27,11 @@ class Model:
     @property
     def capacity(self) -> int:
         return self.limits.max_running_requests + self.max_queued_requests
+
+    @property
+    def gpus(self) -> float:
+        """Of each replica."""
+        return self.profile.hardware.gpus
 
     @property
     def name(self) -> str:

@@ -1,7 +1,9 @@
 """Plays arrivals against a fleet, and keeps the record that `spectre bench` would."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Mapping, Sequence
+from typing import NamedTuple
 
 import simpy
 from msgspec.structs import replace
@@ -24,6 +26,14 @@ _NO_DEMAND = Demand()
 _LONGEST_DRAIN_HOURS = 6
 
 
+class Cluster(NamedTuple):
+    """What a fleet has beside its models."""
+
+    gpus: float = math.inf  # a replica that finds none free waits, and is not charged meanwhile
+    gpu_prices: Mapping[str, float] = {}
+    placement: str = "default"
+
+
 def simulate(
     models: Collection[Model],
     arrivals: Sequence[Arrival],
@@ -31,6 +41,7 @@ def simulate(
     paces: Paces,
     period_s: float = 1.0,
     dedicated: Mapping[str, Model] | None = None,
+    cluster: Cluster = Cluster(),
 ) -> Run:
     """With `dedicated`, nothing is lent: each replica of a model there has a drafter of its own.
 

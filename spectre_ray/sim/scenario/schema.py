@@ -13,11 +13,13 @@ from spectre_ray.config.schema import (
     ConfigError,
     CostKeys,
     DraftingConfig,
+    LatencyTargetConfig,
     ModelConfig,
     Number,
     Replicas,
     Section,
     SpeculationConfig,
+    Tuning,
     Whole,
     Word,
     explain,
@@ -105,6 +107,13 @@ class ModelEntry(CostKeys):
     start_s: Number = Field(60, ge=0, le=3600)
     speculation: SpeculationConfig = SpeculationConfig()
     drafting: DraftingConfig = DraftingConfig()
+    latency_target: LatencyTargetConfig | None = None
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(
+            speculation=self.speculation, drafting=self.drafting, latency_target=self.latency_target
+        )
 
     @property
     def names(self) -> list[str]:

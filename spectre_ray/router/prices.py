@@ -1,0 +1,16 @@
+"""What a replica costs an hour, from a fleet's `gpu_prices`."""
+
+from collections.abc import Mapping
+
+from spectre_ray.router.reports import Hardware
+
+ANY_GPU, CPU = "*", "CPU"
+_USUAL = {ANY_GPU: 1.0, CPU: 0.01}
+
+
+def price_of(hardware: Hardware, prices: Mapping[str, float]) -> float:
+    """Its GPUs, or with none, the cores that it reserves."""
+    known = _USUAL | {kind.strip().upper(): price for kind, price in prices.items()}
+    if not hardware.gpus:
+        return hardware.cpus * known[CPU]
+    return hardware.gpus * known.get((hardware.kind or ANY_GPU).upper(), known[ANY_GPU])
