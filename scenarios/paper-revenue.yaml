@@ -15,7 +15,6 @@ models:
       num_key_value_heads: 8
       max_position_embeddings: 40960
       tie_word_embeddings: true
-    drafting: {max_own_requests: 128}  # by default, so busy a tail is not lent
   - name: qwen3-32b
     gpu: H200
     config:

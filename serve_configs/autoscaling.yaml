@@ -1,4 +1,4 @@
-# A fleet that scales, for two cores: each replica has one. docs/autoscaling.md measures it.
+# A fleet that scales, for two cores: each replica has one.
 # The delays are short so that an experiment takes minutes; leave them out in production.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:

@@ -30,6 +30,7 @@ def rows(page, heading):
         ("A model", config.ModelConfig),
         ("`emulate`", config.EmulateConfig),
         ("`replicas`", config.ScalingConfig),
+        ("`latency_target`", config.LatencyTargetConfig),
         ("`speculation`", config.SpeculationConfig),
         ("`drafting`", config.DraftingConfig),
     ],

@@ -36,6 +36,8 @@ def _parts(status: Json) -> Iterator[RenderableType]:
         yield Text()
         yield _table(["Drafter → target", "Last round"], figures, map(_pairing, pairings))
     yield from _section("Why", list(_reasons(status)) or ["No replica is awake."])
+    faults = status.get("policy_faults", {}).items()
+    yield from _section("Failing policies", [f"{function}: {cause}" for function, cause in faults])
     recent = status["decisions"][:_DECISIONS_SHOWN]
     lines = [f"{each['age_s']:.0f} s ago, {each['subject']}: {each['reason']}" for each in recent]
     yield from _section("Recent decisions", lines)

@@ -14,7 +14,7 @@ import numpy as np
 from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.slots import Reals
 
-PASS_NOISE = 0.08
+PASS_NOISE, STEP_NOISE = 0.08, 0.25
 DISTURBED_TRUST = 0.3  # in a pass that had other work beside it, for who knows how long
 
 _SIZES = np.array(sorted({round(2 ** (step / 2)) for step in range(31)}), np.float64)

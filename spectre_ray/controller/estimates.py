@@ -6,20 +6,18 @@ import numpy as np
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.acceptance import COPIED_CHANCES, DRAFTED_CHANCES, Acceptance
-from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, CostCurve
+from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, STEP_NOISE, CostCurve
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.rounds import Draft, Exchange, Round
 from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.slots import COLUMNS, Ints
-
-_STEP_NOISE = 0.25
 
 
 class DrafterEstimates:
     def __init__(self, shares_cores: bool, slots: int, free_tokens: int) -> None:
         self.shares_cores = shares_cores
         self.acceptance = Acceptance(DRAFTED_CHANCES, slots)
-        self.step_cost = CostCurve(_STEP_NOISE, free_tokens)  # by rows
+        self.step_cost = CostCurve(STEP_NOISE, free_tokens)  # by rows
         self.overhead_s = Estimate(memory=16)  # of an ask: both hosts, the channel and its queue
         self.step_s = Estimate(memory=64)
         self.accepted_length = Estimate(memory=256)

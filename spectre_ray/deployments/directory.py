@@ -14,12 +14,13 @@ from ray.serve.handle import DeploymentHandle
 from spectre_ray.api.backend import ReplicaLostError
 from spectre_ray.config.schema import Tuning
 from spectre_ray.deployments.claims import claimants, holder_among
+from spectre_ray.deployments.layout import policy_of
 from spectre_ray.deployments.names import (
     MODEL_BUILDER,
-    SCALING_POLICY,
     deployment_name,
     is_own,
     own_application,
+    replica_id,
 )
 from spectre_ray.deployments.serve_state import (
     ApplicationState,
@@ -88,11 +89,21 @@ class Directory:
     def pools(self) -> list[Pool]:
         pools = []
         for entry in self._entries.values():
-            scaling = entry.config.get("autoscaling_config")
-            if scaling and scaling["policy"]["policy_function"] == SCALING_POLICY:
-                profile = Tuning.parse(entry.config["user_config"]).tuned(entry.card.profile)
-                pools.append(Pool(profile, scaling["max_replicas"]))
+            if scaling := entry.config.get("autoscaling_config"):
+                pool = Pool(
+                    Tuning.parse(entry.config["user_config"]).tuned(entry.card.profile),
+                    most=scaling["max_replicas"],
+                    least=scaling["min_replicas"],
+                    target_requests=scaling["target_ongoing_requests"],
+                    policy=policy_of(scaling),
+                    count=entry.census.running + entry.census.starting,
+                )
+                pools.append(pool)
         return pools
+
+    def draining(self) -> set[str]:
+        entries = self._entries.items()
+        return {replica_id(model, id_) for model, each in entries for id_ in each.census.draining}
 
     def is_awake(self, model: str) -> bool:
         return model in self._entries and self._entries[model].census.running > 0

@@ -101,7 +101,7 @@ def _gateway(
         max_surge_percent=_SURGE_PERCENT,
         **options,
     )
-    return gateway.bind(config, names, placement.bind(names, config.pairing_actors), *models)
+    return gateway.bind(config, names, placement.bind(names, config), *models)
 
 
 def _off_the_head() -> dict[str, Any]:

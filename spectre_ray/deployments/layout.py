@@ -15,7 +15,8 @@ from spectre_ray.deployments.names import (
     deployment_name,
     own_application,
 )
-from spectre_ray.router.scaling import LOOK_BACK_S, usual_target_requests
+from spectre_ray.router.reports import usual_requests
+from spectre_ray.router.scaling import LOOK_BACK_S
 
 Application: TypeAlias = dict[str, Any]  # as in a Serve config file
 
@@ -64,12 +65,12 @@ def live_options(model: ModelConfig, fleet: str | None, on_gpu: bool) -> dict[st
     if isinstance(scaling := model.replicas, int):
         return options | {"num_replicas": scaling, "autoscaling_config": None}
     autoscaling = {theirs: getattr(scaling, ours) for ours, theirs in _SCALING_KEYS.items()} | {
-        "target_ongoing_requests": scaling.target_requests or usual_target_requests(on_gpu),
+        "target_ongoing_requests": scaling.target_requests or usual_requests(on_gpu),
         "look_back_period_s": LOOK_BACK_S,
         "metrics_interval_s": LOOK_BACK_S / 4,
     }
-    if scaling.policy == "lending":
-        arguments = {"model": model.name, "fleet": fleet}
+    if scaling.policy != "stock":
+        arguments = {"model": model.name, "fleet": fleet, "policy": scaling.policy}
         autoscaling["policy"] = {"policy_function": SCALING_POLICY, "policy_kwargs": arguments}
     return options | {"autoscaling_config": autoscaling}
 
@@ -77,8 +78,15 @@ def live_options(model: ModelConfig, fleet: str | None, on_gpu: bool) -> dict[st
 def as_range(autoscaling: Mapping[str, Any]) -> str:
     """Serve's `autoscaling_config`, as a fleet's file would have it."""
     keys = {ours: autoscaling.get(theirs) for ours, theirs in _SCALING_KEYS.items()}
-    keys["policy"] = "lending" if autoscaling.get("policy") else "stock"
+    keys["policy"] = policy_of(autoscaling)
     return "{" + ", ".join(f"{key}: {v}" for key, v in keys.items() if v is not None) + "}"
+
+
+def policy_of(autoscaling: Mapping[str, Any]) -> str:
+    policy = autoscaling.get("policy") or {}
+    if policy.get("policy_function") != SCALING_POLICY:
+        return "stock"
+    return str(policy["policy_kwargs"].get("policy", "lending"))
 
 
 def _fixed(model: ModelConfig, gpus: int) -> dict[str, Any]:

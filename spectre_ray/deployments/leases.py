@@ -4,15 +4,16 @@ import asyncio
 import logging
 import time
 
+from msgspec.structs import replace
+
 from spectre_ray.config.machine import gpu_load
 from spectre_ray.deployments.metrics import Metrics
 from spectre_ray.deployments.router_link import RouterLink
-from spectre_ray.router.meter import Meter
+from spectre_ray.router.meter import LoadMeter
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.reports import (
     LEASE_TTL_S,
     REPORT_PERIOD_S,
-    SUSTAINED_S,
     Load,
     Orders,
     Profile,
@@ -39,10 +40,9 @@ class LeaseKeeper:
         self._router = RouterLink(fleet)
         self._orders = Orders(Assign(profile.borrowing.policy), Overrides())
         self._gpus = [] if profile.gpu is None else [profile.gpu]
-        self._renewed_at = self._measured_at = now = time.monotonic()
-        self._requests, self._lent_share, self._busy_share = Meter(now), Meter(now), Meter(now)
-        self._sustained = Meter(now, SUSTAINED_S)
-        self._measured = 0.0, 0.0, 0.0
+        self._renewed_at = now = time.monotonic()
+        self._meter, self._request_s = LoadMeter(now), 0.0
+        engine.on_answer = self._meter.note_answer
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -74,7 +74,7 @@ class LeaseKeeper:
         """Whether it has no users, and the router has heard that it holds its orders."""
         assign, status = self._orders.assign, last.status
         return (
-            self._engine.request_s == self._measured[0]
+            self._engine.request_s == self._request_s
             and last.load.requests < _QUIET_REQUESTS
             and last.overrides == self._orders.overrides
             and assign.policy is status.policy
@@ -90,21 +90,16 @@ class LeaseKeeper:
 
     def _load(self) -> Load:
         now, status = time.monotonic(), self._engine.status
-        totals = self._engine.request_s, status.lent_s, status.own_s
-        elapsed_s = max(now - self._measured_at, 1e-3)
-        requests, lent, own = (
-            (new - old) / elapsed_s for new, old in zip(totals, self._measured, strict=True)
-        )
-        self._measured, self._measured_at = totals, now
+        self._request_s, target = self._engine.request_s, self.profile.latency_target
+        totals = self._request_s, status.lent_s, status.own_s, status.effort
         gpu_utilization, gpu_memory = gpu_load(self._gpus) or (None, None)
-        return Load(
-            self._requests.hold(requests, now),
-            self._lent_share.hold(lent, now),
-            gpu_utilization,
-            gpu_memory,
-            sustained_requests=self._sustained.hold(requests, now),
-            busy_share=self._busy_share.hold(own + lent, now),
+        return replace(
+            self._meter.measure(*totals, target, now),
+            gpu_utilization=gpu_utilization,
+            gpu_memory=gpu_memory,
             is_compute_bound=status.is_compute_bound,
+            seats=status.seats,
+            own_strain=status.own_strain,
         )
 
 

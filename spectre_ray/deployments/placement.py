@@ -10,6 +10,7 @@ from ray import serve
 
 from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
+from spectre_ray.config.schema import GatewayConfig
 from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments import bulletin
 from spectre_ray.deployments.directory import Directory
@@ -27,12 +28,12 @@ _CATALOG_PERIOD_S = 3.0
 
 
 class PlacementRouter:
-    async def __init__(self, own_models: list[str], pairing_actors: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, own_models: list[str], config: GatewayConfig) -> None:  # type: ignore[misc]
         log_to_stderr()
-        self._registry = Registry(own_models)
+        self._registry = Registry(own_models, config.placement, config.gpu_prices)
         self._fleet = serve.get_replica_context().app_name
         self._directory = Directory(self._fleet, own_models, _CATALOG_PERIOD_S)
-        self._actors = PairingActors() if pairing_actors else None
+        self._actors = PairingActors() if config.pairing_actors else None
         self._started_at = time.monotonic()
         self._task = asyncio.create_task(self._keep_publishing())
 
@@ -85,10 +86,15 @@ class PlacementRouter:
         registry = self._registry
         registry.own_models = self._directory.own_models
         registry.announce(self._directory.pools(), now)
+        registry.draining = self._directory.draining()
         if not self._is_informed(now):
             return
-        if demands := registry.demands(now):
-            await asyncio.to_thread(bulletin.post, self._fleet, demands)
+        if (demands := registry.demands(now)) is not None:
+            if demands:
+                await asyncio.to_thread(bulletin.post, self._fleet, demands)
+            steering = registry.steering
+            shown = registry.snapshot(now), list(registry.leases), registry.pools, demands, now
+            steering.follow(await asyncio.to_thread(steering.own.consult, *shown), now)
         if self._actors:
             pairings, endings = pairings_view(registry), registry.journal.endings()
             await asyncio.to_thread(self._actors.show, pairings, endings, now)

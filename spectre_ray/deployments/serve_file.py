@@ -3,6 +3,8 @@
 import errno
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,11 @@ class ServeFile:
             for name in sorted(partners - names):
                 hint = did_you_mean(name, names) or "is it in an application that joins later?"
                 yield f"{model.name} names {name!r}, which is not in this file; {hint}"
+        policies = {m.replicas.policy for m in models if not isinstance(m.replicas, int)}
+        for function in sorted(policies | {fleet.placement for fleet in self.fleets.values()}):
+            package = function.partition(":")[0].partition(".")[0]
+            if ":" in function and not (find_spec(package) or PathFinder.find_spec(package, ["."])):
+                yield f"{function} needs {package!r}, which is not here; is it on Ray's head node?"
 
     def laid_out(self, gpus: int, surveyed: Mapping[str, list[Footprint]]) -> dict[str, Any]:
         """As a Serve config in which each of a fleet's own models has an application."""

@@ -9,6 +9,7 @@ from ray.serve.context import _get_global_client
 
 class _Replica(Struct):
     state: str
+    replica_id: str = ""
 
 
 class Census(Struct, frozen=True):
@@ -18,6 +19,7 @@ class Census(Struct, frozen=True):
     starting: int = 0
     stopping: int = 0
     is_sound: bool = False  # so that having none running is the autoscaler's doing
+    draining: tuple[str, ...] = ()  # Serve's ids of those that are stopping
 
     @property
     def can_answer(self) -> bool:
@@ -41,8 +43,9 @@ class DeploymentState(Struct):
         counts = Counter(replica.state for replica in self.replicas)
         running = counts["RUNNING"] + counts["PENDING_MIGRATION"] + counts["UPDATING"]
         is_sound = self.status in ("HEALTHY", "UPSCALING", "DOWNSCALING")
-        stopping = counts["STOPPING"]
-        return Census(running, counts.total() - running - stopping, stopping, is_sound)
+        draining = tuple(each.replica_id for each in self.replicas if each.state == "STOPPING")
+        starting = counts.total() - running - len(draining)
+        return Census(running, starting, len(draining), is_sound, draining)
 
 
 class ApplicationState(Struct):

@@ -42,6 +42,13 @@ class Scheduler:
         """The longest draft that, with its bonus, stays within `max_tokens`."""
         return self.limit - self.length - 1
 
+    @property
+    def seats(self) -> float:
+        """How many requests like those that are running it has room for."""
+        blocks = min(int(self._slots.block_count[: len(self._all)].sum()), self._pool.used)
+        fitting = len(self.running) * self._pool.size / blocks if blocks else len(self._all)
+        return min(fitting, len(self._all))
+
     def remove(self, generation: Generation) -> None:
         self._refused = None
         if (slot := generation.slot) is None:
@@ -109,7 +116,7 @@ class Scheduler:
             )
         return self._with_watched_rows(plan) if self.watched else plan
 
-    def chain(self, plan: Plan, steps: int) -> Plan:
+    def chain(self, plan: Plan, steps: Ints) -> Plan:
         """Has decoding rows take up to `steps` tokens in a row, as far as they have room."""
         more = np.minimum(steps - 1, self.draft_room()[plan.slots])
         self._pool.reserve(plan.slots, self.length[plan.slots] + more)

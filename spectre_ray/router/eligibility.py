@@ -4,6 +4,7 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.reports import Load, Profile
 
+_SPARE_UP_TO = 3
 _GPU_BUSY = 0.8
 _GPU_FULL = 0.98
 _MOST_PADDING = 1.01  # of an embedding table, between two models of one vocabulary
@@ -17,17 +18,27 @@ def cannot_borrow(target: Profile, overrides: Overrides) -> str | None:
     return None
 
 
+def own_requests_limit(drafter: Profile, load: Load) -> float:
+    """By default, where its own users would queue, or leave no arithmetic to spare."""
+    return drafter.max_own_requests or min(load.seats, _SPARE_UP_TO * drafter.usual_requests)
+
+
 def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Overrides) -> str | None:
     if drafter.id in overrides.cordoned:
         return "is cordoned"
-    # It is taken back above its limit, and offered again only below half of it.
-    if load.requests > (drafter.max_own_requests or 3) * (1 if is_lent else 0.5):
+    # It is taken back above a limit, and offered again only well below it.
+    limit = own_requests_limit(drafter, load)
+    if drafter.max_own_requests:
+        is_busy = load.requests > limit * (1 if is_lent else 0.5)
+    else:
+        is_busy = load.sustained_requests > limit * (1 if is_lent else 0.75)
+    if is_busy:
         return "is busy with its own users"
     # Drafting shows in a GPU's figures too, so they can only speak against starting. And those
     # of a shared GPU may be the very target's that wants the drafts.
     if is_lent or drafter.gpu_share < 1:
         return None
-    if (load.gpu_utilization or 0) > _GPU_BUSY:
+    if (load.gpu_utilization or 0) - load.busy_share > _GPU_BUSY:  # with another process's work
         return "is on a busy GPU"
     if (load.gpu_memory or 0) > _GPU_FULL:
         return "is on a full GPU"

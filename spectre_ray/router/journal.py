@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from spectre_ray.router.eligibility import cannot_borrow, cannot_lend
+from spectre_ray.router.eligibility import cannot_borrow
 from spectre_ray.router.snapshot import Pair, Snapshot
 
 logger = logging.getLogger(__name__)
 
 MAX_DECISIONS = 50
 
-Kind = Literal["paired", "unpaired", "joined", "left", "wanted"]
+Kind = Literal["paired", "unpaired", "joined", "left", "wanted", "scaled", "failed"]
 
 
 class Decision(NamedTuple):
@@ -25,13 +25,13 @@ class Decision(NamedTuple):
 
 
 class Journal:
-    def __init__(self) -> None:
-        self.decisions: deque[Decision] = deque(maxlen=MAX_DECISIONS)
+    def __init__(self, most: int | None = MAX_DECISIONS) -> None:
+        self.decisions: deque[Decision] = deque(maxlen=most)
 
     def note(
         self, now: float, kind: Kind, subject: str, reason: str, ended: Pair | None = None
     ) -> None:
-        logger.info("%s: %s", subject, reason)
+        logger.log(logging.WARNING if kind == "failed" else logging.INFO, "%s: %s", subject, reason)
         number = self.decisions[-1].number + 1 if self.decisions else 1
         self.decisions.append(Decision(number, now, kind, subject, reason, ended))
 
@@ -39,14 +39,18 @@ class Journal:
         return {each.ended: each.reason for each in self.decisions if each.ended}
 
 
-def why_ended(pair: Pair, snapshot: Snapshot, pairings: Collection[Pair]) -> str:
+def why_ended(
+    pair: Pair, snapshot: Snapshot, pairings: Collection[Pair], policy: str | None
+) -> str:
     target, drafter = snapshot.profiles.get(pair.target), snapshot.profiles.get(pair.drafter)
     if not (target and drafter):
         return f"the {'drafter' if target else 'target'} has left"
     if reason := cannot_borrow(target, snapshot.overrides):
         return reason
-    if reason := cannot_lend(drafter, snapshot.loads[drafter.id], True, snapshot.overrides):
+    if reason := snapshot.cannot_lend(drafter.id, is_lent=True):
         return f"the drafter {reason}"
+    if policy:
+        return f"{policy} no longer chooses it"
     if pair in snapshot.failing:
         return "the drafter keeps missing deadlines"
     if taker := next((other.target for other in pairings if other.drafter == drafter.id), None):

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.reports import Profile
-from spectre_ray.router.snapshot import Snapshot, assumed
+from spectre_ray.router.snapshot import Snapshot, assumed, crowding
 
 INCUMBENCY = 1.5
 """How much better a newcomer must be, so that noise moves nothing."""
 
 MAX_LENT_SHARE = 0.8
-"""Of its time, above which a drafter takes on no further target."""
+"""Of its time, above which a drafter on a CPU takes on no further target."""
 
 _SLOWER_TOLERATED = 1.5  # a round waits for its slowest drafter
+_WORTH_SHARING = 3.0  # times the gain of a drafter that it could have to itself
 _FAILING_DISCOUNT = 0.01
 _UNCLAIMED, _LOCAL, _SHARER = 1 << 60, 1 << 50, 1 << 30  # what breaks a tie, in order; then the id
 
@@ -37,7 +38,10 @@ class Market:
         self._weight = np.array([replica.weight_bytes for replica in replicas])
         self._room = np.array([replica.max_targets for replica in replicas])
         shares = np.array([snapshot.loads[replica.id].lent_share for replica in replicas])
-        self._has_time = shares < MAX_LENT_SHARE
+        # On a GPU more rows add little to a step, and a look-ahead fills whatever time it finds.
+        on_gpu = np.array([bool(replica.hardware.gpus) for replica in replicas], np.bool_)
+        self._has_time = (shares < MAX_LENT_SHARE) | on_gpu
+        self._crowding = np.array([crowding(each, snapshot.loads[each.id]) for each in replicas])
         is_unclaimed = ~self._mask(id_ for ids in held.values() for id_ in ids)
         self._standing = _UNCLAIMED * is_unclaimed + np.arange(len(replicas))
         self._local: dict[str, NDArray[np.int64]] = {}  # by node
@@ -89,6 +93,10 @@ class Market:
         able = self._has_time | self._mask(self._held.get(target.id, ()))
         return self._best(target, able & (self._sharers < self._room))
 
+    def would_rather_share(self, target: Profile, free: Profile) -> bool:
+        gains, shared = self._gains(target), self.best_shared(target) or free
+        return bool(gains[self._index[shared.id]] > _WORTH_SHARING * gains[self._index[free.id]])
+
     def _best(self, target: Profile, able: Mask) -> Profile | None:
         able[self._index[target.id]] = False
         able &= self._may_lend
@@ -103,7 +111,7 @@ class Market:
 
     def _gains(self, target: Profile) -> Gains:
         """Zero for a replica that it may not pair with."""
-        gains = self._expected(target).copy()
+        gains = self._expected(target) / self._crowding
         for index in self._indices(self._held.get(target.id, ())):
             gains[index] *= INCUMBENCY
         for index in self._indices(self._failing.get(target.id, ())):

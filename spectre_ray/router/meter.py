@@ -1,6 +1,16 @@
 """Averages a replica's load over time."""
 
 import math
+from collections import deque
+
+import numpy as np
+from msgspec.structs import astuple
+
+from spectre_ray.controller.effort import Effort
+from spectre_ray.router.reports import SUSTAINED_S, USUAL_SPREAD, LatencyTarget, Load
+
+_SIZING_S = 30.0
+_ANSWERS, _FEWEST_ANSWERS = 256, 32
 
 
 class Meter:
@@ -16,3 +26,60 @@ class Meter:
         kept = math.exp((self._at - now) / self._memory_s)
         self._mean, self._at = kept * self._mean + (1 - kept) * level, now
         return self._mean
+
+
+class Rate:
+    """An exponential average of how fast a total grows."""
+
+    def __init__(self, now: float, memory_s: float = 1.0) -> None:
+        self._meter, self._total, self._at = Meter(now, memory_s), 0.0, now
+
+    def of(self, total: float, now: float) -> float:
+        rate = (total - self._total) / max(now - self._at, 1e-9)
+        self._total, self._at = total, now
+        return self._meter.hold(rate, now)
+
+
+class LoadMeter:
+    """Turns a replica's running totals into its load, whether it is real or simulated."""
+
+    def __init__(self, now: float) -> None:
+        self._requests, self._lent, self._busy = Rate(now), Rate(now), Rate(now)
+        self._sustained = Rate(now, SUSTAINED_S)
+        self._work, self._answered = Rate(now, _SIZING_S), Rate(now, _SIZING_S)
+        self._pace = [Rate(now, SUSTAINED_S) for _ in range(3)]
+        self._answers, self._token_s = 0, deque[float](maxlen=_ANSWERS)
+
+    def note_answer(self, token_s: float) -> None:
+        self._answers += 1
+        self._token_s.append(token_s)
+
+    def measure(
+        self,
+        request_s: float,
+        lent_s: float,
+        own_s: float,
+        effort: Effort,
+        target: LatencyTarget | None,
+        now: float,
+    ) -> Load:
+        work_s, *totals = astuple(effort)
+        fixed, plain, tokens = (r.of(t, now) for r, t in zip(self._pace, totals, strict=True))
+        has_pace = min(fixed, tokens) > 1e-6
+        return Load(
+            requests=self._requests.of(request_s, now),
+            lent_share=self._lent.of(lent_s, now),
+            sustained_requests=self._sustained.of(request_s, now),
+            busy_share=self._busy.of(own_s + lent_s, now),
+            work_share=self._work.of(work_s, now),
+            lone_token_s=fixed / tokens if has_pace else None,
+            speed_up=plain / fixed if has_pace else 1.0,
+            answers_per_s=self._answered.of(self._answers, now),
+            spread=self._spread(target),
+        )
+
+    def _spread(self, target: LatencyTarget | None) -> float:
+        if not target or len(self._token_s) < _FEWEST_ANSWERS:
+            return USUAL_SPREAD
+        times_s = np.sort(self._token_s)
+        return max(1.0, float(times_s[int((1 - target.miss) * len(times_s))] / times_s.mean()))

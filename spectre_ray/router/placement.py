@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 
-from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
+from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.market import INCUMBENCY, Market
 from spectre_ray.router.reports import Profile
 from spectre_ray.router.snapshot import Pair, Snapshot
@@ -41,7 +41,7 @@ def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
             heapq.heappush(queue, (-deal.claim(target), rank))
     for target in sorted(busy, key=lambda target: -deal.claim(target, shared=True)):
         if not deal.drafters_of[target.id]:
-            deal.give(target, "shared, as no drafter is free", shared=True)
+            deal.give(target, "shared, as no good drafter is free", shared=True)
     for target in targets:
         if not deal.has_role(target):
             deal.give(target, "a spare drafter, paired ahead of load")
@@ -70,12 +70,8 @@ class _Deal:
         was_lent = {pair.drafter for pair in current}
         self._withheld = {
             id_: reason
-            for id_, each in snapshot.profiles.items()
-            if (
-                reason := cannot_lend(
-                    each, snapshot.loads[id_], id_ in was_lent, snapshot.overrides
-                )
-            )
+            for id_ in snapshot.profiles
+            if (reason := snapshot.cannot_lend(id_, id_ in was_lent))
         }
         self._market = Market(snapshot, self._held, self._withheld)
         self._defend(was_lent)
@@ -87,8 +83,8 @@ class _Deal:
         return not self._held[target.id]
 
     def wants_another(self, target: Profile) -> bool:
-        """Each drafter needs a request of its own to work on."""
-        count = len(self.drafters_of[target.id])
+        """Each drafter needs rows of its own to work on: one on a CPU, and eight on a GPU."""
+        count = len(self.drafters_of[target.id]) * target.usual_requests / 4
         if self._is_keeping(target):
             return self._demand[target.id] > count + _STILL_BUSY_REQUESTS
         return self._demand[target.id] > count * INCUMBENCY + _BUSY_REQUESTS
@@ -107,9 +103,12 @@ class _Deal:
             bid = self._need(target) / (INCUMBENCY if self._is_keeping(target) else 1)
             first = next(iter(self.drafters_of[target.id]), None)
             drafter = self._market.best_free(target, bid, first)
+            is_first_of_busy = not first and self.wants_another(target)
+            if drafter and is_first_of_busy:
+                drafter = None if self._market.would_rather_share(target, drafter) else drafter
         if drafter is None:
             return False
-        length, cost = self._snapshot.expect(target, drafter)
+        length, cost, _ = self._snapshot.expect(target, drafter)
         known = Pair(target.model, drafter.model) in self._snapshot.experience
         self.pairings[Pair(target.id, drafter.id)] = (
             f"{reason} ({'measured' if known else 'assumed'}: "

@@ -3,19 +3,20 @@
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Policy
-from spectre_ray.router.journal import Journal, why_ended
+from spectre_ray.router.journal import Journal
 from spectre_ray.router.overrides import Overrides
-from spectre_ray.router.placement import Placement, place
+from spectre_ray.router.placement import Placement
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Profile, Report
-from spectre_ray.router.scaling import Demand, Patience, Pool, demands
-from spectre_ray.router.snapshot import Experience, Pair, Snapshot, expected_length
+from spectre_ray.router.scaling import Demand, Pool
+from spectre_ray.router.snapshot import Pair, Snapshot, expected_length
+from spectre_ray.router.steering import Steering
 from spectre_ray.worker.commands import Assign
 
 SETTLE_S = 4 * REPORT_PERIOD_S
@@ -26,31 +27,41 @@ _STALL_S = REPORT_TTL_S - 2 * REPORT_PERIOD_S
 _OFFER_TIMEOUT_S = 10.0
 _TRUSTED_ROWS = 100
 _TRUSTED_TOKENS = 30
-_EXPERIENCE_TTL_S = 600.0  # after which a drafter that once did poorly gets another try
 _FAILURE_TTL_S = 60.0
 _POOL_TTL_S = 15.0
 
 
 class Registry:
-    def __init__(self, own_models: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        own_models: Collection[str] = (),
+        placement: str = "default",
+        gpu_prices: Mapping[str, float] | None = None,
+    ) -> None:
         """`own_models` are those that have not joined from another application."""
         self.own_models = own_models
         self.reports: dict[str, Report] = {}
         self.leases: dict[Pair, Lease] = {}
-        self.placement = Placement({}, {})
+        self.draining: Collection[str] = ()
         self.overrides = Overrides()
         self.journal = Journal()
+        self.steering, self._gpu_prices = Steering(self.journal, placement), gpu_prices or {}
         self._pairs_of: dict[str, list[Pair]] = {}  # by either end
         self._pools: dict[str, tuple[Pool, float]] = {}
-        self._demands: dict[str, Demand] = {}
-        self._patience = Patience()
         self._heard_at: dict[str, float] = {}
         self._settled_at = math.inf
         self._last_report_at = -math.inf
         self._unoffered_since: dict[Pair, float] = {}
         self._decided_at = -math.inf
-        self._experience: dict[Pair, tuple[Experience, float]] = {}
         self._failed_at: dict[Pair, float] = {}
+
+    @property
+    def placement(self) -> Placement:
+        return self.steering.placement
+
+    @property
+    def pools(self) -> dict[str, Pool]:
+        return {name: pool for name, (pool, _) in self._pools.items()}
 
     def is_settled(self, now: float) -> bool:
         return now >= self._settled_at
@@ -88,7 +99,7 @@ class Registry:
     def absent(self) -> list[Profile]:
         """The models that could be woken, and have no replica yet."""
         present = {report.profile.model for report in self.reports.values()}
-        return [pool.profile for name, (pool, _) in self._pools.items() if name not in present]
+        return [pool.profile for name, pool in self.pools.items() if name not in present]
 
     def announce(self, pools: Iterable[Pool], now: float) -> None:
         """A pool that is not announced again is soon forgotten."""
@@ -99,15 +110,7 @@ class Registry:
         self.decide_if_due(now)
         if self.reports and not self._is_current(now):
             return None
-        pools = self._patience.hopeful({n: pool for n, (pool, _) in self._pools.items()}, now)
-        pairings = self.placement.pairings if self.reports else {}
-        found = self._patience.limit(demands(self._snapshot(), pairings, pools), now)
-        for name, demand in found.items():
-            if demand.wanted_by and not self._demands.get(name, Demand()).wanted_by:
-                reason = f"{demand.wanted_by} is busy, and no drafter is free"
-                self.journal.note(now, "wanted", f"A replica of {name} is wanted", reason)
-        self._demands = found
-        return found
+        return self.steering.scale(self.snapshot(now), self.pools, now)
 
     def leave(self, replica_id: str, now: float) -> None:
         self._heard_at[replica_id] = -math.inf
@@ -129,17 +132,24 @@ class Registry:
         for pair, since in self._unoffered_since.items():
             if now >= since + _OFFER_TIMEOUT_S:
                 self._failed_at[pair] = now
-        snapshot = self._snapshot()
-        self.placement, self._decided_at = place(snapshot, self.leases), now
-        pairings = self.placement.pairings
-        for pair in sorted(self.leases.keys() - pairings.keys()):
-            subject = f"{pair.drafter} no longer drafts for {pair.target}"
-            self.journal.note(now, "unpaired", subject, why_ended(pair, snapshot, pairings), pair)
-        self.leases = {pair: self.leases.get(pair) or self._grant(pair, now) for pair in pairings}
+        self.steering.place(self.snapshot(now), self.leases, now)
+        pairings, self._decided_at = self.placement.pairings, now
+        self.leases = {pair: self.leases.get(pair) or self._grant(pair) for pair in pairings}
         self._pairs_of = defaultdict(list)
         for pair in pairings:
             for end in pair:
                 self._pairs_of[end].append(pair)
+
+    def snapshot(self, now: float) -> Snapshot:
+        return Snapshot(
+            profiles={id_: report.profile for id_, report in self.reports.items()},
+            loads={id_: report.load for id_, report in self.reports.items()},
+            overrides=self.overrides,
+            experience=self.steering.experience(now),
+            failing=frozenset(self._failed_at),
+            draining=self.draining,
+            gpu_prices=self._gpu_prices,
+        )
 
     def _is_namesake(self, profile: Profile) -> bool:
         """Whether its model's name is another application's, whose allow-lists would admit it."""
@@ -154,18 +164,7 @@ class Registry:
     def _is_current(self, now: float) -> bool:
         return self.is_settled(now) and now < self._last_report_at + _STALL_S
 
-    def _snapshot(self) -> Snapshot:
-        return Snapshot(
-            profiles={id_: report.profile for id_, report in self.reports.items()},
-            loads={id_: report.load for id_, report in self.reports.items()},
-            overrides=self.overrides,
-            experience={pair: experience for pair, (experience, _) in self._experience.items()},
-            failing=self._failed_at.keys(),
-        )
-
-    def _grant(self, pair: Pair, now: float) -> Lease:
-        subject = f"{pair.drafter} drafts for {pair.target}"
-        self.journal.note(now, "paired", subject, self.placement.pairings[pair])
+    def _grant(self, pair: Pair) -> Lease:
         target, drafter = self.reports[pair.target], self.reports[pair.drafter]
         is_local = target.profile.node == drafter.profile.node
         return Lease(
@@ -200,8 +199,8 @@ class Registry:
                 length = expected_length(borrowed.acceptance or 0, report.profile.borrowing.gamma)
                 is_trusted = borrowed.judged_tokens >= _TRUSTED_TOKENS
             if drafter and length and step_s and pass_s and is_trusted:
-                models = Pair(report.profile.model, drafter.profile.model)
-                self._experience[models] = Experience(length, step_s / pass_s), now
+                ends = (report.profile, report.load), (drafter.profile, drafter.load)
+                self.steering.learn(*ends, length, step_s / pass_s, now)
 
     def _forget(self, now: float) -> None:
         for id_ in [id_ for id_, at in self._heard_at.items() if now >= at + REPORT_TTL_S]:
@@ -211,8 +210,3 @@ class Registry:
                 self.journal.note(now, "left", f"{id_} has left", reason)
         self._pools = {n: entry for n, entry in self._pools.items() if now < entry[1] + _POOL_TTL_S}
         self._failed_at = {p: at for p, at in self._failed_at.items() if now < at + _FAILURE_TTL_S}
-        self._experience = {
-            pair: entry
-            for pair, entry in self._experience.items()
-            if now < entry[1] + _EXPERIENCE_TTL_S
-        }

@@ -17,6 +17,12 @@ LEASE_TTL_S = 20.0
 
 SUSTAINED_S = 10.0
 MAX_TARGETS = 4
+USUAL_SPREAD = 1.4
+
+
+def usual_requests(on_gpu: bool) -> float:
+    """About where a pass stops being bound by memory, so that each further request slows all."""
+    return 32.0 if on_gpu else 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +32,11 @@ class LatencyTarget:
     first_token_s: float = 2.0
     per_token_s: float
     share: float = 0.9
+
+    @property
+    def miss(self) -> float:
+        """The share of requests that may miss either time."""
+        return (1 - self.share) / 2
 
 
 class Hardware(Struct, frozen=True):
@@ -62,6 +73,10 @@ class Profile(Struct, frozen=True):
     hardware: Hardware = Hardware()
     latency_target: LatencyTarget | None = None
 
+    @property
+    def usual_requests(self) -> float:
+        return usual_requests(on_gpu=bool(self.hardware.gpus))
+
     def takes_turns_with(self, other: "Profile") -> bool:
         """Whether the two compute on the same cores, or the same GPU."""
         if self.is_emulated or other.is_emulated:
@@ -81,6 +96,14 @@ class Load(Struct, frozen=True):
     sustained_requests: float = 0.0  # averaged over `SUSTAINED_S` instead
     busy_share: float = 0.0  # of its time, for anyone
     is_compute_bound: bool = False  # so that drafts could not help it
+    seats: float = 128.0  # requests like its present ones that it has room for
+    own_strain: float = 0.0  # its own users' time per token, over what lending may make it
+    # What sizing needs, over half a minute.
+    work_share: float = 0.0  # of its time, that grows with its requests: see `Effort`
+    lone_token_s: float | None = None  # a request's time per token, but for that work
+    speed_up: float = 1.0  # of that time, by drafts
+    answers_per_s: float = 0.0
+    spread: float = USUAL_SPREAD  # the slower answers' time per token, over the mean
 
 
 class Report(Struct, frozen=True):

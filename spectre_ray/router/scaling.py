@@ -1,21 +1,24 @@
 """How many replicas a model should have, with lending in mind.
 
-`demands` looks at the whole fleet and says what lending asks of each model. `wanted_replicas`
-adds one model's own requests. Both are pure; Serve adds the bounds and the delays.
+`demands` looks at the whole fleet, and buys a drafter where the target replicas that it saves cost
+more. `wanted_replicas` adds one model's own requests. Both are pure; Serve adds bounds and delays.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from spectre_ray.controller.policy import Policy
-from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
+from spectre_ray.router.eligibility import cannot_borrow, cannot_pair, own_requests_limit
 from spectre_ray.router.market import INCUMBENCY, MAX_LENT_SHARE
-from spectre_ray.router.reports import Profile
-from spectre_ray.router.snapshot import Pair, Snapshot
+from spectre_ray.router.prices import price_of
+from spectre_ray.router.reports import Load, Profile
+from spectre_ray.router.sizing import Workload
+from spectre_ray.router.snapshot import LEAST_SPEED_UP, Experience, Pair, Snapshot
 
 LOOK_BACK_S = 10.0
 """Over which a model's own requests are averaged."""
@@ -28,129 +31,252 @@ GIVE_UP_S = 600.0
 
 _WAKING_REQUESTS, _KEEPING_REQUESTS = 0.5, 0.1  # a target's sustained load
 _MOST_RELIEF = 2.0  # the overload that drafts can be hoped to absorb
-_LEAST_SPEED_UP = 1.1
+_MARGIN = 1.2  # by which a new drafter must be worth its price, and an old one may fall short
+_USUAL_LENT_SHARE = 0.2  # for each target, until it is measured
 _TRACE = 0.02  # of a replica; averages never quite fall to zero
 
 
 class Pool(Struct, frozen=True):
-    """A model that scales by this policy. It is known even while it has no replica."""
+    """A model with a range of replicas. It is known even while it has none."""
 
     profile: Profile
     most: int
+    least: int = 0
+    target_requests: float | None = None
+    policy: str = "lending"
+    count: int = 0  # running or starting
+
+    @property
+    def is_custom(self) -> bool:
+        return self.policy not in ("lending", "stock")
 
 
 class Demand(Struct, frozen=True):
-    """What lending asks of one model."""
+    """What the router asks of one model."""
 
-    drafting: float = 0.0  # replicas' worth of draft work
     least: int = 0  # replicas, so that enough of them are free to lend
-    wanted_by: str | None = None  # a model that lacks a drafter, and would get one of these
+    wanted_by: str | None = None  # a model that would get one of these, were there another
     awaits_drafter: bool = False
+    needed: float | None = None  # replicas for its latency target
+    relieved: float | None = None  # the same, once the drafter has come
+    chosen: int | None = None  # by a policy of the user's own
 
 
-def usual_target_requests(on_gpu: bool) -> float:
-    """About where a pass stops being bound by memory, so that each further request slows all."""
-    return 32.0 if on_gpu else 4.0
-
-
-def wanted_replicas(requests: float, count: int, target_requests: float, demand: Demand) -> int:
+def wanted_replicas(
+    requests: float, count: int, target_requests: float, demand: Demand, policy: str = "lending"
+) -> int:
     """`requests` are the model's own, averaged. `count` includes replicas that are starting."""
-    own = requests / target_requests
-    if demand.awaits_drafter and own <= _MOST_RELIEF * count:
+    if policy == "stock":
+        return math.ceil(requests / target_requests)
+    if policy != "lending":
+        return max(count if demand.chosen is None else demand.chosen, requests > 0)
+    own = requests / target_requests if demand.needed is None else demand.needed
+    if demand.awaits_drafter and demand.relieved is not None:
+        own = min(own, max(count, demand.relieved))
+    elif demand.awaits_drafter and own <= _MOST_RELIEF * count:
         own = min(own, count)
-    load = own + demand.drafting
-    return max(math.ceil(load - _TRACE), int(load > 0), demand.least)
+    return max(math.ceil(own - _TRACE), int(requests > 0), demand.least)
 
 
 def demands(
     snapshot: Snapshot, pairings: Collection[Pair], pools: Mapping[str, Pool]
 ) -> dict[str, Demand]:
-    found = dict.fromkeys(pools, Demand()) | _of_lent(snapshot, pairings)
-    own = defaultdict(list)
+    ids = defaultdict(list)
     for id_, profile in snapshot.profiles.items():
-        own[profile.model].append(snapshot.loads[id_].sustained_requests)
-    # A new replica gets its share of the model's requests, which must leave it free to lend.
-    growable = [
-        pool.profile
-        for name, pool in pools.items()
-        if len(own[name]) < pool.most
-        and sum(own[name]) / (len(own[name]) + 1) <= (pool.profile.max_own_requests or 3)
-    ]
-
-    unserved: Counter[str] = Counter()
-    for model, lacking in _lacking(snapshot, pairings).items():
-        target, gain_to_beat = min(lacking, key=lambda each: each[1])
-        gains = {
-            drafter.model: _gain(snapshot, target, drafter)
-            for drafter in growable
-            if not cannot_pair(target, drafter) and _pays(snapshot, target, drafter)
-        }
-        if max(gains.values(), default=0) > gain_to_beat:
-            best = max(gains, key=gains.__getitem__)
-            unserved[best] += sum(gains[best] > each for _, each in lacking)
-            least = len(own[best]) + math.ceil(unserved[best] / pools[best].profile.max_targets)
-            found[best] = replace(found[best], least=least, wanted_by=model)
-            found[model] = replace(found.get(model, Demand()), awaits_drafter=True)
-    return {name: found[name] for name in pools}
-
-
-def _lacking(
-    snapshot: Snapshot, pairings: Collection[Pair]
-) -> dict[str, list[tuple[Profile, float]]]:
-    """By model: busy targets with no drafter that pays, and the gain that would displace theirs."""
-    held, lent = defaultdict(list), {pair.drafter for pair in pairings}
-    for pair in pairings:
-        held[pair.target].append(snapshot.profiles[pair.drafter])
-    lacking = defaultdict(list)
-    for id_, target in snapshot.profiles.items():
-        load = snapshot.loads[id_]
-        if (
-            load.sustained_requests > _WAKING_REQUESTS
-            and not (load.is_compute_bound or id_ in lent)
-            and not cannot_borrow(target, snapshot.overrides)
-            and not any(_pays(snapshot, target, drafter) for drafter in held[id_])
-        ):
-            gain = max((_gain(snapshot, target, drafter) for drafter in held[id_]), default=0)
-            lacking[target.model].append((target, INCUMBENCY * gain))
-    return lacking
-
-
-def _of_lent(snapshot: Snapshot, pairings: Collection[Pair]) -> dict[str, Demand]:
-    """A drafter whose target is idle, or has no use for it, does no work and may go to sleep."""
-    served: defaultdict[str, list[Pair]] = defaultdict(list)
-    for pair in pairings:
-        target, drafter = snapshot.profiles[pair.target], snapshot.profiles[pair.drafter]
-        load = snapshot.loads[target.id]
-        is_unused = load.is_compute_bound and snapshot.loads[drafter.id].lent_share < _TRACE
-        is_busy = load.sustained_requests > _KEEPING_REQUESTS
-        if is_busy and not is_unused and _pays(snapshot, target, drafter):
-            served[drafter.model].append(pair)
-    lent = {pair.drafter for pair in pairings}
-    withheld = Counter(
-        profile.model
-        for id_, profile in snapshot.profiles.items()
-        if cannot_lend(profile, snapshot.loads[id_], id_ in lent, snapshot.overrides)
-    )
-    found = {}
-    for model, pairs in served.items():
-        work = sum(snapshot.loads[id_].lent_share for id_ in {pair.drafter for pair in pairs})
-        targets = len({pair.target for pair in pairs})
-        seats = math.ceil(targets / snapshot.profiles[pairs[0].drafter].max_targets)
-        # A look-ahead keeps busy whatever drafters it is given, so only one each is paid for.
-        found[model] = Demand(min(work / MAX_LENT_SHARE, targets), least=withheld[model] + seats)
+        ids[profile.model].append(id_)
+    roles = _Roles.of(snapshot, pairings)
+    models = {
+        n: _Model(snapshot, roles, ids[n], pools.get(n)) for n in dict.fromkeys([*ids, *pools])
+    }
+    found = {name: Demand(needed=models[name].needed()) for name in pools}
+    for name, seats in _seat(snapshot, roles, list(models.values())).items():
+        drafter = models[name]
+        if not drafter.can_scale:
+            continue
+        count = _worth_keeping(drafter, seats)
+        found[name] = replace(found[name], least=count and drafter.withheld + count)
+        if count > drafter.lendable:
+            found[name] = replace(found[name], wanted_by=seats[0].target.profile.model)
+            for seat in seats[: count * drafter.profile.max_targets]:
+                if not seat.has_drafter and (waiting := seat.target.profile.model) in pools:
+                    relieved = seat.target.needed(seat.speed_up())
+                    found[waiting] = replace(found[waiting], awaits_drafter=True, relieved=relieved)
     return found
 
 
-def _gain(snapshot: Snapshot, target: Profile, drafter: Profile) -> float:
-    return snapshot.expect(target, drafter).gain(target.borrowing.gamma)
+class _Roles(NamedTuple):
+    drafters_of: Mapping[str, list[Profile]]  # but for those that are draining
+    targets_of: Counter[str]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, pairings: Collection[Pair]) -> "_Roles":
+        held = defaultdict(list)
+        for pair in pairings:
+            if pair.drafter not in snapshot.draining:
+                held[pair.target].append(snapshot.profiles[pair.drafter])
+        return cls(held, Counter(pair.drafter for pair in pairings))
 
 
-def _pays(snapshot: Snapshot, target: Profile, drafter: Profile) -> bool:
-    """The paper's policies draft whatever it costs. `auto` would leave a poor drafter unused."""
-    if snapshot.overrides.policy(target.model, target.borrowing.policy) is not Policy.AUTO:
-        return True
-    length, cost = snapshot.expect(target, drafter)
-    return length / (1 + (target.borrowing.gamma - 1) * cost) > _LEAST_SPEED_UP
+class _Model:
+    """In both its roles. A draining replica's work is load, but it is no capacity."""
+
+    def __init__(
+        self, snapshot: Snapshot, roles: _Roles, ids: Sequence[str], pool: Pool | None
+    ) -> None:
+        self.profile = profile = pool.profile if pool else snapshot.profiles[ids[0]]
+        self._pool = pool or Pool(profile, 0, policy="stock")
+        self.can_scale = self._pool.policy != "stock"
+        self.price = price_of(profile.hardware, snapshot.gpu_prices)
+        loads = [snapshot.loads[id_] for id_ in ids]
+        self._workload = Workload.of(loads)
+        self._requests = requests = sum(load.sustained_requests for load in loads)
+        self._target_requests = self._pool.target_requests or profile.usual_requests
+
+        self.serving = serving = [id_ for id_ in ids if id_ not in snapshot.draining]
+        self.withheld = sum(bool(snapshot.cannot_lend(i, i in roles.targets_of)) for i in serving)
+        self.lendable = self.most = self.free = len(serving) - self.withheld
+        if self.can_scale:
+            own = wanted_replicas(
+                requests * (requests > _TRACE),
+                0,
+                self._target_requests,
+                Demand(needed=self.needed()),
+            )
+            self.free = min(self.lendable, max(0, max(own, self._pool.least) - self.withheld))
+            # A new replica gets its share of the requests, which must leave it free to lend.
+            if requests / (len(serving) + 1) <= own_requests_limit(profile, Load()):
+                self.most = max(self.most, self._pool.most - self.withheld)
+        served = sum(roles.targets_of[id_] for id_ in ids)
+        lent_share = sum(load.lent_share for load in loads)
+        self.share_each = lent_share / served if served else _USUAL_LENT_SHARE
+        self.lent = sum(id_ in roles.targets_of for id_ in ids)
+
+    @property
+    def drafter_price(self) -> float:
+        """One that reserves nothing must still be worth its cores' time."""
+        return self.price or LEAST_SPEED_UP - 1
+
+    def needed(self, speed_up: float | None = None) -> float | None:
+        workload, target = self._workload, self.profile.latency_target
+        if not (target and workload.plain_token_s):
+            return None
+        return workload.replicas_for(target, speed_up or workload.speed_up)
+
+    def saving(self, speed_up: float) -> float:
+        """What that speed-up saves for each replica. One that costs nothing gains only speed."""
+        if not self.price:
+            return speed_up - 1
+        saved = self._replicas(1.0) - self._replicas(max(1.0, speed_up))
+        return self.price * saved / max(1, len(self.serving))
+
+    def _replicas(self, speed_up: float) -> float:
+        needed = self.needed(speed_up)
+        if needed is None:
+            needed = self._workload.replicas_at(self._target_requests, speed_up)
+        return max(needed, self._pool.least, 1)
+
+
+class _Seat(NamedTuple):
+    """One busy target replica's place with a model that could draft for it."""
+
+    target: _Model
+    experience: Experience
+    has_drafter: bool  # already, and one that pays
+
+    def speed_up(self, stretch: float = 1.0) -> float:
+        return self.experience.speed_up(self.target.profile.borrowing.gamma, stretch)
+
+    def worth(self, stretch: float = 1.0) -> float:
+        return self.target.saving(self.speed_up(stretch))
+
+
+def _seat(snapshot: Snapshot, roles: _Roles, models: Sequence[_Model]) -> dict[str, list[_Seat]]:
+    """Gives each busy target the drafter that saves most after its price, the dearest first.
+
+    A replica that its own users keep awake drafts for nothing.
+    """
+    seats: defaultdict[str, list[_Seat]] = defaultdict(list)
+    for target in sorted(models, key=lambda model: -model.saving(_MOST_RELIEF)):
+        busy = [id_ for id_ in target.serving if _wants_drafts(snapshot, roles, id_)]
+        if not busy or target.saving(_MOST_RELIEF) <= 0:
+            continue
+        offers = _offers(snapshot, target, models)
+        worths = {drafter: seat.worth() for drafter, seat in offers.items()}
+        paying = {drafter.profile.model for drafter in offers}
+        for id_ in busy:
+            held, load = {each.model for each in roles.drafters_of[id_]}, snapshot.loads[id_]
+            may_wake = load.sustained_requests > _WAKING_REQUESTS and not _is_past_help(
+                snapshot, id_
+            )
+            profits = {}
+            for drafter, worth in worths.items():
+                name, room = drafter.profile.model, drafter.profile.max_targets
+                taken = len(seats.get(name, ()))
+                if taken < room * (drafter.most if may_wake else drafter.lendable):
+                    price = drafter.drafter_price / room * (taken >= room * drafter.free)
+                    profits[drafter] = (worth - price) * (INCUMBENCY if name in held else 1)
+            if max(profits.values(), default=0) > 0:
+                best = max(profits, key=lambda each: (profits[each], each.lendable))
+                seat = offers[best]._replace(has_drafter=bool(held & paying))
+                seats[best.profile.model].append(seat)
+    return seats
+
+
+def _wants_drafts(snapshot: Snapshot, roles: _Roles, id_: str) -> bool:
+    is_drafting = any(snapshot.loads[d.id].lent_share > _TRACE for d in roles.drafters_of[id_])
+    return (
+        snapshot.loads[id_].sustained_requests > _KEEPING_REQUESTS
+        and id_ not in roles.targets_of
+        and not cannot_borrow(snapshot.profiles[id_], snapshot.overrides)
+        and (is_drafting or not _is_past_help(snapshot, id_))
+    )
+
+
+def _is_past_help(snapshot: Snapshot, id_: str) -> bool:
+    """Under a latency target, drafts help even where most of the time goes to prefill."""
+    return snapshot.loads[id_].is_compute_bound and not snapshot.profiles[id_].latency_target
+
+
+def _offers(snapshot: Snapshot, target: _Model, models: Sequence[_Model]) -> dict[_Model, _Seat]:
+    profile, gamma = target.profile, target.profile.borrowing.gamma
+    # The paper's policies draft whatever it costs. `auto` would leave a poor drafter unused.
+    is_thrifty = snapshot.overrides.policy(profile.model, profile.borrowing.policy) is Policy.AUTO
+    offers, best_measured = {}, None
+    for drafter in sorted(models, key=lambda model: _trial_order(snapshot, profile, model)):
+        if not drafter.most or cannot_pair(profile, drafter.profile):
+            continue
+        known = snapshot.expect(profile, drafter.profile)
+        if is_thrifty and not known.pays(gamma):
+            continue
+        # Or each of many like tails would be woken in turn, on the strength of a guess.
+        if known.measured_speed_up:
+            best_measured = max(best_measured or known, known, key=lambda e: e.speed_up(gamma))
+        elif best_measured:
+            known = min(known, best_measured, key=lambda e: e.speed_up(gamma))
+        offers[drafter] = _Seat(target, known, has_drafter=False)
+    return offers
+
+
+def _trial_order(snapshot: Snapshot, target: Profile, drafter: _Model) -> tuple[int, bool]:
+    is_measured = Pair(target.model, drafter.profile.model) in snapshot.experience
+    return drafter.profile.weight_bytes, not is_measured
+
+
+def _worth_keeping(drafter: _Model, seats: Sequence[_Seat]) -> int:
+    """The count whose last replica still pays. A look-ahead would fill more than one each."""
+
+    def stretch(targets: int, count: int) -> float:
+        return max(1.0, targets * drafter.share_each / count / MAX_LENT_SHARE)
+
+    now = stretch(len(seats), drafter.lent) if drafter.lent else 1.0
+
+    def profit(count: int) -> float:
+        served = seats[: count * drafter.profile.max_targets]
+        worth = sum(seat.worth(stretch(len(served), count) / now) for seat in served)
+        kept, added = max(0, min(count, drafter.lendable) - drafter.free), count - drafter.lendable
+        return worth - drafter.drafter_price * (kept / _MARGIN + max(0, added) * _MARGIN)
+
+    return max(range(min(drafter.most, len(seats)) + 1), key=profit)
 
 
 class Patience:

@@ -5,21 +5,22 @@ from typing import Any
 from msgspec import to_builtins
 
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
-from spectre_ray.router.eligibility import cannot_borrow, cannot_lend, cannot_pair
+from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import Registry
 from spectre_ray.router.reports import Profile, Report
-from spectre_ray.router.snapshot import Pair
+from spectre_ray.router.snapshot import Pair, Snapshot
 from spectre_ray.worker.status import Borrowed
 
 
 def fleet_status(registry: Registry, now: float) -> dict[str, Any]:
     reports = sorted(registry.reports.values(), key=lambda report: report.profile.id)
-    absent = registry.absent()
+    absent, snapshot = registry.absent(), registry.snapshot(now)
     return {
-        "replicas": [_replica(report, registry, absent) for report in reports],
+        "replicas": [_replica(report, registry, snapshot, absent) for report in reports],
         "pairings": pairings_view(registry),
         "overrides": overrides_view(registry.overrides),
+        "policy_faults": dict(registry.steering.faults),
         "decisions": [
             {
                 "number": number,
@@ -53,7 +54,9 @@ def overrides_view(overrides: Overrides) -> dict[str, Any]:
     }
 
 
-def _replica(report: Report, registry: Registry, absent: list[Profile]) -> dict[str, Any]:
+def _replica(
+    report: Report, registry: Registry, snapshot: Snapshot, absent: list[Profile]
+) -> dict[str, Any]:
     profile, status = report.profile, report.status
     return {
         "id": profile.id,
@@ -79,7 +82,7 @@ def _replica(report: Report, registry: Registry, absent: list[Profile]) -> dict[
         "load": to_builtins(report.load),
         "totals": to_builtins(status.totals),
         "unpaired_reason": _unpaired_reason(report, registry, absent),
-        "withheld_reason": cannot_lend(profile, report.load, bool(status.lent), registry.overrides),
+        "withheld_reason": snapshot.cannot_lend(profile.id, bool(status.lent)),
     }
 
 

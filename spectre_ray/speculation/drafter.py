@@ -6,10 +6,11 @@ import numpy as np
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.port import Port
+from spectre_ray.controller.effort import Effort
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.slots import Ints
-from spectre_ray.speculation.fairness import StepBudget, Valve, Work
+from spectre_ray.speculation.fairness import Allowance, StepBudget, Valve, Work
 from spectre_ray.speculation.sessions import Sessions
 from spectre_ray.speculation.settings import Lending
 
@@ -18,7 +19,12 @@ _SWEEP_PERIOD_S = 0.25
 
 class Drafter:
     def __init__(
-        self, engine: Engine, port: Port, settings: Lending, clock: Callable[[], float]
+        self,
+        engine: Engine,
+        port: Port,
+        settings: Lending,
+        clock: Callable[[], float],
+        effort: Effort,
     ) -> None:
         self.leases: dict[str, Lease] = {}
         self.sessions = Sessions(engine.slots, engine.pool, engine.limits.max_model_len, port.send)
@@ -26,14 +32,19 @@ class Drafter:
         self.own_s = 0.0  # in the others
         self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
         self._valve = Valve(settings.fairness_steps)
-        self._budget = StepBudget(settings.max_step_s, engine.limits.free_tokens)
+        self._budget = StepBudget(settings.longest_step_s, engine.limits.free_tokens)
+        self.allowance = Allowance(engine.limits.free_tokens, effort)
+        self._last: tuple[Plan, Plan, float] | None = None  # a step with own rows, until observed
         self._turns = 0  # of targets at the head of a step that is too small for them all
-        self._sweep_at = 0.0
+        self._swept_at = clock()
         engine.scheduler.reclaim = self.sessions.evict
 
     def configure(self, settings: Lending) -> None:
         self._settings = settings
-        self._valve.steps, self._budget.max_step_s = settings.fairness_steps, settings.max_step_s
+        self._valve.steps, self._budget.max_step_s = (
+            settings.fairness_steps,
+            settings.longest_step_s,
+        )
 
     def set_leases(self, leases: Sequence[Lease]) -> None:
         self.leases = {lease.id: lease for lease in leases}
@@ -44,7 +55,7 @@ class Drafter:
         """Between steps, so a newer ask stops a draft that a commit has made useless."""
         for lease_id, message in self._port.receive():
             self.sessions.receive(lease_id, message, self._clock())
-        if self.leases and self._clock() >= self._sweep_at:
+        if self.leases and self._clock() >= self._swept_at + _SWEEP_PERIOD_S:
             self._sweep()
 
     def step(self, meanwhile: Callable[[], None]) -> bool:
@@ -60,6 +71,8 @@ class Drafter:
         self.sessions.review(started)
         self.sessions.publish()
         steps, tokens = int(plan.steps.max()), int((plan.counts + plan.steps - 1).sum())
+        if self._last:
+            self.allowance.observe(*self._last, self._settings)
         meanwhile()
         own_picks, lent_picks = finish().split(len(own.slots) if own else 0)
         now = self._clock()
@@ -68,6 +81,7 @@ class Drafter:
             self.sessions.commit(lent, lent_picks, now - started, tokens, now)
         if own:
             engine.commit(own, own_picks)
+        self._last = (plan, own, now - started) if own else None
         self._budget.observe(tokens / steps, (now - started) / steps, bool(lent and lent.picks[0]))
         self.lent_s += (now - started) * bool(lent)
         self.own_s += (now - started) * (not lent)
@@ -103,7 +117,9 @@ class Drafter:
         lent = sessions.plan(*self._share(drafting, pending, spare))
         if all(engine.runner.can_chain(engine.slots, each) for each in (own, lent) if each):
             lent = sessions.chain(lent, self._budget.most_steps)
-            own = own and scheduler.chain(own, int(lent.steps.max()))
+            if own:  # a long context is read once in a chain, and not in every step
+                rides = own.starts <= self.allowance.longest_rider
+                own = scheduler.chain(own, np.where(rides, lent.steps.max(), 1))
         return own, lent
 
     def _share(self, slots: Ints, pending: Ints, budget: int) -> tuple[Ints, Ints]:
@@ -123,5 +139,7 @@ class Drafter:
     def _sweep(self) -> None:
         now = self._clock()
         self.sessions.keep_only(self.leases, now - self._settings.session_idle_s)
+        self.allowance.review(len(self.sessions), now - self._swept_at)
+        self.sessions.limit(round(self.allowance.sessions))
         self.sessions.review(now)
-        self._sweep_at = now + _SWEEP_PERIOD_S
+        self._swept_at = now

@@ -1,9 +1,19 @@
 """Shares a drafter's steps between its targets and its own users."""
 
+import math
 from collections.abc import Collection
 from enum import IntEnum
 
+from spectre_ray.controller.cost import STEP_NOISE, CostCurve
+from spectre_ray.controller.effort import Effort
 from spectre_ray.controller.estimate import Estimate
+from spectre_ray.engine.plan import Plan, Shape
+from spectre_ray.engine.slots import MAX_SESSIONS
+from spectre_ray.speculation.settings import Lending
+
+_MEMORY_S = 4.0
+_GRACE_S = 0.25  # so that one slow step is no strain
+_RIDER_SHARE = 0.1  # of a step, that one own request's context may add to every draft step
 
 
 class Work(IntEnum):
@@ -56,3 +66,40 @@ class StepBudget:
         """What may join the own decodes in a step. Never nothing, so that all work moves."""
         affordable = int(self.max_step_s / self._token_s.value) if self._token_s.value else 0
         return max(self._free_tokens, affordable - own_decodes)
+
+
+class Allowance:
+    """Finds how many sessions leave a drafter's own users within their time per token."""
+
+    def __init__(self, free_tokens: int, effort: Effort) -> None:
+        self.sessions = float(MAX_SESSIONS)
+        self.longest_rider = math.inf  # in tokens
+        self._cost, self._effort = CostCurve(STEP_NOISE, free_tokens), effort
+        self._taken_s = self._allowed_s = 0.0
+
+    @property
+    def strain(self) -> float:
+        """Their time per token lately, over what they are allowed."""
+        return self._taken_s / (self._allowed_s + _GRACE_S)
+
+    def observe(self, plan: Plan, own: Plan, seconds: float, settings: Lending) -> None:
+        """Of a step or a chain, of which `own` was a part."""
+        cost, steps = self._cost, int(plan.steps.max())
+        tokens, context = plan.counts + plan.steps - 1, (plan.starts + plan.counts) @ plan.steps
+        cost.observe(Shape(int(tokens.sum()) / steps, int(context) / steps), seconds / steps)
+        alone_s, lone_s = cost.seconds(Shape(*own.shape[:2])), cost.seconds(Shape(1))
+        own_steps = int(own.steps.min())
+        self._taken_s += seconds
+        self._allowed_s += own_steps * settings.allowed_token_s(alone_s)
+        self._effort.add(own_steps * alone_s, own_steps * (alone_s - lone_s), own_steps, lone_s)
+        context_s = max(cost.seconds(Shape(1, 1)) - lone_s, 1e-12)
+        self.longest_rider = _RIDER_SHARE * seconds / steps / context_s
+
+    def review(self, sessions: int, elapsed_s: float) -> None:
+        """It moves slowly both ways, so that a burst costs a target a few rows and not all."""
+        if (excess := self.strain - 1) > 0:
+            self.sessions = min(self.sessions, sessions) * math.exp(-min(excess, 0.5) * elapsed_s)
+        elif excess < -0.1:
+            self.sessions = min(self.sessions + (1 + self.sessions / 8) * elapsed_s, MAX_SESSIONS)
+        kept = math.exp(-elapsed_s / _MEMORY_S)
+        self._taken_s, self._allowed_s = kept * self._taken_s, kept * self._allowed_s

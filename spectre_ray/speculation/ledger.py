@@ -7,9 +7,11 @@ from msgspec import Struct, field
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.controller import Controller
+from spectre_ray.controller.effort import Effort
 from spectre_ray.controller.payoff import Payoff
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.controller.rounds import Round
+from spectre_ray.engine.plan import Shape
 
 
 class Totals(Struct):
@@ -42,6 +44,7 @@ class Ledger:
 
     def __init__(self, controller: Controller) -> None:
         self.totals, self.payoff, self.busy_s = Totals(), Payoff(), 0.0
+        self.effort = Effort()
         self.tallies: dict[str, Tally] = {}  # by lease id
         self.mode = Mode.PARALLEL if controller.policy is Policy.PARALLEL else Mode.ORDINARY
         self.off_reason: str | None = None  # for the last time that the mode was off
@@ -53,6 +56,7 @@ class Ledger:
     def record(self, round_: Round) -> None:
         state, totals = round_.state, self.totals
         self.busy_s += round_.round_s
+        self._record_effort(round_)
         self._record_drafts(round_)
         self._record_mode(round_)
         if state.ready_rows and round_.is_pure_decoding:
@@ -66,6 +70,14 @@ class Ledger:
             self.payoff.observe_decoding(cost, rows, state.context, committed, round_.round_s)
         else:
             self.payoff.observe_unhelpable(round_.round_s)
+
+    def _record_effort(self, round_: Round) -> None:
+        known, counts = self._controller.estimates, round_.picks.counts
+        if known.pass_cost.is_measured:
+            lone_s = known.pass_cost.seconds(Shape(1))
+            tokens = int(counts.sum()) / max(1, int(np.count_nonzero(counts)))
+            plain_s = lone_s + (known.plain_host_s.value or 0.0)
+            self.effort.add(round_.round_s, round_.pass_s - lone_s, tokens, plain_s)
 
     def _record_drafts(self, round_: Round) -> None:
         plan, totals = round_.plan, self.totals

@@ -54,6 +54,7 @@ class Sessions:
     def __init__(
         self, slots: Slots, pool: BlockPool, window: int, send: Callable[[str, Message], None]
     ) -> None:
+        self._most = len(slots.length)
         self._slots, self._pool, self._window, self._send = slots, pool, window, send
         self._slot_of: dict[str, Ints] = {}  # by lease id, and then by the target's row
         self._jobs: list[_Job] = []
@@ -155,6 +156,12 @@ class Sessions:
             if lease_id not in lease_ids:
                 del self._slot_of[lease_id]
 
+    def limit(self, most: int) -> None:
+        """A target takes a session that is lost or refused to another drafter, or does without."""
+        self._most = most
+        for _ in range(len(self) - most):
+            self.evict()
+
     def evict(self, holding_over: int = 0) -> bool:
         """Frees the quietest session of the target that holds most KV, if that is enough."""
         held = {lease_id: self._blocks_of(lease_id) for lease_id in self._slot_of}
@@ -176,7 +183,8 @@ class Sessions:
         self._drop(lease_id, table[row : row + 1][table[row : row + 1] > 0])
         free = self._slots.length[self._slots.requests :] == 0
         slot = self._slots.requests + int(free.argmax())
-        if not (free.any() and length <= self._window and self._admit(lease_id, slot, message)):
+        has_room = free.any() and len(self) < self._most and length <= self._window
+        if not (has_room and self._admit(lease_id, slot, message)):
             self._send(lease_id, Lost(np.array([message.session])))
             return
         table[row], self._id[slot], self._settled[slot] = slot, message.session, length

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 import zmq
 import zmq.asyncio
@@ -51,6 +51,8 @@ class EngineClient:
         self._streams: dict[str, asyncio.Queue[Output | EngineDiedError]] = {}
         self._started = asyncio.Event()
         self._quiet_s = 0.0  # since the last status, which the loop sends between turns
+        self.on_answer: Callable[[float], None] = lambda token_s: None
+        """Is told each finished request's mean time per token."""
         self._request_s_offset = 0.0  # the sum of end times, less the sum of start times
 
         self._folder = SocketFolder()
@@ -106,12 +108,19 @@ class EngineClient:
         self.check()
         stream = self._streams[request.id] = asyncio.Queue()
         self._request_s_offset -= time.monotonic()
+        first_at, later_tokens = None, 0
         try:
             self.send(Submit(request))
             while True:
                 output = await stream.get()
                 if isinstance(output, EngineDiedError):
                     raise output
+                if first_at is not None:
+                    later_tokens += len(output.tokens)
+                elif output.tokens:
+                    first_at = time.monotonic()
+                if output.finish_reason and first_at and later_tokens:
+                    self.on_answer((time.monotonic() - first_at) / later_tokens)
                 yield output
                 if output.finish_reason:
                     return

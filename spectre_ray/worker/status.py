@@ -1,9 +1,10 @@
 """What an engine process tells its replica about itself."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from spectre_ray.channel.lease import Address, Lease
 from spectre_ray.controller.breaker import BreakerState
+from spectre_ray.controller.effort import Effort
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.speculation.ledger import Tally, Totals
 
@@ -45,3 +46,6 @@ class Status(Struct, frozen=True, tag=True):
     max_model_len: int = 0
     kv_blocks: int = 0
     fallbacks: dict[str, str] = {}  # why each of these GPU kernels is not in use
+    effort: Effort = field(default_factory=Effort)
+    seats: float = 1.0  # requests like its present ones that it has room for
+    own_strain: float = 0.0  # its own users' time per token, over what lending may make it

@@ -31,7 +31,7 @@ class Worker:
     ) -> None:
         self.engine = engine
         self.target = Target(engine, target_port, borrowing, clock)
-        self.drafter = Drafter(engine, drafter_port, lending, clock)
+        self.drafter = Drafter(engine, drafter_port, lending, clock, self.target.ledger.effort)
         self._clock, self._emit = clock, emit
 
     @property
@@ -97,6 +97,9 @@ class Worker:
             max_model_len=engine.limits.max_model_len,
             kv_blocks=engine.limits.kv_blocks,
             fallbacks=engine.fallbacks,
+            effort=ledger.effort,
+            seats=engine.scheduler.seats,
+            own_strain=self.drafter.allowance.strain if self.drafter.leases else 0.0,
         )
 
     def _borrowed(self, drafter: RemoteDrafter) -> Borrowed:

@@ -16,7 +16,7 @@ def parse(model="", fleet=""):
 @pytest.mark.parametrize("keys", ["", "speculation: , drafting: , replicas: "])
 def test_a_name_and_a_source_are_enough(keys):
     model = parse(keys).models[1]
-    assert (model.speculation.borrowing(), model.drafting.lending()) == (Borrowing(), Lending())
+    assert (model.speculation.borrowing(), model.lending()) == (Borrowing(), Lending())
     assert model.replicas == 1
 
 
@@ -31,7 +31,7 @@ def test_settings_reach_the_engine():
         "drafting: {fairness_steps: 4, max_step_s: 0.2, session_idle_s: 9}"
     ).models[1]
     assert model.speculation.borrowing() == Borrowing(Policy.PARALLEL, 3, Verification.REJECTION)
-    assert model.drafting.lending() == Lending(fairness_steps=4, max_step_s=0.2, session_idle_s=9)
+    assert model.lending() == Lending(fairness_steps=4, max_step_s=0.2, session_idle_s=9)
 
 
 def test_a_model_that_scales_is_sized_for_its_most_replicas():

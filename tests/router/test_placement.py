@@ -7,7 +7,7 @@ from spectre_ray.router.placement import place
 from spectre_ray.router.reports import Load
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot
 from spectre_ray.speculation.settings import Borrowing
-from tests.router.profiles import profile
+from tests.router.profiles import on_gpu, profile
 
 PAIR = Pair("1.7b", "135m")
 
@@ -179,12 +179,50 @@ def test_a_much_slower_drafter_does_not_join_a_fast_one():
     assert pairs(["1.7b", "360m", "135m"], {"1.7b": 8}) == {PAIR}
 
 
-def test_a_busy_drafter_is_taken_back_and_lent_again_only_when_well_below_its_limit():
-    current, lent = set(), []
+def test_a_drafter_over_its_max_own_requests_is_lent_again_only_when_well_below_it():
+    fleet, current, lent = ["1.7b", profile("135m", max_own_requests=3)], set(), []
     for own in (0, 2.9, 3.1, 2.9, 1.6, 1.4):
-        current = pairs(["1.7b", "135m"], {"1.7b": 4, "135m": own}, current)
+        current = pairs(fleet, {"1.7b": 4, "135m": own}, current)
         lent.append(bool(current))
     assert lent == [True, True, False, False, False, True]
+
+
+def test_by_default_a_busy_tail_is_lent_through_a_burst_and_until_its_users_would_queue():
+    fleet, current, lent = [on_gpu("1.7b"), on_gpu("135m")], set(), []
+    for now, sustained in [(20, 20), (90, 30), (50, 45), (35, 35), (25, 25)]:
+        tail = Load(now, sustained_requests=sustained, seats=40)
+        current = pairs(fleet, {"1.7b": 32, "135m": tail}, current)
+        lent.append(bool(current))
+    assert lent == [True, True, False, False, True]
+
+
+@pytest.mark.parametrize(("crowded", "quiet"), [("135m-a", "135m-b"), ("135m-b", "135m-a")])
+def test_of_two_like_tails_the_one_with_fewer_users_is_lent(crowded, quiet):
+    loads = {"1.7b": 1, crowded: Load(5, sustained_requests=5)}
+    assert pairs(["1.7b", crowded, quiet], loads) == {("1.7b", quiet)}
+
+
+@pytest.mark.parametrize(("requests", "drafters"), [(8, 1), (20, 2), (32, 3)])
+def test_on_a_gpu_a_target_takes_another_tail_for_each_dozen_rows(requests, drafters):
+    fleet = [on_gpu("1.7b"), *(on_gpu(f"135m-{i}") for i in range(8))]
+    assert len(pairs(fleet, {"1.7b": requests})) == drafters
+
+
+def test_a_target_shares_a_good_drafter_sooner_than_take_a_large_one_for_itself():
+    fleet = ["1.7b-a", "1.7b-b", "135m", profile("360m", weight_bytes=2_000_000_000)]
+    assert pairs(fleet, {"1.7b-a": 1, "1.7b-b": 1}) == {("1.7b-a", "135m"), ("1.7b-b", "135m")}
+
+
+def test_a_draining_replica_borrows_but_does_not_lend():
+    assert pairs(["1.7b", "135m"], {"1.7b": 1}, [PAIR], draining={"1.7b"}) == {PAIR}
+    placement = placed(["1.7b", "135m"], {"1.7b": 1}, [PAIR], draining={"135m"})
+    assert "135m is draining" in placement.unpaired["1.7b"]
+
+
+@pytest.mark.parametrize(("size", "count"), [(152_064, 1), (None, 1), (128_256, 0)])
+def test_emulated_shapes_pair_only_if_their_vocabularies_could_be_one(size, count):
+    fleet = [profile("1.7b", vocab_size=151_936), profile("135m", vocab_size=size)]
+    assert len(pairs(fleet)) == count
 
 
 @pytest.mark.parametrize(

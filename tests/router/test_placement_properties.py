@@ -31,6 +31,7 @@ def fleets(draw):
             vocabulary=draw(rarely("smollm2", st.just("other"))),
             drafters=draw(allowed),
             targets=draw(allowed),
+            max_own_requests=3,
             max_targets=draw(rarely(4, st.integers(1, 2))),
         )
         for id_ in ids

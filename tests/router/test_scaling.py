@@ -3,7 +3,7 @@ import pytest
 from spectre_ray.controller.policy import Policy
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import place
-from spectre_ray.router.reports import Load
+from spectre_ray.router.reports import LatencyTarget, Load
 from spectre_ray.router.scaling import (
     BORROW_WAIT_S,
     GIVE_UP_S,
@@ -15,7 +15,7 @@ from spectre_ray.router.scaling import (
 )
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot
 from spectre_ray.speculation.settings import Borrowing
-from tests.router.profiles import profile
+from tests.router.profiles import on_gpu, profile
 
 IDLE, LENT = Load(), Load(lent_share=0.3)
 POOR = {Pair("1.7b", "135m"): Experience(1.1, 0.08)}
@@ -27,9 +27,9 @@ def busy(requests, **fields):
 
 def wanted(loads, most=4, pools=("1.7b", "135m"), policy=Policy.AUTO, **snapshot):
     """Each pool's count, at four requests a replica, after the real placement."""
-    profiles = {id_: profile(id_, borrowing=Borrowing(policy)) for id_ in loads}
+    profiles = {id_: profile(id_, borrowing=Borrowing(policy), max_own_requests=3) for id_ in loads}
     snapshot = Snapshot(profiles, loads, **snapshot)
-    pools = {name: Pool(profile(name), most) for name in pools}
+    pools = {name: Pool(profile(name, borrowing=Borrowing(policy)), most) for name in pools}
     counts = {}
     for name, demand in demands(snapshot, place(snapshot, ()).pairings, pools).items():
         own = [load.requests for id_, load in loads.items() if id_.startswith(name)]
@@ -45,12 +45,6 @@ def test_without_lending_it_follows_the_requests(requests, count):
 def test_a_lent_tail_stays_up_and_a_spare_one_sleeps():
     assert wanted({"1.7b": busy(2), "135m": LENT})["135m"] == 1
     assert wanted({"1.7b": IDLE, "135m": IDLE})["135m"] == 0
-
-
-def test_draft_work_adds_to_a_tails_own_load():
-    tail = Load(1.4, lent_share=0.8)
-    assert wanted({"1.7b": busy(2), "135m": tail})["135m"] == 2
-    assert wanted({"1.7b": IDLE, "135m": tail})["135m"] == 1
 
 
 def test_two_lightly_lent_tails_become_one():
@@ -150,3 +144,85 @@ def test_a_target_stops_waiting_for_a_drafter_that_never_comes():
     assert [patience.limit(waiting, at)["m"].awaits_drafter for at in times] == [True, True, False]
     patience.limit({"m": Demand()}, 500)
     assert patience.limit(waiting, 501) == waiting
+
+
+# On GPUs, where a drafter has a price.
+
+TARGET = LatencyTarget(per_token_s=0.05)
+
+
+def head(requests, speed_up=1.0, work_share=0.2):
+    pace = {"lone_token_s": 0.025 / speed_up, "speed_up": speed_up, "spread": 1.2}
+    return busy(requests, work_share=work_share, answers_per_s=2, **pace)
+
+
+def priced(loads, tail=("H100", 0), target=None, **snapshot):
+    """The demands on a head and on a tail of that kind of GPU and least count."""
+    kinds = {"1.7b": {"latency_target": target}, "135m": {"kind": tail[0]}}
+    profiles = {id_: on_gpu(id_, **kinds[id_.partition("-")[0]]) for id_ in loads}
+    snapshot = Snapshot(profiles, loads, **snapshot)
+    pools = {
+        name: Pool(on_gpu(name, **keys), 16, tail[1] * (name == "135m"))
+        for name, keys in kinds.items()
+    }
+    return demands(snapshot, place(snapshot, ()).pairings, pools)
+
+
+@pytest.mark.parametrize(("heads", "requests", "woken"), [(1, 8, 0), (1, 40, 0), (4, 32, 1)])
+def test_a_drafter_is_woken_only_if_the_gpus_that_it_saves_cost_more(heads, requests, woken):
+    assert priced({f"1.7b-{i}": head(requests) for i in range(heads)})["135m"].least == woken
+
+
+@pytest.mark.parametrize(("prices", "woken"), [({}, 0), ({"h100": 3, "L4": 0.4}, 1)])
+def test_each_kind_of_gpu_has_its_price(prices, woken):
+    assert priced({"1.7b": head(40)}, ("L4", 0), gpu_prices=prices)["135m"].least == woken
+
+
+@pytest.mark.parametrize(("requests", "kept"), [(2, 0), (30, 1)])
+def test_a_drafter_is_let_go_when_it_no_longer_pays(requests, kept):
+    loads = {f"1.7b-{i}": head(requests, 2.0) for i in range(2)} | {"135m": LENT}
+    assert priced(loads)["135m"].least == kept
+
+
+def test_a_tail_that_is_awake_anyway_spares_waking_another():
+    profiles = {id_: on_gpu(id_) for id_ in ("1.7b-a", "1.7b-b", "1.7b-c", "360m")}
+    loads = dict.fromkeys(profiles, head(32)) | {"360m": busy(1)}
+    snapshot = Snapshot(profiles, loads)
+    found = demands(snapshot, place(snapshot, ()).pairings, {"135m": Pool(on_gpu("135m"), 4)})
+    assert found["135m"].least == 0
+
+
+@pytest.mark.parametrize(("price", "count"), [(1, 1), (0.05, 2)])
+def test_a_saturated_drafter_is_multiplied_only_if_that_pays_too(price, count):
+    loads = {f"1.7b-{i}": head(24, 2.0) for i in range(4)} | {"135m": Load(lent_share=1)}
+    assert priced(loads, ("L4", 0), gpu_prices={"L4": price})["135m"].least == count
+
+
+def test_a_draining_drafter_is_replaced():
+    loads = {f"1.7b-{i}": head(32, 2.0) for i in range(4)} | {"135m": LENT}
+    assert priced(loads)["135m"].wanted_by is None
+    assert priced(loads, draining={"135m"})["135m"].wanted_by == "1.7b"
+
+
+@pytest.mark.parametrize(("speed_up", "needed"), [(1, 1.6 / 0.4), (2, 1.6 / 0.7)])
+def test_under_a_latency_target_faster_decoding_becomes_fewer_replicas(speed_up, needed):
+    loads = {f"1.7b-{i}": head(10, speed_up, work_share=0.4) for i in range(4)}
+    assert priced(loads, target=TARGET)["1.7b"].needed == pytest.approx(needed)
+
+
+def test_a_latency_target_also_leaves_room_for_first_tokens_and_for_a_queue():
+    def needed(load, **times):
+        target = LatencyTarget(per_token_s=10, **times)
+        return priced({"1.7b": load}, target=target)["1.7b"].needed
+
+    assert (
+        needed(head(10, work_share=0.6)) < 1.1 < needed(head(10, work_share=0.6), first_token_s=1)
+    )
+    assert needed(head(400)) > 3
+
+
+@pytest.mark.parametrize(
+    ("chosen", "requests", "count"), [(5, 1, 5), (None, 100, 3), (0, 0, 0), (0, 1, 1)]
+)
+def test_ones_own_policy_sets_the_count_and_without_an_answer_it_stays(chosen, requests, count):
+    assert wanted_replicas(requests, 3, 4, Demand(least=9, chosen=chosen), "mine:policy") == count

@@ -1,4 +1,3 @@
-from dataclasses import replace
 from statistics import mean
 
 import pytest
@@ -6,11 +5,12 @@ import pytest
 from spectre_ray.bench.traffic.figures import figures_of
 from spectre_ray.bench.traffic.result import Outcome, Run, Settings
 from spectre_ray.bench.traffic.schedule import Arrival, Poisson, Traffic, schedule
+from spectre_ray.config.schema import ConfigError
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.snapshot import expected_length
 from spectre_ray.sim.fleet.paces import Paces
-from spectre_ray.sim.fleet.run import simulate
+from spectre_ray.sim.fleet.run import Cluster, simulate
 from spectre_ray.sim.rehearsal import Rig, rehearse
 from spectre_ray.sim.scenario.models import models_of
 from spectre_ray.sim.scenario.schema import Scenario
@@ -150,10 +150,11 @@ def test_a_drafters_users_and_its_target_cost_each_other_time():
     assert per_token_s(both, "head") == pytest.approx((0.08 + 4 * 0.02) / 5, rel=0.05)
 
 
-def test_placement_takes_back_a_drafter_that_is_busy_with_its_own_users():
+@pytest.mark.parametrize(("drafting", "token_s"), [({}, 0.024), ({"max_own_requests": 3}, 0.08)])
+def test_a_busy_tail_is_lent_unless_it_is_over_its_max_own_requests(drafting, token_s):
     busy = [Arrival(0, "tail", 1, 10_000)] * 8
-    run = play(build(HEAD, TAIL), [*busy, Arrival(5, "head", 1, 100)])
-    assert per_token_s(run, "head") == pytest.approx(0.08)
+    run = play(build(HEAD, TAIL | {"drafting": drafting}), [*busy, Arrival(5, "head", 1, 101)])
+    assert per_token_s(run, "head") == pytest.approx(token_s, rel=0.05)
 
 
 @pytest.mark.parametrize(("compression", "seen"), [("off", 8000), ("on", 800)])
@@ -185,22 +186,63 @@ def test_it_scales_up_after_the_delay_and_drains_a_replica_that_it_removes():
 @pytest.mark.parametrize(("policy", "kept"), [("lending", 1), ("stock", 0)])
 def test_a_lent_tail_survives_only_under_the_lending_policy(policy, kept):
     scaling = {"min": 0, "initial": 1, "max": 1, "down_delay_s": 10, "policy": policy}
-    run = play(build(HEAD, TAIL | {"replicas": scaling}), [Arrival(0, "head", 1, 2000)])
+    run = play(build(HEAD, TAIL | {"replicas": scaling}), [Arrival(0, "head", 1, 2000)] * 32)
     assert running(run, "tail", 30) == kept
 
 
-@pytest.mark.parametrize(("pass_ms", "woken"), [(FLAT, 1), ({1: 80, 2: 160}, 0)])
-def test_a_busy_head_wakes_a_tail_unless_it_is_compute_bound(pass_ms, woken):
+@pytest.mark.parametrize(
+    ("pass_ms", "requests", "woken"), [(FLAT, 100, 1), (FLAT, 8, 0), ({1: 80, 2: 160}, 100, 0)]
+)
+def test_a_head_wakes_a_tail_only_if_that_saves_gpus(pass_ms, requests, woken):
     tail = TAIL | {"replicas": {"min": 0, "max": 1}, "start_s": 5}
-    run = play(build(HEAD | {"pass_ms": pass_ms}, tail), [Arrival(0, "head", 1, 400)] * 2)
-    assert running(run, "tail", 20) == woken
+    head = HEAD | {"pass_ms": pass_ms, "max_running_requests": 128}
+    run = play(build(head, tail), [Arrival(0, "head", 1, 400)] * requests, period_s=5)
+    assert running(run, "tail", 30) == woken
 
 
 def test_a_dedicated_drafter_is_charged_and_leaves_the_tail_alone():
     models = build(HEAD | {"replicas": 2, "tensor_parallel": 4}, TAIL | {"pass_ms": {1: 10, 2: 20}})
     arrivals = [Arrival(0, "head", 1, 2001), Arrival(0, "tail", 1, 2001)]
-    run = play(models, arrivals, dedicated={"head": replace(models["tail"], gpus=0.5)})
+    half = build(TAIL | {"pass_ms": {1: 10, 2: 20}, "num_gpus": 0.5})["tail"]
+    run = play(models, arrivals, dedicated={"head": half})
     assert per_token_s(run, "head") == pytest.approx(0.12 / 5, rel=0.02)
     assert per_token_s(run, "tail") == pytest.approx(0.01)
     gpus = {name: each.total * each.gpus for name, each in run.snapshots[-1].models.items()}
     assert gpus == {"head": 8, "tail": 1, "drafter of head": 1}
+
+
+def test_a_latency_target_is_held_with_fewer_replicas_when_there_are_drafts():
+    def replicas(policy):
+        head = HEAD | {"pass_ms": {1: 30, 256: 32, 2048: 200}, "speculation": {"policy": policy}}
+        head |= {"latency_target": {"per_token_s": 0.05}, "start_s": 5}
+        head |= {"replicas": {"initial": 4, "max": 9, "down_delay_s": 30}}
+        models = build(head, TAIL | {"pass_ms": {1: 2, 4096: 2}, "replicas": 2}, acceptance=0.8)
+        run = play(models, poisson(10, 200, 1000, 100), 200, period_s=2)
+        assert mean(request.per_token_s <= 0.05 for request in run.requests) > 0.9
+        return running(run, "head", 190)
+
+    assert replicas("ordinary") < replicas("off")
+
+
+def test_a_cluster_gives_out_no_more_gpus_than_it_has():
+    head = HEAD | {"replicas": {"max": 9, "target_requests": 1, "up_delay_s": 0}, "start_s": 1}
+    models = build(head, TAIL | {"replicas": {"min": 0, "max": 1, "policy": "stock"}})
+    arrivals = [Arrival(0, "head", 1, 3000)] * 9 + [Arrival(10, "tail", 1, 10)]
+    run = play(models, arrivals, cluster=Cluster(gpus=3))
+    assert max(sum(m.total for m in each.models.values()) for each in run.snapshots) == 3
+    assert "no GPU" in run.requests[-1].error
+    with pytest.raises(ConfigError, match="starts with 1 GPUs"):
+        play(models, arrivals, cluster=Cluster(gpus=0.5))
+
+
+def test_the_example_policies_steer_a_simulated_fleet_and_each_decision_is_recorded():
+    scaling = {"max": 3, "up_delay_s": 2, "policy": "examples.policies:keep_a_spare"}
+    models = build(HEAD | {"replicas": scaling, "start_s": 1}, TAIL)
+    cluster = Cluster(placement="examples.policies:one_each")
+    run = play(models, [Arrival(0, "head", 1, 1000)] * 2, cluster=cluster)
+    assert [(each.subject, each.reason) for each in run.decisions[:2]] == [
+        ("head goes from 1 to 2 replica(s)", "examples.policies:keep_a_spare chose 2"),
+        ("tail#0 drafts for head#0", "chosen by examples.policies:one_each"),
+    ]
+    with pytest.raises(ConfigError, match="cannot be imported: ModuleNotFoundError"):
+        play(models, [Arrival(0, "head", 1, 10)], cluster=Cluster(placement="nowhere:place"))

@@ -5,10 +5,13 @@ import pytest
 from msgspec.structs import replace
 
 from spectre_ray.channel.messages import GRADES, Cutoff, Lost, Open, Reply
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import typed
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import blocks_for
+from spectre_ray.sim.network import Network, Node
 from spectre_ray.speculation.compression import compress
-from spectre_ray.speculation.settings import Compression, Lending
+from spectre_ray.speculation.settings import Borrowing, Compression, Lending
 from spectre_ray.worker.commands import Cancel
 from tests.channel.frames import ask, opening
 from tests.support.memory_fleet import (
@@ -92,6 +95,47 @@ def test_max_step_s_bounds_own_users_gaps_while_a_long_session_prefills(max_step
     open_session(fleet, make_request(1, prompt_tokens=240).prompt)
     fleet.run()
     assert 0.7 * max_step_s < fleet.longest_gap_s("r0") <= max_step_s
+
+
+def crowd(lending, own_tokens=900, prompt_tokens=10, context_us=0):
+    """Sixteen rows borrow a drafter that has one user, and whose step grows with its rows."""
+    network, limits = Network(), {"max_model_len": 8192, "kv_blocks": 2048, "free_tokens": 2}
+
+    def node(name, pass_ms, **costs):
+        engine = scripted_engine(0.9, max_batch_tokens=2048, **limits)
+        seconds = typed(pass_ms, on_gpu=True, **costs).seconds
+        return Node(
+            network, name, engine, seconds, Borrowing(Policy.PARALLEL), lending, is_async=True
+        )
+
+    per_row = {1: 4, 2048: 8} if context_us else {1: 4, 2: 4, 18: 20, 2048: 40}
+    target = node("target", {1: 100, 2048: 100})
+    drafter = node("drafter", per_row, context_us=context_us)
+    network.pair((target, drafter))
+    target.submit(*(make_request(n, 4000) for n in range(1, 17)))
+    drafter.submit(make_request(0, own_tokens, prompt_tokens))
+    while drafter.engine.generations:
+        network.advance()
+    return network, target, drafter
+
+
+@pytest.mark.parametrize(("own_token_s", "is_cut"), [(None, False), (0.007, True)])
+def test_a_drafter_lends_only_the_rows_that_its_own_users_can_bear(own_token_s, is_cut):
+    network, target, drafter = crowd(Lending(own_token_s=own_token_s), own_tokens=2500)
+    tokens = [len(each.tokens) for each in network.outputs["r0"]]
+    late = np.searchsorted(np.cumsum(tokens), 1500)
+    times = network.output_times["r0"]
+    token_s = (times[-1] - times[late]) / sum(tokens[late + 1 :])
+    sessions = len(drafter.worker.drafter.sessions)
+    assert (token_s <= 0.0077, sessions < 16) == (is_cut, is_cut)
+    assert sessions >= 2
+    assert not target.worker.status(None).borrowed[0].tally.breaker_trips
+
+
+def test_a_long_own_request_does_not_slow_every_draft_step():
+    _, target, _ = crowd(Lending(), own_tokens=300, prompt_tokens=6000, context_us=0.5)
+    (borrowed,) = target.worker.status(None).borrowed
+    assert borrowed.draft_step_s < 0.004 + 0.0005 + 0.003 / 2  # its own rows, and half of that one
 
 
 def test_an_idle_session_expires_and_its_target_is_told():

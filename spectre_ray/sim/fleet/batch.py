@@ -48,7 +48,7 @@ class Batch:
         self._waiting: deque[Arrival] = deque()
         self._decoding: list[_Decoding] = []
         self._most_running = model.limits.max_running_requests
-        self._free_tokens = model.replica.kv_tokens or math.inf
+        self._free_tokens = self._kv_tokens = model.replica.kv_tokens or math.inf
         self._at = now
         self._prefilled = self._progress = self._context_at_zero = 0.0
         self._rounds = self._drafted = self._accepted = 0.0
@@ -61,6 +61,11 @@ class Batch:
     def context(self) -> float:
         """Of all the decoding rows."""
         return self._context_at_zero + self.rows * self._progress
+
+    @property
+    def seats(self) -> float:
+        running, held = self.requests - len(self._waiting), self.context + self.prompt_tokens
+        return min(self._most_running, running * self._kv_tokens / held if running else math.inf)
 
     def add(self, arrival: Arrival) -> None:
         self.requests += 1

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from spectre_ray.emulation.costs import Host
 from spectre_ray.engine.plan import Shape
-from spectre_ray.router.snapshot import Experience, Pair, expected_length
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import step_seconds
 from spectre_ray.sim.fleet.replica import Burden, Replica, Supply
@@ -19,30 +18,43 @@ _CHAINED_STEPS = Borrowing.gamma - 1
 
 def settle(
     drafters_of: Mapping[Replica, Sequence[Replica]], host: Host, period_s: float
-) -> dict[Pair, Experience]:
-    """Sets each target's supply and each drafter's burden. Returns what the router would learn."""
+) -> dict[tuple[Replica, Replica], float]:
+    """Sets each target's supply and each drafter's burden. Returns each pairing's T_D / T_T."""
     parts: defaultdict[Replica, list[Burden]] = defaultdict(list)
     for target, drafters in drafters_of.items():
         for drafter, burden in _burdens(target, drafters, host, period_s):
             parts[drafter].append(burden)
 
-    step_of = {}
+    step_of, share_of = {}, {}
     for drafter, burdens in parts.items():
         drafter.is_lent, drafter.burden = True, _together(burdens)
-        step_of[drafter] = _step_s(drafter, host)
+        if (share := _allowed_share(drafter, host)) < 1:
+            drafter.burden = Burden(*(share * figure for figure in drafter.burden))
+        step_of[drafter], share_of[drafter] = _step_s(drafter, host), share
 
-    learnt = {}
+    step_costs = {}
     for target, drafters in drafters_of.items():
-        acceptance = min(drafter.model.acceptance for drafter in drafters)
-        target.supply = Supply(max(step_of[drafter] for drafter in drafters), acceptance)
+        target.supply = Supply(
+            step_s=max(step_of[drafter] for drafter in drafters),
+            acceptance=min(drafter.model.acceptance for drafter in drafters),
+            share=sum(share_of[drafter] for drafter in drafters) / len(drafters),
+        )
         if rows := target.batch.rows:
-            model, gamma = target.model, target.profile.borrowing.gamma
-            pass_s = step_seconds(model.costs.exact, host, rows, target.batch.context)
-            for drafter in drafters:
-                length = expected_length(drafter.model.acceptance, gamma)
-                models = Pair(model.name, drafter.model.name)
-                learnt[models] = Experience(length, step_of[drafter] / pass_s)
-    return learnt
+            pass_s = step_seconds(target.model.costs.exact, host, rows, target.batch.context)
+            step_costs |= {(target, drafter): step_of[drafter] / pass_s for drafter in drafters}
+    return step_costs
+
+
+def _allowed_share(drafter: Replica, host: Host) -> float:
+    """Of the rows that its targets would give it."""
+    costs, batch, burden = drafter.model.costs.exact, drafter.batch, drafter.burden
+    if not batch.rows:
+        return 1.0
+    alone_s = step_seconds(costs, host, batch.rows, batch.context)
+    joined_s = step_seconds(costs, host, batch.rows + burden.rows, batch.context + burden.context)
+    tokens_per_s = burden.drafting / joined_s + (1 - burden.drafting - burden.opening) / alone_s
+    spare_s = drafter.model.lending.allowed_token_s(alone_s) - alone_s
+    return spare_s / max(1 / tokens_per_s - alone_s, spare_s)
 
 
 def _burdens(

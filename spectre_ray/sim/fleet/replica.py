@@ -11,15 +11,16 @@ from msgspec.structs import replace
 from spectre_ray.bench.traffic.result import Request
 from spectre_ray.bench.traffic.schedule import Arrival
 from spectre_ray.controller.cost import PASS_NOISE, CostCurve
+from spectre_ray.controller.effort import Effort
 from spectre_ray.controller.payoff import Payoff
 from spectre_ray.emulation.costs import PassCosts
 from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.slots import Reals
-from spectre_ray.router.meter import Meter
-from spectre_ray.router.reports import SUSTAINED_S, Load
+from spectre_ray.router.meter import LoadMeter
+from spectre_ray.router.reports import Load
 from spectre_ray.sim.fleet.batch import Batch, Rates
 from spectre_ray.sim.fleet.model import Model
-from spectre_ray.sim.fleet.paces import PLAIN, Paces, step_seconds
+from spectre_ray.sim.fleet.paces import PLAIN, Pace, Paces, step_seconds
 
 
 class Supply(NamedTuple):
@@ -27,6 +28,7 @@ class Supply(NamedTuple):
 
     step_s: float  # of the slowest
     acceptance: float
+    share: float = 1.0  # of its rows, that their own users leave room for
 
 
 class Burden(NamedTuple):
@@ -53,14 +55,16 @@ class Replica:
         self.supply: Supply | None = None
         self.burden = Burden()
         self.is_lent = False
+        self.load = Load()
         self.drafter_share = 0.0  # of the time, that it keeps each of its drafters at work
         self.prefill_share = 0.0  # of its time since it was last measured
         self.mean_requests = 0.0  # likewise
         self._env, self._paces, self._finish = env, paces, finish
         self._wake: simpy.Event | None = None
         self._at = self._measured_at = env.now
-        self._requests, self._lent_share = Meter(env.now), Meter(env.now)
-        self._sustained = Meter(env.now, SUSTAINED_S)
+        self._meter, self._effort = LoadMeter(env.now), Effort()
+        self._request_s = self._lent_s = self._own_s = 0.0
+        self._work_share = self._plain_token_s = 0.0  # at the present rates
         self._payoff, self._passes = Payoff(), _KnownCurve(model.costs.exact)
         self._prefill_part = self._prefill_s = self._mixed_s = self._decoding_s = 0.0
         self._last_decoded = 1, 1.0  # rows, and their context
@@ -74,6 +78,12 @@ class Replica:
         """Call `replan` after it, and after any change to `supply` or `burden`."""
         batch, now = self.batch, self._env.now
         elapsed_s, self._at = now - self._at, now
+        lent_s = elapsed_s * (self.burden.drafting + self.burden.opening)
+        self._lent_s += lent_s
+        if batch.requests:
+            self._own_s += elapsed_s - lent_s
+            tokens = elapsed_s * batch.rates.tokens * bool(batch.rows)
+            self._effort.add(elapsed_s, elapsed_s * self._work_share, tokens, self._plain_token_s)
         if batch.prefilling:
             self._mixed_s += elapsed_s
             self._prefill_s += elapsed_s * self._prefill_part
@@ -82,6 +92,8 @@ class Replica:
             self._last_decoded = batch.rows, batch.context
         for request in batch.advance(now):
             self._finish(request)
+            if request.per_token_s:
+                self._meter.note_answer(request.per_token_s)
 
     def replan(self) -> None:
         self.batch.rates, self._wake = self._rates(), None
@@ -92,6 +104,7 @@ class Replica:
     def measure(self) -> Load:
         batch, now = self.batch, self._env.now
         elapsed_s, self._measured_at = max(now - self._measured_at, 1e-9), now
+        self._request_s += batch.request_s
         self.mean_requests, batch.request_s = batch.request_s / elapsed_s, 0.0
         self.prefill_share = self._prefill_s / elapsed_s
         if self.model.speculates and self._mixed_s + self._decoding_s:
@@ -99,12 +112,10 @@ class Replica:
             self._payoff.observe_unhelpable(self._mixed_s)
             self._payoff.observe_decoding(self._passes, rows, int(context), rows, self._decoding_s)
         self._prefill_s = self._mixed_s = self._decoding_s = 0.0
-        return Load(
-            requests=self._requests.hold(self.mean_requests, now),
-            lent_share=self._lent_share.hold(self.burden.drafting + self.burden.opening, now),
-            sustained_requests=self._sustained.hold(self.mean_requests, now),
-            is_compute_bound=self._payoff.is_compute_bound,
-        )
+        totals = self._request_s, self._lent_s, self._own_s, self._effort
+        load = self._meter.measure(*totals, self.profile.latency_target, now)
+        self.load = replace(load, is_compute_bound=self._payoff.is_compute_bound, seats=batch.seats)
+        return self.load
 
     def _on_wake(self, event: simpy.Event) -> None:
         if event is self._wake:
@@ -120,6 +131,9 @@ class Replica:
             if supply := self.supply:
                 cost = supply.step_s / round_s
                 pace = self._paces.pace(self.model, supply.acceptance, rows, context / rows, cost)
+                if (share := supply.share) < 1:
+                    blend = zip(pace, PLAIN, strict=True)
+                    pace = Pace(*(share * ours + (1 - share) * plain for ours, plain in blend))
                 round_s *= pace.stretch
         if batch.prefilling:
             chunk, chunk_s = self._chunk(rows * pace.width)
@@ -135,6 +149,10 @@ class Replica:
             step_s = step_seconds(costs, host, rows + burden.rows, context + burden.context)
             tokens += burden.drafting / step_s
         self._prefill_part = rounds * chunk_s
+        lone_s = costs.seconds(Shape(1))
+        pass_s = costs.seconds(Shape(rows * pace.width, context, context * pace.width))
+        self._work_share = rounds * (pass_s - lone_s + chunk_s)
+        self._plain_token_s = lone_s + host.round_s
         self.drafter_share = pace.drafter_share * rounds * round_s
         return Rates(
             prefill=rounds * chunk,

@@ -1,5 +1,6 @@
 """Plays arrivals against a fleet, and keeps the record that `spectre bench` would."""
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Mapping, Sequence
@@ -11,10 +12,14 @@ from msgspec.structs import replace
 from spectre_ray.bench.traffic import result
 from spectre_ray.bench.traffic.result import Pairings, Request, Run, Settings
 from spectre_ray.bench.traffic.schedule import Arrival, duration_of
+from spectre_ray.config.schema import ConfigError
 from spectre_ray.emulation.costs import CostError
-from spectre_ray.router.placement import place
-from spectre_ray.router.scaling import Demand, Patience, Pool, demands
-from spectre_ray.router.snapshot import Experience, Pair, Snapshot
+from spectre_ray.router.journal import Journal
+from spectre_ray.router.overrides import Overrides
+from spectre_ray.router.sandbox import PolicyError
+from spectre_ray.router.scaling import Demand, Pool
+from spectre_ray.router.snapshot import Snapshot, expected_length
+from spectre_ray.router.steering import Steering
 from spectre_ray.sim.fleet.lending import settle
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
@@ -41,16 +46,21 @@ def simulate(
     paces: Paces,
     period_s: float = 1.0,
     dedicated: Mapping[str, Model] | None = None,
-    cluster: Cluster = Cluster(),
+    cluster: Cluster | None = None,
 ) -> Run:
     """With `dedicated`, nothing is lent: each replica of a model there has a drafter of its own.
 
     `paces` keeps its rehearsals, so that another run of the same models is quicker.
     """
-    fleet = _Fleet(models, paces, period_s, dedicated)
+    fleet = _Fleet(models, paces, period_s, dedicated, cluster or Cluster())
     duration_s = duration_of(settings.traffic, arrivals)
     fleet.env.process(fleet.offer(arrivals))
-    fleet.env.run(fleet.env.process(fleet.steer(len(arrivals), duration_s)))
+    try:
+        fleet.load_policies()
+        fleet.env.run(fleet.env.process(fleet.steer(len(arrivals), duration_s)))
+    finally:
+        fleet.steering.own.close()
+    decisions = fleet.steering.journal.decisions
     requests = sorted(fleet.requests, key=lambda request: request.at_s)
     return Run(
         settings=replace(settings, simulated=True),
@@ -58,6 +68,7 @@ def simulate(
         elapsed_s=max(duration_s, *(request.at_s + request.latency_s for request in requests)),
         requests=requests,
         snapshots=fleet.snapshots,
+        decisions=[result.Decision(d.at, d.kind, d.subject, d.reason) for d in decisions],
     )
 
 
@@ -68,6 +79,7 @@ class _Fleet:
         paces: Paces,
         period_s: float,
         dedicated: Mapping[str, Model] | None,
+        cluster: Cluster,
     ) -> None:
         self.env = env = simpy.Environment()
         self.requests: list[Request] = []
@@ -78,15 +90,19 @@ class _Fleet:
         }
         self._paces, self._period_s, self._dedicated = paces, period_s, dedicated
         self._lends = dedicated is None and any(model.speculates for model in models)
-        self._pools = {
-            model.name: Pool(model.profile, model.replicas.max)
-            for model in models
-            if not isinstance(model.replicas, int) and model.replicas.policy == "lending"
-        }
-        self._pairings: Collection[Pair] = ()
-        self._own_drafters: dict[Replica, Replica] = {}
-        self._experience: dict[Pair, Experience] = {}
-        self._patience = Patience()
+        self._cluster, self._own_drafters = cluster, dict[Replica, Replica]()
+        self.steering = Steering(Journal(most=None), cluster.placement)
+        if (gpus := self._gpus()) > cluster.gpus + 1e-6:
+            raise ConfigError(f"the fleet starts with {gpus:g} GPUs, and has only {cluster.gpus:g}")
+
+    def load_policies(self) -> None:
+        own = self.steering.own
+        functions = {pool.policy for pool in self._pools().values() if pool.is_custom}
+        for function in functions | ({own.placement} if own.placement else set()):
+            try:
+                own.load(function)
+            except PolicyError as error:
+                raise ConfigError(f"the policy {function}: {error}") from None
 
     def offer(self, arrivals: Sequence[Arrival]) -> Generator[simpy.Event, None, None]:
         for arrival in arrivals:
@@ -112,39 +128,59 @@ class _Fleet:
 
     def _decide(self) -> None:
         services = self._services.values()
-        running = {r.profile.id: r for service in services for r in service.running}
-        everyone = [*running.values(), *(r for service in services for r in service.stopping)]
-        for replica in everyone:
+        everyone = {r.profile.id: r for s in services for r in (*s.running, *s.stopping)}
+        for replica in everyone.values():
             replica.catch_up()
-        loads = {id_: replica.measure() for id_, replica in running.items()}
+        steering, now, pools = self.steering, self.env.now, self._pools()
+        snapshot = Snapshot(
+            profiles={id_: replica.profile for id_, replica in everyone.items()},
+            loads={id_: replica.measure() for id_, replica in everyone.items()},
+            experience=steering.experience(now),
+            draining={replica.profile.id for service in services for replica in service.stopping},
+            gpu_prices=self._cluster.gpu_prices,
+        )
+        held = steering.placement.pairings
+        steering.follow(steering.own.consult(snapshot, held, pools, steering.demands, now), now)
 
-        found: Mapping[str, Demand] = {}
         drafters_of: defaultdict[Replica, list[Replica]] = defaultdict(list)
         if self._lends:
-            profiles = {id_: replica.profile for id_, replica in running.items()}
-            snapshot = Snapshot(profiles, loads, experience=self._experience)
-            self._pairings = place(snapshot, self._pairings).pairings
-            pools = self._patience.hopeful(self._pools, self.env.now)
-            found = demands(snapshot, self._pairings, pools) if pools else {}
-            found = self._patience.limit(found, self.env.now)
-            for target, drafter in self._pairings:
-                drafters_of[running[target]].append(running[drafter])
-        elif self._dedicated:
-            drafters_of.update(self._dedicate(everyone, self._dedicated))
+            steering.place(snapshot, held, now)
+            for target, drafter in steering.placement.pairings:
+                drafters_of[everyone[target]].append(everyone[drafter])
+        else:
+            drafters_of.update(self._dedicate(everyone.values(), self._dedicated or {}))
+            snapshot = dataclasses.replace(snapshot, overrides=Overrides(paused=True))
+        self._lend(everyone.values(), drafters_of)
 
+        found = steering.scale(snapshot, pools, now) if pools else {}
+        free_gpus = self._cluster.gpus - self._gpus() if self._cluster.gpus < math.inf else math.inf
+        for name, service in self._services.items():
+            free_gpus -= service.scale(found.get(name, _NO_DEMAND), free_gpus)
+        self._record(drafters_of)
+
+    def _lend(
+        self, everyone: Collection[Replica], drafters_of: Mapping[Replica, Sequence[Replica]]
+    ) -> None:
         for replica in everyone:
             replica.supply, replica.burden, replica.is_lent = None, Burden(), False
-        self._experience |= settle(drafters_of, self._paces.host, self._period_s)
+        step_costs = settle(drafters_of, self._paces.host, self._period_s)
+        for (target, drafter), cost in step_costs.items():
+            length = expected_length(drafter.model.acceptance, target.profile.borrowing.gamma)
+            ends = (target.profile, target.load), (drafter.profile, drafter.load)
+            self.steering.learn(*ends, length, cost, self.env.now)
         for replica in everyone:
             replica.batch.admitted.clear()
             if replica.batch.requests:
                 replica.replan()
-        for name, service in self._services.items():
-            service.scale(found.get(name, _NO_DEMAND))
-        self._record(drafters_of)
+
+    def _pools(self) -> dict[str, Pool]:
+        return {name: pool for name, each in self._services.items() if (pool := each.pool)}
+
+    def _gpus(self) -> float:
+        return sum(service.gpus for service in self._services.values())
 
     def _dedicate(
-        self, replicas: Sequence[Replica], models: Mapping[str, Model]
+        self, replicas: Collection[Replica], models: Mapping[str, Model]
     ) -> dict[Replica, list[Replica]]:
         self._own_drafters = {
             target: self._own_drafters.get(target)

@@ -1,22 +1,17 @@
 """What Serve puts around a scaling policy: a look-back, bounds and delays."""
 
-import math
 from collections import deque
 
 from spectre_ray.config.schema import ScalingConfig
-from spectre_ray.router.scaling import (
-    LOOK_BACK_S,
-    Demand,
-    usual_target_requests,
-    wanted_replicas,
-)
+from spectre_ray.router.reports import usual_requests
+from spectre_ray.router.scaling import LOOK_BACK_S, Demand, wanted_replicas
 
 
 class Scaler:
     def __init__(self, config: ScalingConfig, on_gpu: bool, period_s: float) -> None:
         self.count = config.min if config.initial is None else config.initial
         self._config = config
-        self._target_requests = config.target_requests or usual_target_requests(on_gpu)
+        self._target_requests = config.target_requests or usual_requests(on_gpu)
         self._requests: deque[float] = deque(maxlen=max(1, round(LOOK_BACK_S / period_s)))
         self._direction, self._since = 0, 0.0
 
@@ -25,10 +20,9 @@ class Scaler:
         config = self._config
         self._requests.append(requests)
         mean = sum(self._requests) / len(self._requests)
-        if config.policy == "lending":
-            wanted = wanted_replicas(mean, self.count, self._target_requests, demand)
-        else:
-            wanted = math.ceil(mean / self._target_requests)
+        wanted = wanted_replicas(mean, self.count, self._target_requests, demand, config.policy)
+        if requests and not running:  # Serve asks no policy
+            wanted = max(1, self.count)
         floor = max(config.min, self.count > 1)  # the last replica goes after a delay of its own
         wanted = min(max(wanted, floor), config.max)
 

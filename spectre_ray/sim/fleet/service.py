@@ -7,8 +7,9 @@ import simpy
 
 from spectre_ray.bench.traffic.result import Outcome, Replicas, Request
 from spectre_ray.bench.traffic.schedule import Arrival
+from spectre_ray.config.schema import GatewayConfig
 from spectre_ray.router.requests import Candidate, rank
-from spectre_ray.router.scaling import Demand
+from spectre_ray.router.scaling import Demand, Pool
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
 from spectre_ray.sim.fleet.replica import Replica
@@ -30,6 +31,7 @@ class Service:
         self._starting: list[simpy.Event] = []
         self._queue: list[Arrival] = []  # while no replica runs
         self._env, self._paces, self._finish = env, paces, finish
+        self._patience_s = model.start_s + GatewayConfig().resume_timeout_s
         self._numbers, self._prefixes = count(), count()
         self._scaler: Scaler | None = None
         if isinstance(initial := model.replicas, int):
@@ -47,6 +49,17 @@ class Service:
             gpus=self.model.gpus,
         )
 
+    @property
+    def pool(self) -> Pool | None:
+        if isinstance(keys := self.model.replicas, int):
+            return None
+        bounds = keys.max, keys.min, keys.target_requests, keys.policy
+        return Pool(self.model.profile, *bounds, count=self._scaler.count if self._scaler else 0)
+
+    @property
+    def gpus(self) -> float:
+        return self.replicas.total * self.model.gpus
+
     def route(self, arrival: Arrival) -> None:
         model = self.model
         if arrival.prompt_tokens + arrival.answer_tokens > model.profile.window:
@@ -60,14 +73,17 @@ class Service:
             else:
                 self._fail(arrival, Outcome.REFUSED, None)
 
-    def scale(self, demand: Demand) -> None:
-        """After its replicas have been measured."""
+    def scale(self, demand: Demand, free_gpus: float) -> float:
+        """After its replicas have been measured. Returns the GPUs that it has taken."""
         self.stopping = [replica for replica in self.stopping if replica.batch.requests]
         if not self._scaler:
-            return
+            return 0.0
         requests = len(self._queue) + sum(replica.mean_requests for replica in self.running)
-        wanted = self._scaler.decide(requests, len(self.running), demand, self._env.now)
+        wanted, taken = self._scaler.decide(requests, len(self.running), demand, self._env.now), 0.0
         while len(self.running) + len(self._starting) < wanted:
+            if taken + self.model.gpus > free_gpus + 1e-6:
+                break
+            taken += self.model.gpus
             self._starting.append(started := self._env.timeout(self.model.start_s))
             started.callbacks.append(self._on_start)
         while len(self.running) + len(self._starting) > wanted:
@@ -75,6 +91,9 @@ class Service:
                 self._starting.pop()
             else:  # a policy sets only the count, so the newest goes whatever it is doing
                 self.stopping.append(self.running.pop())
+        while self._queue and self._env.now > self._queue[0].at_s + self._patience_s:
+            self._fail(self._queue.pop(0), Outcome.ERROR, "the cluster had no GPU for a replica")
+        return taken
 
     def _best(self) -> Replica:
         if len(self.running) == 1:

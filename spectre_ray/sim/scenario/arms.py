@@ -1,7 +1,7 @@
 """Runs a fleet without speculation, with dedicated drafters and with lending, on one traffic."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -13,7 +13,7 @@ from spectre_ray.bench.traffic.schedule import Arrival
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.eligibility import cannot_pair
-from spectre_ray.router.scaling import usual_target_requests
+from spectre_ray.router.reports import usual_requests
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
 from spectre_ray.sim.fleet.run import simulate
@@ -67,6 +67,16 @@ class Arms:
             self.drafters if arm == "dedicated" else None,
         )
         return Result(arm, capacity, run, figures_of(run), economics_of(run))
+
+    def run_all(self, arms: Iterable[Arm]) -> list[Result]:
+        """Each is charged until the slowest has given its last answer."""
+        results = list(map(self.run, arms))
+        elapsed_s = max(result.run.elapsed_s for result in results)
+        runs = (structs.replace(result.run, elapsed_s=elapsed_s) for result in results)
+        return [
+            Result(result.arm, result.capacity, run, figures_of(run), economics_of(run))
+            for result, run in zip(results, runs, strict=True)
+        ]
 
     def hold(self, first: Result) -> Result:
         """From an arm's run: the cheapest that holds the latency target, or the nearest miss."""
@@ -135,7 +145,7 @@ def _resized(model: Model, factor: float) -> Model:
     """That many times the replicas, at any load."""
     if isinstance(scaling := model.replicas, int):
         return replace(model, replicas=_times(scaling, factor))
-    requests = scaling.target_requests or usual_target_requests(model.costs.on_gpu)
+    requests = scaling.target_requests or usual_requests(model.costs.on_gpu)
     changes = {
         "min": _times(scaling.min, factor),
         "max": _times(scaling.max, factor),

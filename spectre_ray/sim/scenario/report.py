@@ -90,7 +90,7 @@ def _pair(
 
 
 def _fleet(arms: Arms, study: FleetStudy, keep: Keep | None) -> Iterator[Table]:
-    results = [arms.run(arm) for arm in dict.fromkeys(study.arms)]
+    results = arms.run_all(dict.fromkeys(study.arms))
     columns = [
         Column(f"{TITLES[result.arm]} (simulated)", result.run, result.figures, result.economics)
         for result in results
