@@ -1,5 +1,7 @@
 """The `spectre` command."""
 
+import io
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -36,7 +38,10 @@ def _options(
         bool, typer.Option("--version", help="Show the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    pass
+    # Whatever the locale: any model's name can then be printed, and redirected YAML is valid.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 for command in (

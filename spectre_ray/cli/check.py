@@ -17,12 +17,13 @@ def check(
             min=0, help="The cluster's GPUs, for `device: auto`.", show_default="this machine's"
         ),
     ] = None,
+    show_all: Annotated[
+        bool, typer.Option("--all", help="List every model and pair of a large fleet too.")
+    ] = False,
 ) -> None:
     """Check a config, and show each model's memory and drafters. Loads no weights."""
     # Here, so that the other commands start without Ray.
-    from spectre_ray.config import machine
-    from spectre_ray.config.gpus import accelerator_warnings
-    from spectre_ray.config.preview import memory_table, pairing_lines, total_lines
+    from spectre_ray.config import machine, preview
     from spectre_ray.config.schema import ConfigError
     from spectre_ray.config.sizing import survey_all
     from spectre_ray.deployments.serve_file import ServeFile
@@ -30,16 +31,22 @@ def check(
     gpus = machine.usable_gpus() if gpus is None else gpus
     with failing_plainly(ConfigError, about=config):
         file = ServeFile.read(config)
-        fleets = survey_all(file.fleets, gpus)
+        models = sum(len(fleet.models) for fleet in file.fleets.values())
+        brief = models > preview.MOST_DETAILED_MODELS and not show_all
+        try:
+            fleets = survey_all(file.fleets, gpus)
+        except ConfigError as error:
+            faults = preview.merged(str(error).splitlines(), r"models\[\d+\]")
+            raise ConfigError("\n".join(faults) if brief else error) from None
 
-    surveyed, node_bytes = list(fleets.values()), machine.total_memory_bytes()
-    Console().print(memory_table(surveyed, node_bytes))
-    typer.echo("\n".join(total_lines(surveyed, node_bytes, machine.usable_cores())))
+    surveyed = [model for fleet in fleets.values() for model in fleet]
+    node_bytes, cores = machine.total_memory_bytes(), machine.usable_cores()
+    Console().print(preview.memory_table(surveyed, node_bytes, brief))
+    lines = preview.total_lines(surveyed, node_bytes, brief)
     for host in (name for name, fleet in file.fleets.items() if not fleet.join):
         members = [name for name, fleet in file.fleets.items() if host in (name, fleet.join)]
-        typer.echo("\n" + "\n".join(pairing_lines([m for name in members for m in fleets[name]])))
-    typer.echo()
-    models = (model for fleet in file.fleets.values() for model in fleet.models)
-    for warning in (*file.warnings(), *accelerator_warnings(models)):
-        typer.echo(f"Warning: {warning}")
-    typer.echo(f"{config} is valid.")
+        lines += ["", *preview.pairing_lines([m for name in members for m in fleets[name]], brief)]
+    if brief:
+        lines += ["", f"That is a summary of {models} models; --all lists each."]
+    lines += ["", *preview.warning_lines(surveyed, file.warnings(), node_bytes, cores, brief)]
+    typer.echo("\n".join([*lines, f"{config} is valid."]))

@@ -170,17 +170,51 @@ class Footprint:
         return self.rank_weight_bytes + _PROCESS_BYTES + kv_blocks * BLOCK_TOKENS * self.token_bytes
 
 
+class _Sources:
+    """Checks each source once, however many models name it."""
+
+    def __init__(self) -> None:
+        self._checked: dict[tuple[str, str | None, bool], Checkpoint | str] = {}  # or its fault
+        self._parsed_templates: list[dict[str, str]] = []
+
+    def open(self, model: ModelConfig, key: str) -> Checkpoint:
+        source = model.source, model.revision, not model.emulate
+        if source not in self._checked:
+            try:
+                self._checked[source] = self._check(*source)
+            except ModelError as error:
+                self._checked[source] = str(error)
+        if isinstance(found := self._checked[source], str):
+            raise ConfigError(f"{key}.source: {found}")
+        return found
+
+    def _check(self, source: str, revision: str | None, needs_weights: bool) -> Checkpoint:
+        checkpoint = Checkpoint.fetch(source, revision, weights=False)
+        _ = checkpoint.outline, checkpoint.end_tokens
+        if needs_weights:
+            checkpoint.check_weights()
+        if (templates := checkpoint.tokenization.templates) not in self._parsed_templates:
+            ChatTemplate.of(checkpoint)
+            self._parsed_templates.append(templates)
+        generation_defaults(checkpoint)
+        return checkpoint
+
+
 def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
     """Checks each model against its config, for a cluster with `gpus`. Names every bad one."""
+    return _survey(fleet, gpus, _Sources())
+
+
+def _survey(fleet: FleetConfig, gpus: int, sources: _Sources) -> list[Footprint]:
     faults: list[tuple[int, str]] = []
     opened: dict[int, Checkpoint] = {}
     found: dict[int, Footprint] = {}
     for index, config in enumerate(fleet.models):
         try:
             if config.emulate:
-                found[index] = _emulated(config, config.emulate, f"models[{index}]")
+                found[index] = _emulated(config, config.emulate, f"models[{index}]", sources)
             else:
-                opened[index] = _open(config, f"models[{index}]")
+                opened[index] = _open(config, f"models[{index}]", sources)
         except ConfigError as error:
             faults.append((index, str(error)))
     configs = [fleet.models[index] for index in opened]
@@ -200,10 +234,10 @@ def survey(fleet: FleetConfig, gpus: int = 0) -> list[Footprint]:
 def survey_alone(lone: LoneModelConfig, gpus: int) -> Footprint:
     config = lone.model
     if config.emulate:
-        model = _emulated(config, config.emulate, "model")
+        model = _emulated(config, config.emulate, "model", _Sources())
     else:
         share = config.has_gpu(gpus) * (config.num_gpus or lone.gpu_share)
-        model = _footprint(config, _open(config, "model"), share)
+        model = _footprint(config, _open(config, "model", _Sources()), share)
     if faults := [f"model{fault}" for fault in _limit_faults(model)]:
         raise ConfigError("\n".join(faults))
     return model
@@ -213,9 +247,10 @@ def survey_all(fleets: Mapping[str, FleetConfig], gpus: int) -> dict[str, list[F
     """The applications of one file, by name. Those that are joined may draft for one another."""
     surveyed: dict[str, list[Footprint]] = {}
     faults: list[tuple[str, str]] = []
+    sources = _Sources()
     for name, fleet in fleets.items():
         try:
-            surveyed[name] = survey(fleet, gpus)
+            surveyed[name] = _survey(fleet, gpus, sources)
         except ConfigError as error:
             faults += [(name, line) for line in str(error).splitlines()]
     for name, other in permutations(surveyed, 2):
@@ -231,8 +266,11 @@ def survey_all(fleets: Mapping[str, FleetConfig], gpus: int) -> dict[str, list[F
 
 def _partner_faults(model: Footprint, others: Sequence[Footprint]) -> Iterator[str]:
     """Each of `others` that its config names, and that it could never pair with."""
+    named = {*(model.config.speculation.drafters or ()), *(model.config.drafting.targets or ())}
+    if not named:
+        return
     own = model.profile()
-    for other in others:
+    for other in (each for each in others if each.config.name in named):
         name, profile = other.config.name, other.profile()
         if name in (own.drafters or ()):
             is_alone = other is model and model.config.most_replicas == 1
@@ -244,21 +282,8 @@ def _partner_faults(model: Footprint, others: Sequence[Footprint]) -> Iterator[s
             yield f".drafting.targets has {name!r}, but {own.model!r} {reason}; mend or remove it"
 
 
-def _source(model: ModelConfig, key: str) -> Checkpoint:
-    try:
-        checkpoint = Checkpoint.fetch(model.source, model.revision, weights=False)
-        _ = checkpoint.outline, checkpoint.end_tokens
-        if not model.emulate:
-            checkpoint.check_weights()
-        ChatTemplate.of(checkpoint)
-        generation_defaults(checkpoint)
-    except ModelError as error:
-        raise ConfigError(f"{key}.source: {error}") from None
-    return checkpoint
-
-
-def _open(model: ModelConfig, key: str) -> Checkpoint:
-    checkpoint = _source(model, key)
+def _open(model: ModelConfig, key: str, sources: _Sources) -> Checkpoint:
+    checkpoint = sources.open(model, key)
     try:
         checkpoint.outline.check_split(model.tensor_parallel)
     except ModelError as error:
@@ -266,8 +291,8 @@ def _open(model: ModelConfig, key: str) -> Checkpoint:
     return checkpoint
 
 
-def _emulated(model: ModelConfig, keys: EmulateConfig, key: str) -> Footprint:
-    checkpoint, is_int8 = _source(model, key), model.quantization == "int8"
+def _emulated(model: ModelConfig, keys: EmulateConfig, key: str, sources: _Sources) -> Footprint:
+    checkpoint, is_int8 = sources.open(model, key), model.quantization == "int8"
     try:
         priced = price(keys, lambda: checkpoint.outline, model.tensor_parallel, is_int8)
     except (CostError, ModelError) as error:

@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import hashlib
 import json
 import re
 from contextlib import suppress
@@ -35,10 +34,6 @@ _SMALL_FILES = [
     "modules.json",
 ]
 _GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
-_TURN_ENDS = (
-    "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|EOT|>", "<end_of_turn>", "<|end_of_turn|>",
-    "<|endofturn|>", "<|END_OF_TURN_TOKEN|>",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -175,17 +170,13 @@ class Checkpoint:
 
     def vocabulary_digest(self) -> str:
         """Equal for two models exactly when their tokens have the same ids."""
-        entries = sorted(self.tokenizer().get_vocab().items())
-        return hashlib.sha256(json.dumps(entries).encode()).hexdigest()
+        return self.tokenization.vocabulary_digest
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """Those that the configs name, and those with which the tokenizer ends a turn."""
-        named, templates = self.tokenization.special_tokens, self.tokenization.templates.values()
-        spellings = [named[key] for key in ("eos_token", "eot_token") if key in named]
-        spellings += [end for end in _TURN_ENDS if any(end in each for each in templates)]
-        ends = [*self._configured_ends(), *map(self.tokenizer().token_to_id, spellings)]
-        return frozenset(end for end in ends if end is not None and 0 <= end < self.vocab_size)
+        ends = [*self._configured_ends(), *self.tokenization.turn_ends]
+        return frozenset(end for end in ends if 0 <= end < self.vocab_size)
 
     def _configured_ends(self) -> list[int]:
         for file, config in (

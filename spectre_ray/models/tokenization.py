@@ -9,11 +9,14 @@ import os
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
+from json import dumps
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from huggingface_hub import constants
 from msgspec import DecodeError, Struct, convert, json
+from tokenizers import Tokenizer
 
 from spectre_ray.models.fields import ModelError, first_line
 from spectre_ray.models.hub import check_not_placeholder, hub_id
@@ -28,11 +31,22 @@ TOKENIZER_FILES = (
 )
 """All that transformers reads, where there is a tokenizer.json."""
 
+_TURN_ENDS = (
+    "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|EOT|>", "<end_of_turn>", "<|end_of_turn|>",
+    "<|endofturn|>", "<|END_OF_TURN_TOKEN|>",
+)  # fmt: skip
 
-class Tokenization(Struct, frozen=True):
+
+class Tokenization(Struct, frozen=True, weakref=True):
     tokenizer_json: str
     special_tokens: dict[str, str]  # such as "eos_token": "</s>"
     templates: dict[str, str]  # by name; the usual one is "default"
+    # Kept too, as finding them means building the tokenizer.
+    vocabulary_digest: str
+    turn_ends: list[int]
+
+
+_IN_USE = WeakValueDictionary[Path, Tokenization]()  # so a family's checkpoints hold one copy
 
 
 def read_tokenization(folder: Path) -> Tokenization:
@@ -43,6 +57,11 @@ def read_tokenization(folder: Path) -> Tokenization:
             "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
         )
     kept = Path(constants.HF_ASSETS_CACHE, "spectre-ray", "tokenizers", f"{_digest(folder)}.json")
+    tokenization = _IN_USE[kept] = _IN_USE.get(kept) or _kept_or_asked(kept, folder)
+    return tokenization
+
+
+def _kept_or_asked(kept: Path, folder: Path) -> Tokenization:
     with suppress(OSError, DecodeError):
         return json.decode(kept.read_bytes(), type=Tokenization)
     tokenization = _ask_transformers(folder)
@@ -68,10 +87,21 @@ def _digest(folder: Path) -> str:
     ]:
         check_not_placeholder(path)
         try:
-            inputs += [path.name, hashlib.sha256(path.read_bytes()).hexdigest()]
+            inputs += [path.name, hashlib.sha256(_what_counts(path)).hexdigest()]
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error}") from error
     return hashlib.sha256(json.encode(inputs)).hexdigest()
+
+
+def _what_counts(path: Path) -> bytes:
+    """A config's numbers choose no tokenizer, so a family's sizes and fine-tunes share a digest."""
+    content = path.read_bytes()
+    if path.name == "config.json":
+        with suppress(DecodeError, UnicodeError):
+            config = json.decode(content, type=dict[str, Any])
+            config.pop("_name_or_path", None)  # which `_ask_transformers` replaces
+            return json.encode({k: v for k, v in config.items() if type(v) not in (int, float)})
+    return content
 
 
 def _ask_transformers(folder: Path) -> Tokenization:
@@ -110,7 +140,12 @@ def _ask_transformers(folder: Path) -> Tokenization:
             f"tokenizer_config.json has chat_template {templates!r:.100}; it must be text"
         ) from None
     tokenizer_json = _with_every_split(theirs.backend_tokenizer.to_str(), folder)
-    return Tokenization(tokenizer_json, theirs.special_tokens_map, named)
+    tokenizer, special = Tokenizer.from_str(tokenizer_json), theirs.special_tokens_map
+    vocabulary = hashlib.sha256(dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    spellings = [special[key] for key in ("eos_token", "eot_token") if key in special]
+    spellings += [end for end in _TURN_ENDS if any(end in each for each in named.values())]
+    ends = [end for end in map(tokenizer.token_to_id, spellings) if end is not None]
+    return Tokenization(tokenizer_json, special, named, vocabulary, ends)
 
 
 def _with_every_split(tokenizer_json: str, folder: Path) -> str:

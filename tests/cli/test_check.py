@@ -1,6 +1,9 @@
 import json
 import math
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.tensors import needed_tensors
 from spectre_ray.trial.shapes import QWEN3
 from tests.support.checkpoints import byte_tokenizer, write_checkpoint, write_tokenizer
+from tests.support.real_fleet import emulated
 
 CONFIGS = sorted(Path(__file__).parents[2].glob("serve_configs/*.yaml"))
 
@@ -44,13 +48,18 @@ def hollow(folder, config, **tokenizer):
     return {"name": folder.name, "source": str(folder)}
 
 
-def check_applications(folder, **applications):
+def write_applications(folder, **applications):
     usual = {"import_path": "spectre_ray:build_fleet", "route_prefix": None}
     listed = [usual | {"name": name, "args": args} for name, args in applications.items()]
     listed[0]["route_prefix"] = "/"
     file = {"http_options": {"host": "127.0.0.1"}, "applications": listed}
     (folder / "fleet.yaml").write_text(yaml.safe_dump(file))
-    result = CliRunner().invoke(app, ["check", str(folder / "fleet.yaml"), "--gpus", "0"])
+    return str(folder / "fleet.yaml")
+
+
+def check_applications(folder, **applications):
+    path = write_applications(folder, **applications)
+    result = CliRunner().invoke(app, ["check", path, "--gpus", "0"])
     return result.exit_code, result.stderr.splitlines()
 
 
@@ -214,3 +223,73 @@ def test_it_says_when_it_does_not_know_a_cards_size(check, kind, warns):
     result = check("--gpus", "3", accelerator_type=kind)
 
     assert (result.exit_code, "memory is not known" in result.stdout) == (0, warns)
+
+
+def shown(folder, models, *options):
+    path = write_applications(folder, fleet={"models": models})
+    result = CliRunner().invoke(app, ["check", path, "--gpus", "0", *options])
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def copies(model, count, **keys):
+    return [model | {"name": f"{model['name']}-{number}"} | keys for number in range(count)]
+
+
+def test_a_large_fleet_is_grouped_and_ends_with_its_warnings(tmp_path, monkeypatch):
+    monkeypatch.setattr("spectre_ray.config.machine.total_memory_bytes", lambda: 64 << 30)
+    small = hollow(tmp_path / "small", QWEN3.drafter)
+    models = copies(small, 190, drafting={"targets": ["big-0", "big-1", "big-2", "gone"]})
+    models += copies(hollow(tmp_path / "big", QWEN3.target), 5)
+    models += copies(small | {"name": "off"}, 5, speculation={"policy": "off"})
+
+    lines = (text := shown(tmp_path, models)).splitlines()
+
+    assert len(lines) < 25
+    assert re.search(r"big-0 and 4 more +CPU +61\.0 .*\n small-0 and 194 more +CPU", text)
+    assert "big-0 and 2 more can borrow small-0 and 194 more" in lines
+    assert "big-3 and big-4 can borrow off-0 and 4 more" in lines
+    assert "small-0 and 189 more can borrow no other model" in lines
+    assert "  for small-0, small-1 is not smaller (likewise small-2 and 197 more)" in lines
+    assert "No drafter for off-0 and 4 more: its policy is off" in lines
+    assert re.match(r"Warning: small-0 names 'gone'.*likewise small-1 and 188 more", lines[-3])
+    assert re.match(r"Warning: .* more memory than this machine's 64.0 GiB", lines[-2])
+
+
+def test_models_that_all_differ_fit_two_screens_unless_all_are_asked_for(tmp_path, weightless):
+    models = [
+        emulated(f"m{n}", weightless, 1 + n, replicas=1 + n, drafting={"targets": [f"gone-{n}"]})
+        for n in range(30)
+    ]
+    models += [emulated(f"lender{n}", weightless, 1.5 + n) for n in range(30)]
+
+    brief, whole = shown(tmp_path, models), shown(tmp_path, models, "--all")
+
+    assert len(brief.splitlines()) < 60
+    for rest in ("more, none larger", "more can each borrow at least 1", "and 20 more of that"):
+        assert rest in brief
+    assert "m1 can borrow lender0\n  m0 does not have it in drafting.targets" in whole
+    assert whole.count("Warning: m") == 30
+
+
+def test_a_large_fleets_shared_fault_is_told_once(tmp_path, tiny):
+    models = copies({"name": "lost", "source": "./absent"}, 20)
+    models.append({"name": "b", "source": str(tiny), "max_batch_tokens": 8})
+
+    code, [lost, other] = check_applications(tmp_path, fleet={"models": models})
+
+    assert code == 1
+    assert lost.endswith("there is no folder './absent' (likewise models[1] and 18 more)")
+    assert "models[20]: max_batch_tokens" in other
+
+
+def test_it_writes_utf8_in_an_ascii_locale(tmp_path, weightless):
+    models = [emulated("模型", weightless, 1, replicas=2)]
+    path = write_applications(tmp_path, fleet={"models": models})
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+
+    output = subprocess.check_output(
+        [sys.executable, "-m", "spectre_ray.cli", "check", path], env=env, encoding="utf-8"
+    )
+
+    assert re.search("模型 +2 × emulated", output)

@@ -5,6 +5,7 @@ import pytest
 from spectre_ray.config.schema import ConfigError, FleetConfig, LoneModelConfig, ModelConfig
 from spectre_ray.config.sizing import GIB, Footprint, check_memory, survey, survey_alone
 from spectre_ray.kernels.batch import BLOCK_TOKENS
+from spectre_ray.models.checkpoint import Checkpoint
 
 
 def smollm2(**largest):
@@ -99,3 +100,16 @@ def test_an_unsupported_architecture_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     with pytest.raises(ConfigError, match=r"models\[0\]\.source: .*model_type 'mamba'"):
         surveyed(tmp_path)
+
+
+def test_a_source_is_opened_once_however_many_models_name_it(tiny, weightless, monkeypatch):
+    fetch, fetched = Checkpoint.fetch, []
+    monkeypatch.setattr(Checkpoint, "fetch", lambda *a, **k: fetched.append(a) or fetch(*a, **k))
+    emulated = {"source": str(weightless), "device": "emulated", "emulate": {"pass_ms": {1: 1}}}
+    kinds = [{"source": str(tiny)}, emulated, {"source": str(weightless)}]
+    models = [kind | {"name": f"m{index}"} for index, kind in enumerate(kinds * 2)]
+
+    with pytest.raises(ConfigError, match=r"^models\[2\].*safetensors.*\nmodels\[5\].*$"):
+        survey(FleetConfig.parse({"models": models}))
+
+    assert len(fetched) == len(kinds)

@@ -166,6 +166,16 @@ def test_the_vocabulary_digest_follows_token_ids_and_not_the_model(tiny, tmp_pat
     assert Checkpoint(reordered).vocabulary_digest() != digest
 
 
+def test_a_familys_sizes_share_one_tokenization_and_another_family_has_its_own(tmp_path):
+    small, large, other = (write_checkpoint(tmp_path / name) for name in "abc")
+    update_json(large / "config.json", num_hidden_layers=7, _name_or_path="team/tuned")
+    update_json(other / "config.json", model_type="qwen2")
+    first = Checkpoint(small).tokenization
+
+    assert Checkpoint(large).tokenization is first
+    assert Checkpoint(other).tokenization is not first
+
+
 def test_a_later_process_imports_neither_transformers_nor_torch(tiny):
     Checkpoint(tiny).tokenizer()
     code = (
