@@ -3,6 +3,8 @@
 import pkgutil
 import re
 import shlex
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import pytest
@@ -29,6 +31,21 @@ SERVICE = load("base/rayservice.yaml")[0]
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]
 HEAD, WORKERS = CLUSTER["headGroupSpec"], CLUSTER["workerGroupSpecs"]
 JOB = load("experiment/job.yaml")[0]["spec"]
+
+
+def patched(document, steps):
+    """As kustomize applies a JSON patch of `add` and `replace`."""
+    for step in steps:
+        *parents, key = (int(each) if each.isdigit() else each for each in step["path"].split("/"))
+        parent = reduce(getitem, parents[1:], document)
+        if key == "-":
+            parent.append(step["value"])
+        else:
+            parent[key] = step["value"]
+    return document
+
+
+STUDY = patched(*load("experiment/job.yaml"), *load("study/job.yaml"))["spec"]
 
 WITH_GATEWAYS = {step["path"]: step["value"] for step in load("gateways/group.yaml")[0]}
 GATEWAYS = WITH_GATEWAYS["/spec/rayClusterConfig/workerGroupSpecs/-"]
@@ -60,7 +77,7 @@ def port(group, name):
 def labels(group):
     """Its pods', with those that KubeRay adds."""
     own = group["template"]["metadata"].get("labels", {})
-    if group is JOB or group is REDIS:
+    if group in (JOB, STUDY, REDIS):
         return own
     kind = "head" if group is HEAD else "redis-cleanup" if group is CLEANUP else "worker"
     return own | {"ray.io/node-type": kind, "ray.io/group": group.get("groupName", "headgroup")}
@@ -88,7 +105,7 @@ def admits(group, number, source, policies=POLICIES):
     )
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", "gpu", "emulated"])
 def overlay(request):
     return request.param
 
@@ -226,7 +243,7 @@ def test_redis_hears_only_ray_heads_and_kuberays_cleanup():
 
 
 def test_no_model_depends_on_what_the_cluster_has_when_the_fleet_is_built(fleet):
-    for model in fleet.models:
+    for model in (each for each in fleet.models if not each.emulate):
         assert model.device != "auto"
         assert model.num_gpus if model.device == "cuda" else model.kv_cache_gib and model.threads
 
@@ -319,15 +336,47 @@ def test_ray_start_knows_every_parameter():
         ray_start.make_context("start", flags)
 
 
-def test_the_experiment_is_a_command_that_spectre_takes_with_a_key_that_the_fleet_takes():
-    bench = container(JOB)
-    _, name, *arguments = bench["command"] + bench["args"]
-    given = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+def parameters(job):
+    _, name, *arguments = container(job)["command"] + container(job)["args"]
+    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
+
+
+@pytest.mark.parametrize("job", [JOB, STUDY], ids=["experiment", "study"])
+def test_a_job_is_a_command_that_spectre_takes_with_a_key_that_the_fleet_takes(job):
+    given = parameters(job)
     assert given["url"] == f"http://{SERVICE['metadata']['name']}-serve-svc:{port(HEAD, 'serve')}"
-    (key,) = [each for each in bench["env"] if each["name"] == given["api_key_env"]]
+    (key,) = [each for each in container(job)["env"] if each["name"] == given["api_key_env"]]
     for group in [HEAD, GATEWAYS]:
         assert key in container(group)["env"]
         assert f"$({key['name']})" in environment(group)["SPECTRE_API_KEYS"].split(",")
+
+
+def test_the_study_reaches_the_dashboard_with_rays_token_and_no_other_port_of_rays():
+    policies = POLICIES + load("overlays/emulated/network-policy.yaml")
+    dashboard, study = port(HEAD, "dashboard"), container(STUDY)
+    assert f"--address=http://{SERVICE['metadata']['name']}-head-svc:{dashboard}" in study["args"]
+    assert [job for job in (JOB, STUDY) if admits(HEAD, dashboard, job, policies)] == [STUDY]
+    for number in (port(HEAD, "gcs-server"), 6380, 10002, 27600):
+        assert not any(admits(group, number, STUDY, policies) for group in RAY_PODS)
+
+    service = patched(*load("base/rayservice.yaml"), *load("overlays/emulated/token.yaml"))
+    auth = service["spec"]["rayClusterConfig"]["authOptions"]
+    secret = {"secretKeyRef": {"name": auth["secretName"], "key": "auth_token"}}  # KubeRay's key
+    assert {"name": "RAY_AUTH_TOKEN", "valueFrom": secret} in study["env"]
+    assert environment(STUDY)["RAY_AUTH_MODE"] == auth["mode"]
+
+
+@pytest.mark.parametrize("overlay", ["emulated"])
+def test_the_study_mounts_the_very_file_that_the_fleet_runs_and_needs_no_gpu(fleet, node_types):
+    (files,) = load("overlays/emulated/kustomization.yaml")[0]["configMapGenerator"]
+    path = Path(container(STUDY)["args"][0])
+    (mount,) = [m for m in container(STUDY)["volumeMounts"] if m["mountPath"] == str(path.parent)]
+    volume = {"name": mount["name"], "configMap": {"name": files["name"]}}
+    assert volume in STUDY["template"]["spec"]["volumes"]
+    (study,) = load(f"overlays/emulated/{path.name}")
+    assert files["files"] == [study["fleet"], path.name] == ["serve.yaml", "study.yaml"]
+    assert study["traffic"]["models"] == [model.name for model in fleet.models if model.emulate]
+    assert not any(kind["resources"].get("GPU") for kind in node_types)
 
 
 def test_kuberay_is_told_the_ray_version_that_the_image_installs():
@@ -338,7 +387,7 @@ def test_pods_run_as_the_images_user_and_can_write_where_it_caches():
     (user,) = re.findall(r"^USER (.+)$", DOCKERFILE, re.MULTILINE)
     caches = re.findall(r"\w+(?:_HOME|DIR)=(/\S+)", DOCKERFILE)
     assert "/cache/kernels" in caches
-    for group in RAY_PODS:
+    for group in [*RAY_PODS, STUDY]:
         security = group["template"]["spec"]["securityContext"]
         assert user == f"{security['runAsUser']}:{security['runAsGroup']}" != "0:0"
         mounts = [mount["mountPath"] for mount in container(group)["volumeMounts"]]

@@ -25,7 +25,7 @@ pytestmark = [
     pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)} on PATH"),
     pytest.mark.skipif(not CRD, reason="SPECTRE_RAYSERVICE_CRD must name KubeRay's definition"),
 ]
-overlays = pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+overlays = pytest.mark.parametrize("overlay", ["cpu", "gpu", "emulated"])
 
 
 class RefusedError(Exception):
@@ -161,7 +161,7 @@ def test_its_templates_make_valid_pods_of_one_image(kubectl, overlay):
     for template in templates:
         kubectl.try_pod(template)
     (image,) = {template["spec"]["containers"][0]["image"] for template in templates}
-    assert image.endswith({"cpu": "-cpu", "gpu": "-cuda"}[overlay])
+    assert image.endswith("-cuda" if overlay == "gpu" else "-cpu")
 
 
 def test_the_production_overlay_asks_for_gpus_only_where_models_run(kubectl):
@@ -214,10 +214,20 @@ def test_a_misspelt_field_is_refused(kubectl, overlay, field):
         kubectl.apply("--dry-run=server", "-f", "-", text=misspelt)
 
 
-def test_the_experiment_is_accepted_and_makes_a_valid_pod(kubectl):
-    kubectl.apply("-k", KUBERNETES / "experiment")
-    job = json.loads(kubectl("get", "job/spectre-experiment", "--output=json"))
+@pytest.mark.parametrize("name", ["experiment", "study"])
+def test_a_job_is_accepted_and_makes_a_valid_pod(kubectl, name):
+    kubectl.apply("-k", KUBERNETES / name)
+    job = json.loads(kubectl("get", f"job/spectre-{name}", "--output=json"))
     kubectl.try_pod(job["spec"]["template"])
+
+
+def test_the_emulated_overlay_stores_what_the_study_needs(kubectl):
+    objects = stored(kubectl, KUBERNETES / "overlays" / "emulated")
+    named = {each["metadata"]["name"]: each for each in objects if each["kind"] != "Namespace"}
+    service = named["spectre"]["spec"]
+    assert named["serve-config"]["data"]["serve.yaml"] == service["serveConfigV2"]
+    assert service["rayClusterConfig"]["authOptions"]["secretName"]
+    assert named["spectre-study"]["kind"] == "NetworkPolicy"
 
 
 def test_the_pod_monitor_lands_in_the_fleets_namespace(kubectl):
