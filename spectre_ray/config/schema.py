@@ -239,7 +239,8 @@ class Tuning(Section):
     latency_target: LatencyTargetConfig | None = None
 
     def lending(self) -> Lending:
-        keys, own_token_s = self.drafting, self.latency_target and self.latency_target.per_token_s
+        keys, target = self.drafting, self.latency_target
+        own_token_s = target.per_token_s if target else None
         return Lending(keys.fairness_steps, keys.max_step_s, keys.session_idle_s, own_token_s)
 
     def tuning(self) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def _raise_failure(name: str, application: ApplicationState) -> None:
 def _title(application: Application) -> str:
     if application["import_path"] == MODEL_BUILDER:
         return f"model {application['args']['model']['name']}"
-    is_gateway = application["import_path"] == GATEWAY_BUILDER
+    is_gateway: bool = application["import_path"] == GATEWAY_BUILDER
     return f"application {application['name']}" + " (gateways and router)" * is_gateway
 
 

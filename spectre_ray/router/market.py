@@ -111,7 +111,7 @@ class Market:
 
     def _gains(self, target: Profile) -> Gains:
         """Zero for a replica that it may not pair with."""
-        gains = self._expected(target) / self._crowding
+        gains: Gains = self._expected(target) / self._crowding
         for index in self._indices(self._held.get(target.id, ())):
             gains[index] *= INCUMBENCY
         for index in self._indices(self._failing.get(target.id, ())):

@@ -32,7 +32,7 @@ def settle(
             drafter.burden = Burden(*(share * figure for figure in drafter.burden))
         step_of[drafter], share_of[drafter] = _step_s(drafter, host), share
 
-    step_costs = {}
+    step_costs: dict[tuple[Replica, Replica], float] = {}
     for target, drafters in drafters_of.items():
         target.supply = Supply(
             step_s=max(step_of[drafter] for drafter in drafters),
