@@ -7,6 +7,7 @@ import pytest
 
 from spectre_ray.config import schema as config
 from spectre_ray.deployments import metrics
+from spectre_ray.study import schema as study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,6 +43,11 @@ def test_the_config_reference_has_every_key_and_its_default(heading, section):
         if isinstance(default := field.default, str | int | float):
             spelt = f"{default:g}" if isinstance(default, float) else str(default).lower()
             assert documented[key].strip("`") == spelt, key
+
+
+@pytest.mark.parametrize(("heading", "section"), [("Keys", study.Study), ("Arms", study.ArmConfig)])
+def test_every_key_of_a_study_is_described(heading, section):
+    assert rows("study.md", heading).keys() == section.model_fields.keys()
 
 
 def test_every_metric_is_described():

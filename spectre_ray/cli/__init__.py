@@ -17,6 +17,7 @@ from spectre_ray.cli.serve import serve
 from spectre_ray.cli.simulate import simulate
 from spectre_ray.cli.soak import soak
 from spectre_ray.cli.status import status
+from spectre_ray.cli.study import study
 
 app = typer.Typer(
     help="Serve, steer and measure a spectre-ray fleet.",
@@ -54,6 +55,7 @@ for command in (
     advise,
     profile,
     simulate,
+    study,
     soak,
     admin.pause,
     admin.resume,

@@ -66,11 +66,7 @@ def apply(
     file = ServeFile.read(path, default_host=host)
     _refuse_moving(file, details)
     config = _laid_out(file, cluster.gpus() if gpus is None else gpus, check)
-    running = [
-        each.deployed_app_config
-        for each in details.applications.values()
-        if each.deployed_app_config and each.status != "DELETING"
-    ]
+    running = details.deployed
     old, new = gateways_of(running), gateways_of(config["applications"])
     if old and old.isdisjoint(new):
         raise ConfigError(

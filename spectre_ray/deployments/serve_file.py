@@ -38,7 +38,11 @@ class ServeFile:
     @classmethod
     def read(cls, path: Path, default_host: str = "0.0.0.0") -> "ServeFile":
         """`default_host` is the launcher's. Stock Serve's is every interface."""
-        if not isinstance(document := read_yaml(path), dict):
+        return cls.of(read_yaml(path), default_host)
+
+    @classmethod
+    def of(cls, document: object, default_host: str = "0.0.0.0") -> "ServeFile":
+        if not isinstance(document, dict):
             raise ConfigError("the file must be a mapping with an `applications` list")
         _refuse_unknown_keys(document, ServeDeploySchema, "the file")
         if isinstance(http := document.get("http_options") or {}, dict):

@@ -64,6 +64,12 @@ class ServeState(Struct):
     applications: dict[str, ApplicationState] = {}
     http_options: dict[str, Any] | None = None  # none until Serve has started
 
+    @property
+    def deployed(self) -> list[dict[str, Any]]:
+        """The applications, as a config had them."""
+        staying = (each for each in self.applications.values() if each.status != "DELETING")
+        return [each.deployed_app_config for each in staying if each.deployed_app_config]
+
     @classmethod
     def of(cls, details: dict[str, Any]) -> "ServeState":
         return convert(details, cls)

@@ -49,7 +49,8 @@ class Replica:
             borrowed=[self._borrowed(lease) for lease in assign.borrow],
             lent=lent,
         )
-        load = Load(self.meter.hold(self.requests, now))
+        requests = self.meter.hold(self.requests, now)
+        load = Load(requests, sustained_requests=requests)
         return Report(self.profile, load, status, self.orders.overrides)
 
     def _borrowed(self, lease):
@@ -249,7 +250,7 @@ def test_the_journal_says_why_a_pairing_ended():
     fleet["1.7b-b"].requests = 4
     ended = "135m no longer drafts for 1.7b-a", "1.7b-b needs the drafter more"
     assert latest(fleet.run(5), "unpaired") == ended
-    fleet["135m"].requests = 9
+    fleet["135m"].requests = 20
     assert latest(fleet.run(5), "unpaired")[1] == "the drafter is busy with its own users"
     del fleet.replicas["135m"]
     assert latest(fleet.run(5), "left") == ("135m has left", "it has stopped reporting")

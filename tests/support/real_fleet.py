@@ -182,6 +182,10 @@ class Served(Fleet):
     def logs(self):
         return Path(re.search(r"Logs are in (.*)", self.output)[1])
 
+    @property
+    def dashboard(self):
+        return re.search(r"Ray dashboard: (\S+)", self.output)[1]
+
     def processes(self, title):
         family = psutil.Process(self.process.pid).children(recursive=True)
         return [each for each in family if is_alive(each.pid) and title in " ".join(each.cmdline())]
@@ -191,9 +195,9 @@ class Served(Fleet):
         config = copy.deepcopy(self._config)
         config["applications"][0]["args"]["models"] = models
         (path := self._folder / "changed.yaml").write_text(yaml.safe_dump(config))
-        address = re.search(r"Ray dashboard: (\S+)", self.output)[1]
-        command = [Path(sys.executable).with_name("spectre"), "apply", path, "--address", address]
-        return subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
+        command = [Path(sys.executable).with_name("spectre"), "apply", path, *flags]
+        command += ["--address", self.dashboard]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
 
     def wait_until_healthy(self):
         def healthy():

@@ -13,9 +13,9 @@ from spectre_ray.bench.errors import BenchError, StatusError, TooSlowError
 from spectre_ray.bench.machine import this_machine
 from spectre_ray.bench.stats import ratio
 from spectre_ray.bench.traffic.figures import is_good
-from spectre_ray.bench.traffic.result import Outcome, Request, Run, Settings, Snapshot
+from spectre_ray.bench.traffic.result import SPECTRE_VERSION, Outcome, Request, Run, Settings, Snapshot
 from spectre_ray.bench.traffic.schedule import Arrival, duration_of
-from spectre_ray.bench.traffic.status import snapshot_of
+from spectre_ray.bench.traffic.status import DecisionLog, snapshot_of
 from spectre_ray.bench.traffic.texts import Texts
 
 POLL_S = 1.0
@@ -33,6 +33,7 @@ class Driver:
         self._announce = announce
         self._requests: list[Request] = []
         self._snapshots: list[Snapshot] = []
+        self._log = DecisionLog()
         self._in_flight: set[asyncio.Task[None]] = set()
         self._started_s = time.perf_counter()
 
@@ -53,11 +54,13 @@ class Driver:
         except asyncio.CancelledError:
             cut = True
         return Run(
+            spectre_version=SPECTRE_VERSION,
             settings=self._settings,
             duration_s=min(duration_s, self._now_s()),
             elapsed_s=self._now_s(),
             requests=sorted(self._requests, key=lambda request: request.at_s),
             snapshots=self._snapshots,
+            decisions=self._log.decisions,
             cut=cut,
             client=this_machine(),
         )
@@ -138,6 +141,7 @@ class Driver:
             if first and isinstance(error, StatusError) and error.status == 404:
                 return False
             body = b""
+        self._log.read(body, at_s)
         snapshot = snapshot_of(body, at_s)
         if first or snapshot != structs.replace(self._snapshots[-1], at_s=at_s):
             self._snapshots.append(snapshot)

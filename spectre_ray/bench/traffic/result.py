@@ -1,7 +1,8 @@
 """The record of one run of traffic, measured or simulated, from which every figure is computed."""
 
 from enum import StrEnum
-from typing import Annotated
+from importlib.metadata import version
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -12,6 +13,7 @@ from spectre_ray.bench.traffic.schedule import NotNegative, Positive, Traffic
 KIND = "traffic"
 FORMAT_VERSION = 1
 ANY_MODEL = "*"
+SPECTRE_VERSION = version("spectre-ray")
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -109,9 +111,20 @@ class Decision(Struct, frozen=True):
     reason: str
 
 
+class Origin(Struct, frozen=True):
+    """Where a run stands in a study."""
+
+    arm: str
+    setting: str
+    fleet: dict[str, Any]  # the `args` that it ran with, defaults included
+    simulator: dict[str, Any]
+
+
 class Run(Struct, frozen=True, kw_only=True):
     kind: str = KIND
     format_version: int = FORMAT_VERSION
+    spectre_version: str | None = None
+    origin: Origin | None = None
     settings: Settings
     duration_s: NotNegative  # over which requests were offered
     elapsed_s: NotNegative  # until the last answer or the end of the cooldown; all of it costs

@@ -63,6 +63,7 @@ def simulate(
     decisions = fleet.steering.journal.decisions
     requests = sorted(fleet.requests, key=lambda request: request.at_s)
     return Run(
+        spectre_version=result.SPECTRE_VERSION,
         settings=replace(settings, simulated=True),
         duration_s=duration_s,
         elapsed_s=max(duration_s, *(request.at_s + request.latency_s for request in requests)),

@@ -88,6 +88,12 @@ def _untagged_source(traffic: Any) -> Any:
     return traffic | {"source": kind | source}
 
 
+TrafficKeys = Annotated[Traffic, _struct(Traffic), BeforeValidator(_untagged_source)]
+TargetKeys = Annotated[Target, _struct(Target)]
+HostKeys = Annotated[Host, _struct(Host)]
+Prices = dict[str, Annotated[Price, _struct(Price)]]
+
+
 class ModelEntry(CostKeys):
     name: str = Field(min_length=1, max_length=64)
     copies: Whole = Field(1, ge=1, le=MAX_MODELS)
@@ -174,9 +180,9 @@ class PairStudy(Section):
 
 
 class FleetStudy(Section):
-    traffic: Annotated[Traffic, _struct(Traffic), BeforeValidator(_untagged_source)]
-    latency_target: Annotated[Target, _struct(Target)] = Target()
-    prices: dict[str, Annotated[Price, _struct(Price)]] = Field({})
+    traffic: TrafficKeys
+    latency_target: TargetKeys = Target()
+    prices: Prices = Field({})
     arms: Annotated[list[Annotated[Arm, Word]], _OneOrMore, Field(min_length=1)] = Field(list(ARMS))
     hold: bool = False
     decision_period_s: Number = Field(1, ge=0.1, le=10)
@@ -185,7 +191,7 @@ class FleetStudy(Section):
 class Scenario(Section):
     version: Literal[1] = 1
     profile: str | None = None
-    host: Annotated[Host, _struct(Host)] = Host()
+    host: HostKeys = Host()
     acceptance: Chance
     models: list[ModelEntry] = Field(min_length=1, max_length=MAX_MODELS)
     pair: PairStudy | None = None

@@ -13,12 +13,11 @@ from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.emulation.costs import Host
 from spectre_ray.sim.fleet.model import Model
+from spectre_ray.sim.offer import Offer
 from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.scenario.arms import Arms
 from spectre_ray.sim.scenario.models import models_of
 from spectre_ray.sim.scenario.schema import Scenario
-
-_LONGEST_S = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -40,40 +39,13 @@ class Setup:
     def arms(
         self, trace: Path | None = None, announce: Callable[[str], None] = lambda step: None
     ) -> Arms:
-        """A trace takes the place of Poisson traffic, and its duration with it."""
         scenario, study = self.scenario, self.scenario.fleet
         if study is None:
             raise ConfigError("there is no `fleet`, so there is no traffic to play")
-        source = study.traffic.source
-        if trace and isinstance(source, Poisson):
-            source = Replay(trace=str(trace))
-        elif trace:
-            source = replace(source, trace=str(trace))
-        elif isinstance(source, Replay):
-            raise ConfigError("fleet.traffic.source has no `rates`; add them, or give --trace")
-
-        entries = (
-            load_trace(trace, source.time_scale) if trace and isinstance(source, Replay) else []
-        )
-        names = scenario.expand(study.traffic.models)
-        if not names and not (entries and entries[0].model):
-            names = list(self.models)
-        traffic = fitted(replace(study.traffic, source=source, models=names), entries)
-        arrivals = schedule(traffic, entries)
-        if unknown := {arrival.model for arrival in arrivals} - self.models.keys():
-            raise ConfigError(
-                f"the trace names {min(unknown)!r}, which is no model; "
-                "add it, or list fleet.traffic.models to deal the requests out anew"
-            )
-        if (duration_s := duration_of(traffic, arrivals)) > _LONGEST_S:
-            raise ConfigError(
-                f"the traffic lasts {duration_s:g} s; "
-                f"set fleet.traffic.source.duration_s to at most {_LONGEST_S}"
-                + ", with no `rates` beside it"
-                * bool(trace)
-            )
+        listed = replace(study.traffic, models=scenario.expand(study.traffic.models))
+        traffic, arrivals = Offer.of(listed, trace, self.models, "fleet.traffic").draw(listed.seed)
         # A copy's own price comes last, and so overrides its entry's.
-        listed = sorted(study.prices.items(), key=lambda item: item[0] in self.models)
-        prices = {each: price for name, price in listed for each in scenario.expand([name])}
+        priced = sorted(study.prices.items(), key=lambda item: item[0] in self.models)
+        prices = {each: price for name, price in priced for each in scenario.expand([name])}
         settings = Settings(label="", traffic=traffic, target=study.latency_target, prices=prices)
         return Arms(self.models, arrivals, settings, self.host, study.decision_period_s, announce)

@@ -6,7 +6,7 @@ from spectre_ray.bench.traffic.comparison import compare, titled
 from spectre_ray.bench.traffic.economics import economics_of
 from spectre_ray.bench.traffic.figures import figures_of, over_time
 from spectre_ray.bench.traffic.result import Outcome, Pairings, Price, Replicas, Snapshot
-from spectre_ray.bench.traffic.status import snapshot_of
+from spectre_ray.bench.traffic.status import DecisionLog, snapshot_of
 from tests.bench.traffic.runs import request, run, three_ways
 
 
@@ -105,3 +105,18 @@ def test_a_run_is_labelled_emulated_if_its_fleets_status_was():
     assert [column.name for column in columns] == ["run (emulated)", "real"]
     assert titled("Cost", columns[:1]) == "Cost (emulated)"
     assert titled("Cost", columns) == "Cost (partly emulated)"
+
+
+def test_each_decision_is_logged_once_across_a_gap_and_a_restart_of_the_router():
+    log = DecisionLog()
+    for at_s, numbers in enumerate([[2, 1], [3, 2, 1], None, [3, 2], [7, 6], [1]]):
+        made = {"age_s": 0.5, "kind": "paired", "reason": ""}
+        decisions = [made | {"number": n, "subject": f"#{n}"} for n in numbers or []]
+        log.read(json.dumps({"decisions": decisions}).encode() if numbers else b"", at_s)
+    assert [(each.at_s, each.subject) for each in log.decisions] == [
+        (0.5, "#3"),
+        (3.5, "2 decision(s)"),
+        (3.5, "#6"),
+        (3.5, "#7"),
+        (4.5, "#1"),
+    ]

@@ -23,10 +23,11 @@ def fleet(tmp_path_factory, steady, weightless):
         target(
             HEAD, [OURS, STOCK], replicas=QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 8}
         ),
-        emulated(OURS, weightless, 1, replicas=asleep),
+        emulated(OURS, weightless, 1, replicas=asleep, emulate={"gpu": "L4", "acceptance": 0.9}),
         emulated(STOCK, weightless, 1, replicas=asleep | {"policy": "stock"}),
     ]
     args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
+    args["gpu_prices"] = {"L4": 0.01}
     env = os.environ | {"USERS": "first-key,second-key", "ADMINS": "admin-key"}
     env |= {"RAY_metrics_report_interval_ms": "1000", "CUDA_VISIBLE_DEVICES": ""}
     with Served(tmp_path_factory.mktemp("served"), args, env=env, api_key="admin-key") as fleet:

@@ -55,7 +55,7 @@ def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet
 
 
 def test_a_busy_target_wakes_one_tail_and_a_request_wakes_the_other(fleet):
-    with fleet.load(HEAD, 1, max_tokens=200):
+    with fleet.load(HEAD, 3, max_tokens=200):
         eventually(lambda: census(fleet, OURS)["starting"])
         assert fleet.complete(STOCK)["usage"]["completion_tokens"] == 64
         eventually(lambda: fleet.replicas(OURS))

@@ -1,0 +1,1 @@
+"""`spectre study`: compares settings of one fleet over seeds, simulated or live."""

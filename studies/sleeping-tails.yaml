@@ -1,0 +1,14 @@
+# Tails are seldom asked, and could sleep. docs/autoscaling.md has the command and the result.
+version: 1
+fleet: long-tail-fleet.yaml
+traffic: {source: {}, zipf: 5}
+latency_target: {first_token_s: 2, per_token_s: 0.05, share: 0.9}
+seeds: 5
+groups: {heads: "head-*"}
+arms:
+  - name: ours
+  - name: no speculation
+    set: {"head-*": {speculation.policy: off}}
+  - name: stock scaling
+    set: {"*": {replicas.policy: stock}}
+    sweep: {"head-*": {replicas.target_requests: [8, 12, 16]}}
