@@ -31,12 +31,15 @@ _SHORTEST_S = 1e-7
 
 
 class CostCurve:
-    def __init__(self, noise: float, free_tokens: int) -> None:
-        """`noise` is a timing's relative scatter at most, and `free_tokens` a guess at the knee."""
+    def __init__(self, noise: float, free_tokens: int, context_share: float | None = None) -> None:
+        """`noise` is a timing's relative scatter at most, and `free_tokens` a guess at the knee.
+
+        `context_share` is a guess at the share of a pass that each token of KV adds.
+        """
         self.is_measured = False
         self._noise = self._most_noise = noise
         self._free_tokens = free_tokens
-        self._terms, self._covariance = _roofline(free_tokens)
+        self._terms, self._covariance = _roofline(free_tokens, context_share)
         self._first_variances = self._covariance.diagonal().copy()
 
     def seconds(self, shape: Shape) -> Any:
@@ -103,14 +106,14 @@ class CostCurve:
         self._covariance += deviation**2 * np.outer(times, times)
 
 
-def _roofline(knee: float) -> tuple[Reals, Reals]:
+def _roofline(knee: float, context_share: float | None = None) -> tuple[Reals, Reals]:
     """The terms' first means and covariance, in units of a pass of one token."""
 
     def slopes(knee: float) -> Reals:
         per_token: Reals = np.diff((1 + (_SIZES / knee) ** 4) ** (1 / 4)) / _WIDTHS + 0.03 / knee
         return per_token
 
-    means = np.concatenate([[1], slopes(knee), [3e-4 / knee, 3e-5 / knee, 0.3]])
+    means = np.concatenate([[1], slopes(knee), [context_share or 3e-4 / knee, 3e-5 / knee, 0.3]])
     deviations = np.concatenate([[0.5], 0 * _WIDTHS, 2 * means[[_CONTEXT, _ATTENTION]], [0.3]])
     covariance = np.diag(deviations**2)
     bends = _BEND / _WIDTHS + 0.4 * slopes(knee)

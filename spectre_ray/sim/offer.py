@@ -49,7 +49,8 @@ class Offer:
             raise ConfigError(
                 f"the traffic lasts {duration_s:g} s; "
                 f"set {key}.source.duration_s to at most {_LONGEST_S}"
-                + ", with no `rates` beside it" * bool(trace)
+                + ", with no `rates` beside it"
+                * bool(trace)
             )
         return offer
 

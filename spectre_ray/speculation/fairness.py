@@ -13,6 +13,7 @@ from spectre_ray.speculation.settings import Lending
 
 _MEMORY_S = 4.0
 _GRACE_S = 0.25  # so that one slow step is no strain
+_CONTEXT_SHARE = 5e-5  # a small model has far more KV for its weights than a large one
 _RIDER_SHARE = 0.1  # of a step, that one own request's context may add to every draft step
 
 
@@ -74,7 +75,7 @@ class Allowance:
     def __init__(self, free_tokens: int, effort: Effort) -> None:
         self.sessions = float(MAX_SESSIONS)
         self.longest_rider = math.inf  # in tokens
-        self._cost, self._effort = CostCurve(STEP_NOISE, free_tokens), effort
+        self._cost, self._effort = CostCurve(STEP_NOISE, free_tokens, _CONTEXT_SHARE), effort
         self._taken_s = self._allowed_s = 0.0
 
     @property

@@ -57,4 +57,6 @@ class Design:
         """Every variant gets the same requests for a seed."""
         traffic, arrivals = self.offer.draw(seed)
         target, prices = self.study.latency_target, self.study.prices
-        return Settings(label=variant.title, traffic=traffic, target=target, prices=prices), arrivals
+        return Settings(
+            label=variant.title, traffic=traffic, target=target, prices=prices
+        ), arrivals

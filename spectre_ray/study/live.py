@@ -44,7 +44,9 @@ class LiveFleet:
         """Checks that the fleet is the study's own and idle, and puts it back afterwards."""
         first, running = self._design.variants[0], self._cluster.details().deployed
         config = self._laid_out(first)
-        theirs, ours = ({each["name"] for each in side} for side in (running, config["applications"]))
+        theirs, ours = (
+            {each["name"] for each in side} for side in (running, config["applications"])
+        )
         if theirs != ours or not gateways_of(running):
             raise ConfigError(
                 f"the cluster at --address does not run the study's fleet: it differs in "
@@ -76,7 +78,9 @@ class LiveFleet:
     def _deploy(self, config: dict[str, Any], announce: Callable[[str], None]) -> None:
         cluster, names = self._cluster, [each["name"] for each in config["applications"]]
         cluster.deploy(config)
-        await_running(lambda: cluster.details().applications, names, threading.Event().wait, announce)
+        await_running(
+            lambda: cluster.details().applications, names, threading.Event().wait, announce
+        )
 
     async def _check_idle(self) -> None:
         async with open_http() as http:
@@ -126,7 +130,9 @@ def _held(application: Application) -> Application:
     application = copy.deepcopy(application)
     if application["import_path"] == MODEL_BUILDER:
         for deployment in application["deployments"]:
-            if (scaling := deployment.get("autoscaling_config")) and scaling.get("initial_replicas"):
+            if (scaling := deployment.get("autoscaling_config")) and scaling.get(
+                "initial_replicas"
+            ):
                 scaling["min_replicas"] = scaling["initial_replicas"]
     return application
 

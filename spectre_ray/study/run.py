@@ -53,7 +53,9 @@ class Results:
         if self._out:
             keys = {key: getattr(design.study, key) for key in sorted(_SIMULATOR_KEYS)}
             fleet = variant.fleet.model_dump(mode="json")
-            origin = Origin(variant.arm, variant.setting, fleet, keys if run.settings.simulated else {})
+            origin = Origin(
+                variant.arm, variant.setting, fleet, keys if run.settings.simulated else {}
+            )
             content = saved.encode(structs.replace(run, origin=origin))
             self._outputs.write(self._out / _RUNS / self._name(variant, seed), content)
             every = (score for each in self._scores.values() for score in each)
@@ -65,7 +67,10 @@ class Results:
         if not (standings := self._standings()):
             return
         traffic, target = self._design.offer.traffic, self._design.study.latency_target
-        lines, found = [f"Traffic: {describe(traffic)}.", describe_target(target)], tables(standings)
+        lines, found = (
+            [f"Traffic: {describe(traffic)}.", describe_target(target)],
+            tables(standings),
+        )
         for line in lines:
             say(console, line)
         for table in found:
@@ -86,7 +91,9 @@ class Results:
         return f"setting-{self._design.variants.index(variant) + 1}-seed-{seed}.json"
 
 
-def conduct(design: Design, stage: Stage, results: Results, announce: Callable[[str], None]) -> None:
+def conduct(
+    design: Design, stage: Stage, results: Results, announce: Callable[[str], None]
+) -> None:
     """Each seed starts with another variant, so that a machine's drift favours none."""
     variants, done = design.variants, 0
     for turn, seed in enumerate(design.seeds):

@@ -24,8 +24,8 @@ class ArmConfig(Section):
     """Its changes are by a pattern of models' names, and then by a model's dotted key."""
 
     name: _Name
-    set: dict[str, dict[str, Any]] = {}
-    sweep: dict[str, dict[str, Annotated[list[Any], Field(min_length=1)]]] = {}
+    set: dict[str, dict[str, Any]] = Field({})
+    sweep: dict[str, dict[str, Annotated[list[Any], Field(min_length=1)]]] = Field({})
     placement: str | None = None
 
 
@@ -36,11 +36,11 @@ class Study(Section):
     latency_target: TargetKeys = Target()
     seeds: Whole = Field(5, ge=1, le=100)
     arms: Annotated[list[ArmConfig], Field(min_length=1)] | None = None
-    groups: dict[_Name, str] = {}
+    groups: dict[_Name, str] = Field({})
     prices: Prices = Field({})
     # The rest is for simulation.
     gpus: Whole | None = Field(None, ge=1)
-    start_s: Annotated[dict[str, _Seconds], _ForEveryModel] = {}
+    start_s: Annotated[dict[str, _Seconds], _ForEveryModel] = Field({})
     host: HostKeys = Host()
     acceptance: Chance | None = None
 

@@ -99,7 +99,7 @@ def test_max_step_s_bounds_own_users_gaps_while_a_long_session_prefills(max_step
 
 def crowd(lending, own_tokens=900, prompt_tokens=10, context_us=0):
     """Sixteen rows borrow a drafter that has one user, and whose step grows with its rows."""
-    network, limits = Network(), {"max_model_len": 8192, "kv_blocks": 2048, "free_tokens": 2}
+    network, limits = Network(), {"max_model_len": 8192, "kv_blocks": 2048, "free_tokens": 192}
 
     def node(name, pass_ms, **costs):
         engine = scripted_engine(0.9, max_batch_tokens=2048, **limits)

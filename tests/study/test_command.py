@@ -46,7 +46,10 @@ def test_an_arm_is_judged_by_its_cheapest_setting_that_holds_the_target(study, t
     assert line.endswith("of ample: it is cheaper.")
 
     assert len(rows(tmp_path)) == 4 * 3 * 2
-    assert all(float(r["good_share"]) < 0.9 for r in rows(tmp_path, setting="target_requests=100", group="fleet"))
+    assert all(
+        float(r["good_share"]) < 0.9
+        for r in rows(tmp_path, setting="target_requests=100", group="fleet")
+    )
     for group, gpus in (("fleet", 6), ("tails", 1)):
         hours = [float(row["gpu_hours"]) for row in rows(tmp_path, arm="ample", group=group)]
         assert hours == pytest.approx(3 * [gpus * 30 / 3600], rel=1e-5)

@@ -13,7 +13,14 @@ from spectre_ray.bench.errors import BenchError, StatusError, TooSlowError
 from spectre_ray.bench.machine import this_machine
 from spectre_ray.bench.stats import ratio
 from spectre_ray.bench.traffic.figures import is_good
-from spectre_ray.bench.traffic.result import SPECTRE_VERSION, Outcome, Request, Run, Settings, Snapshot
+from spectre_ray.bench.traffic.result import (
+    SPECTRE_VERSION,
+    Outcome,
+    Request,
+    Run,
+    Settings,
+    Snapshot,
+)
 from spectre_ray.bench.traffic.schedule import Arrival, duration_of
 from spectre_ray.bench.traffic.status import DecisionLog, snapshot_of
 from spectre_ray.bench.traffic.texts import Texts

@@ -7,8 +7,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from spectre_ray.bench.traffic.result import Settings
-from spectre_ray.bench.traffic.schedule import Poisson, Replay, duration_of, fitted, schedule
-from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.emulation.costs import Host
