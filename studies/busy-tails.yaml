@@ -15,4 +15,4 @@ arms:
     sweep: {"head-*": {replicas.target_requests: [8, 12, 16, 24]}}
   - name: stock scaling, no speculation
     set: {<<: *awake, "*": {replicas.policy: stock}, "head-*": {speculation.policy: off}}
-    sweep: {"head-*": {replicas.target_requests: [10, 13, 16]}}
+    sweep: {"head-*": {replicas.target_requests: [12, 16, 24]}}

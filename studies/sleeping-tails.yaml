@@ -11,4 +11,7 @@ arms:
     set: {"head-*": {speculation.policy: off}}
   - name: stock scaling
     set: {"*": {replicas.policy: stock}}
-    sweep: {"head-*": {replicas.target_requests: [8, 12, 16]}}
+    sweep: {"head-*": {replicas.target_requests: [10, 12, 16, 24]}}
+  - name: stock scaling, no speculation
+    set: {"*": {replicas.policy: stock}, "head-*": {speculation.policy: off}}
+    sweep: {"head-*": {replicas.target_requests: [16, 24]}}

@@ -83,8 +83,8 @@ class CostCurve:
         weight = 1 / max(1.0, surprise / (_OUTLIER_SIGMAS * math.sqrt(variance)))
         gain = sway * (weight / variance)
         least = np.append(self._terms[0] / 16, np.zeros(len(gain) - 1))
-        self._terms = np.maximum(self._terms + gain * surprise, least)
         self._covariance -= np.outer(gain, sway)
+        self._terms = _at_least(least, self._terms + gain * surprise, self._covariance)
         # A steady device shows small differences between sizes, which a noisy one would drown.
         scatter = min(max(1.5 * abs(surprise) / seconds, _LEAST_NOISE), 2 * self._most_noise)
         self._noise = min(self._noise + (scatter - self._noise) / _NOISE_MEMORY, self._most_noise)
@@ -104,6 +104,18 @@ class CostCurve:
         """A machine that gets slower does so in all its times."""
         times = np.append(self._terms[:_DRAG], 0)
         self._covariance += deviation**2 * np.outer(times, times)
+
+
+def _at_least(least: Reals, terms: Reals, covariance: Reals) -> Reals:
+    """Raises the terms that are too low, and moves those that were fitted to make up for them."""
+    if len(low := np.flatnonzero(terms < least)):
+        among = covariance[np.ix_(low, low)]
+        among += np.diag(
+            among.diagonal() * 1e-6 + np.finfo(float).tiny
+        )  # so that it has an inverse
+        terms = terms + covariance[:, low] @ np.linalg.solve(among, (least - terms)[low])
+    bounded: Reals = np.maximum(terms, least)
+    return bounded
 
 
 def _roofline(knee: float, context_share: float | None = None) -> tuple[Reals, Reals]:

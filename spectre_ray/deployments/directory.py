@@ -97,6 +97,7 @@ class Directory:
                     target_requests=scaling["target_ongoing_requests"],
                     policy=policy_of(scaling),
                     count=entry.census.running + entry.census.starting,
+                    down_delay_s=scaling["downscale_delay_s"],
                 )
                 pools.append(pool)
         return pools

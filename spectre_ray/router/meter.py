@@ -9,7 +9,6 @@ from msgspec.structs import astuple
 from spectre_ray.controller.effort import Effort
 from spectre_ray.router.reports import SUSTAINED_S, USUAL_SPREAD, LatencyTarget, Load
 
-_SIZING_S = 30.0
 _ANSWERS, _FEWEST_ANSWERS = 256, 32
 
 
@@ -46,9 +45,10 @@ class LoadMeter:
     def __init__(self, now: float) -> None:
         self._requests, self._lent, self._busy = Rate(now), Rate(now), Rate(now)
         self._sustained = Rate(now, SUSTAINED_S)
-        self._work, self._answered = Rate(now, _SIZING_S), Rate(now, _SIZING_S)
+        self._work, self._answered = Rate(now, SUSTAINED_S), Rate(now, SUSTAINED_S)
         self._pace = [Rate(now, SUSTAINED_S) for _ in range(3)]
         self._answers, self._token_s = 0, deque[float](maxlen=_ANSWERS)
+        self._request_s, self._asked_at = 0.0, now
 
     def note_answer(self, token_s: float) -> None:
         self._answers += 1
@@ -66,11 +66,14 @@ class LoadMeter:
         work_s, *totals = astuple(effort)
         fixed, plain, tokens = (r.of(t, now) for r, t in zip(self._pace, totals, strict=True))
         has_pace = min(fixed, tokens) > 1e-6
+        if request_s > self._request_s:
+            self._request_s, self._asked_at = request_s, now
         return Load(
             requests=self._requests.of(request_s, now),
             lent_share=self._lent.of(lent_s, now),
             sustained_requests=self._sustained.of(request_s, now),
             busy_share=self._busy.of(own_s + lent_s, now),
+            idle_s=now - self._asked_at if request_s else None,
             work_share=self._work.of(work_s, now),
             lone_token_s=fixed / tokens if has_pace else None,
             speed_up=plain / fixed if has_pace else 1.0,

@@ -98,7 +98,8 @@ class Load(Struct, frozen=True):
     is_compute_bound: bool = False  # so that drafts could not help it
     seats: float = 128.0  # requests like its present ones that it has room for
     own_strain: float = 0.0  # its own users' time per token, over what lending may make it
-    # What sizing needs, over half a minute.
+    idle_s: float | None = None  # since it last had a request of its own, if it ever had
+    # What sizing needs, over `SUSTAINED_S`.
     work_share: float = 0.0  # of its time, that grows with its requests: see `Effort`
     lone_token_s: float | None = None  # a request's time per token, but for that work
     speed_up: float = 1.0  # of that time, by drafts

@@ -33,6 +33,8 @@ _WAKING_REQUESTS, _KEEPING_REQUESTS = 0.5, 0.1  # a target's sustained load
 _MOST_RELIEF = 2.0  # the overload that drafts can be hoped to absorb
 _MARGIN = 1.2  # by which a new drafter must be worth its price, and an old one may fall short
 _USUAL_LENT_SHARE = 0.2  # for each target, until it is measured
+_LINGERING = 0.9  # of its down delay, for which a request surely keeps a model awake
+_SHRINKING_MARGIN = 1.2  # the same requests are more work in the larger batches of fewer replicas
 _TRACE = 0.02  # of a replica; averages never quite fall to zero
 
 
@@ -45,6 +47,7 @@ class Pool(Struct, frozen=True):
     target_requests: float | None = None
     policy: str = "lending"
     count: int = 0  # running or starting
+    down_delay_s: float = 0.0
 
     @property
     def is_custom(self) -> bool:
@@ -70,7 +73,9 @@ def wanted_replicas(
         return math.ceil(requests / target_requests)
     if policy != "lending":
         return max(count if demand.chosen is None else demand.chosen, requests > 0)
-    own = requests / target_requests if demand.needed is None else demand.needed
+    own = requests / target_requests
+    if demand.needed is not None:
+        own = max(demand.needed, min(count, _SHRINKING_MARGIN * demand.needed))
     if demand.awaits_drafter and demand.relieved is not None:
         own = min(own, max(count, demand.relieved))
     elif demand.awaits_drafter and own <= _MOST_RELIEF * count:
@@ -94,7 +99,8 @@ def demands(
         if not drafter.can_scale:
             continue
         count = _worth_keeping(drafter, seats)
-        found[name] = replace(found[name], least=count and drafter.withheld + count)
+        if count > drafter.free:  # asking for one that stays anyway would restart its down delay
+            found[name] = replace(found[name], least=drafter.withheld + count)
         if count > drafter.lendable:
             found[name] = replace(found[name], wanted_by=seats[0].target.profile.model)
             for seat in seats[: count * drafter.profile.max_targets]:
@@ -142,7 +148,10 @@ class _Model:
                 self._target_requests,
                 Demand(needed=self.needed()),
             )
-            self.free = min(self.lendable, max(0, max(own, self._pool.least) - self.withheld))
+            lingering_s = _LINGERING * self._pool.down_delay_s
+            lingers = any(e.idle_s is not None and e.idle_s < lingering_s for e in loads)
+            awake = max(own, self._pool.least, lingers)
+            self.free = min(self.lendable, max(0, awake - self.withheld))
             # A new replica gets its share of the requests, which must leave it free to lend.
             if requests / (len(serving) + 1) <= own_requests_limit(profile, Load()):
                 self.most = max(self.most, self._pool.most - self.withheld)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from spectre_ray.controller.cost import CostCurve
+from spectre_ray.controller.cost import STEP_NOISE, CostCurve
 from spectre_ray.engine.plan import Shape
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -59,6 +59,13 @@ def test_the_whole_curve_follows_the_machines_speed_from_passes_of_one_size(fact
     for _ in range(40):
         curve.observe(Shape(8), factor * kinked(8))
     assert shape(curve) == pytest.approx([factor * seconds for seconds in before], rel=0.2)
+
+
+def test_a_curve_that_is_flat_does_not_lose_what_context_costs():
+    curve, alone, joined = CostCurve(STEP_NOISE, 192, 5e-5), Shape(1, 6000), Shape(16, 1700)
+    for shape in 40 * [*10 * [alone], joined]:
+        curve.observe(shape, 0.004 + 5e-7 * shape.context)
+    assert curve.seconds(joined) == pytest.approx(0.00485, rel=0.03)
 
 
 def test_after_doubt_one_timing_sets_the_level():

@@ -42,9 +42,22 @@ def test_without_lending_it_follows_the_requests(requests, count):
     assert wanted_replicas(requests, 1, 4, Demand()) == count
 
 
+@pytest.mark.parametrize(("count", "after"), [(1, 2), (2, 2), (3, 3), (9, 3)])
+def test_a_latency_target_grows_to_its_need_and_shrinks_with_a_margin(count, after):
+    assert wanted_replicas(50, count, 4, Demand(needed=1.9)) == after
+
+
 def test_a_lent_tail_stays_up_and_a_spare_one_sleeps():
     assert wanted({"1.7b": busy(2), "135m": LENT})["135m"] == 1
     assert wanted({"1.7b": IDLE, "135m": IDLE})["135m"] == 0
+
+
+@pytest.mark.parametrize(("idle_s", "least"), [(10, 0), (280, 1), (None, 1)])
+def test_a_tail_is_held_awake_only_once_its_last_request_no_longer_does_that(idle_s, least):
+    loads = {"1.7b": busy(2), "135m": Load(lent_share=0.3, idle_s=idle_s)}
+    snapshot = Snapshot({id_: profile(id_) for id_ in loads}, loads)
+    pools = {"135m": Pool(profile("135m"), 1, down_delay_s=300)}
+    assert demands(snapshot, place(snapshot, ()).pairings, pools)["135m"].least == least
 
 
 def test_two_lightly_lent_tails_become_one():

@@ -54,7 +54,8 @@ class Service:
         if isinstance(keys := self.model.replicas, int):
             return None
         bounds = keys.max, keys.min, keys.target_requests, keys.policy
-        return Pool(self.model.profile, *bounds, count=self._scaler.count if self._scaler else 0)
+        count = self._scaler.count if self._scaler else 0
+        return Pool(self.model.profile, *bounds, count, keys.down_delay_s)
 
     @property
     def gpus(self) -> float:
