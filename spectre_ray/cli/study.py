@@ -66,9 +66,11 @@ def study(
             raise BenchError("--url, --address and --api-key-env need --live")
         design = Design.read(file, trace)
         results = Results(design, out, [profile] if profile else [], force)
-        # As Ctrl-C does, so that an evicted pod reports and puts the fleet back.
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGTERM, before)
+        # As Ctrl-C does, so that an evicted pod or a closed terminal still puts the fleet back.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
         stage: Stage
         if live:
             base, key = root_url(url or DEFAULT_URL, "--url"), read_keys(api_key_env, False).api

@@ -35,6 +35,7 @@ from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.router.eligibility import cannot_pair
+from spectre_ray.router.prices import is_unpriced
 from spectre_ray.router.reports import Hardware, Profile
 
 GIB = 1 << 30
@@ -225,6 +226,9 @@ def _survey(fleet: FleetConfig, gpus: int, sources: _Sources) -> list[Footprint]
     models = [found[index] for index in sorted(found)]
     for index, model in zip(sorted(found), models, strict=True):
         own = [*_limit_faults(model), *_partner_faults(model, models)]
+        if is_unpriced(hardware := model.hardware, fleet.gpu_prices):
+            key = f"{hardware.kind!r} or " * bool(hardware.kind) + "'*'"
+            own.append(f": gpu_prices has no price for its GPU; add one for {key}")
         faults += [(index, f"models[{index}]{fault}") for fault in own]
     if faults:
         raise ConfigError("\n".join(fault for _, fault in sorted(faults)))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.placement import Placement, place
 from spectre_ray.router.prices import price_of
+from spectre_ray.router.reports import Profile
 from spectre_ray.router.sandbox import Fault, PolicyError, Question, Sandbox
 from spectre_ray.router.scaling import Demand, Pool, wanted_replicas
 from spectre_ray.router.snapshot import Pair, Snapshot
@@ -163,6 +164,8 @@ def admitted(
             obstacle = "would make one replica both lend and borrow"
         elif sharers[drafter.id] >= drafter.max_targets:
             obstacle = "has its max_targets"
+        elif pair in snapshot.failing:
+            obstacle = "keeps missing its deadlines"
         if obstacle:
             refusals[target.id] = f"no drafter: {function} chose {drafter.id}, which {obstacle}"
         else:
@@ -181,7 +184,8 @@ def admitted(
 def _replicas(snapshot: Snapshot, pairings: Collection[Pair]) -> tuple[ReplicaSnapshot, ...]:
     profiles, lent, held = snapshot.profiles, {p.drafter for p in pairings}, defaultdict(list)
     for pair in pairings:
-        held[pair.target].append(pair.drafter)
+        if pair not in snapshot.failing:
+            held[pair.target].append(pair.drafter)
     lendable = [
         each for id_, each in profiles.items() if not snapshot.cannot_lend(id_, id_ in lent)
     ]
@@ -195,6 +199,14 @@ def _replicas(snapshot: Snapshot, pairings: Collection[Pair]) -> tuple[ReplicaSn
         able.sort(key=lambda d: (-snapshot.expect(target, d).gain(target.borrowing.gamma), d.id))
         return tuple(each.id for each in able)
 
+    failing = {pair.target for pair in snapshot.failing}
+
+    def usable(target: Profile) -> tuple[str, ...]:
+        ids = candidates(target.model)  # one copy for all its replicas, unless some must differ
+        if target.id not in failing:
+            return ids
+        return tuple(id_ for id_ in ids if Pair(target.id, id_) not in snapshot.failing)
+
     return tuple(
         ReplicaSnapshot(
             id=id_,
@@ -207,7 +219,7 @@ def _replicas(snapshot: Snapshot, pairings: Collection[Pair]) -> tuple[ReplicaSn
             speed_up=snapshot.loads[id_].speed_up,
             is_draining=id_ in snapshot.draining,
             drafters=tuple(held[id_]),
-            candidates=candidates(profile.model),
+            candidates=usable(profile),
             max_targets=profile.max_targets,
         )
         for id_, profile in sorted(profiles.items())

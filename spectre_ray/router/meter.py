@@ -45,13 +45,11 @@ class LoadMeter:
     def __init__(self, now: float) -> None:
         self._requests, self._lent, self._busy = Rate(now), Rate(now), Rate(now)
         self._sustained = Rate(now, SUSTAINED_S)
-        self._work, self._answered = Rate(now, SUSTAINED_S), Rate(now, SUSTAINED_S)
-        self._pace = [Rate(now, SUSTAINED_S) for _ in range(3)]
-        self._answers, self._token_s = 0, deque[float](maxlen=_ANSWERS)
+        self._effort = [Rate(now, SUSTAINED_S) for _ in Effort.__struct_fields__]
+        self._token_s = deque[float](maxlen=_ANSWERS)
         self._request_s, self._asked_at = 0.0, now
 
     def note_answer(self, token_s: float) -> None:
-        self._answers += 1
         self._token_s.append(token_s)
 
     def measure(
@@ -63,9 +61,8 @@ class LoadMeter:
         target: LatencyTarget | None,
         now: float,
     ) -> Load:
-        work_s, *totals = astuple(effort)
-        fixed, plain, tokens = (r.of(t, now) for r, t in zip(self._pace, totals, strict=True))
-        has_pace = min(fixed, tokens) > 1e-6
+        rates = Effort(*(r.of(t, now) for r, t in zip(self._effort, astuple(effort), strict=True)))
+        has_pace = min(rates.fixed_s, rates.tokens) > 1e-6
         if request_s > self._request_s:
             self._request_s, self._asked_at = request_s, now
         return Load(
@@ -74,10 +71,11 @@ class LoadMeter:
             sustained_requests=self._sustained.of(request_s, now),
             busy_share=self._busy.of(own_s + lent_s, now),
             idle_s=now - self._asked_at if request_s else None,
-            work_share=self._work.of(work_s, now),
-            lone_token_s=fixed / tokens if has_pace else None,
-            speed_up=plain / fixed if has_pace else 1.0,
-            answers_per_s=self._answered.of(self._answers, now),
+            work_share=rates.work_s,
+            lone_token_s=rates.fixed_s / rates.tokens if has_pace else None,
+            speed_up=rates.plain_s / rates.fixed_s if has_pace else 1.0,
+            prefill_share=rates.prefill_s,
+            prompts_per_s=rates.prompts,
             spread=self._spread(target),
         )
 

@@ -14,3 +14,10 @@ def price_of(hardware: Hardware, prices: Mapping[str, float]) -> float:
     if not hardware.gpus:
         return hardware.cpus * known[CPU]
     return hardware.gpus * known.get((hardware.kind or ANY_GPU).upper(), known[ANY_GPU])
+
+
+def is_unpriced(hardware: Hardware, prices: Mapping[str, float]) -> bool:
+    """Whether other GPUs have prices, beside which the usual one would be wrong for this."""
+    kinds = {kind.strip().upper() for kind in prices} - {CPU}
+    own = (hardware.kind or ANY_GPU).upper()
+    return bool(hardware.gpus and kinds and kinds.isdisjoint((own, ANY_GPU)))

@@ -103,7 +103,8 @@ class Load(Struct, frozen=True):
     work_share: float = 0.0  # of its time, that grows with its requests: see `Effort`
     lone_token_s: float | None = None  # a request's time per token, but for that work
     speed_up: float = 1.0  # of that time, by drafts
-    answers_per_s: float = 0.0
+    prefill_share: float = 0.0  # a part of `work_share`
+    prompts_per_s: float = 0.0
     spread: float = USUAL_SPREAD  # the slower answers' time per token, over the mean
 
 

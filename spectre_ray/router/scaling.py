@@ -130,7 +130,7 @@ class _Model:
         self, snapshot: Snapshot, roles: _Roles, ids: Sequence[str], pool: Pool | None
     ) -> None:
         self.profile = profile = pool.profile if pool else snapshot.profiles[ids[0]]
-        self._pool = pool or Pool(profile, 0, policy="stock")
+        self._pool = pool or Pool(profile, 0, least=len(ids), policy="stock")
         self.can_scale = self._pool.policy != "stock"
         self.price = price_of(profile.hardware, snapshot.gpu_prices)
         loads = [snapshot.loads[id_] for id_ in ids]

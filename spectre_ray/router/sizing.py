@@ -23,7 +23,7 @@ class Workload:
     rows: float  # requests that would be in flight with no such work, and no drafts
     plain_token_s: float
     speed_up: float  # that drafts give now
-    request_s: float  # of work
+    prompt_s: float  # of prefill
     seats: float
     spread: float
 
@@ -36,13 +36,13 @@ class Workload:
             total = sum(load.sustained_requests * figure(load) for load in timed)
             return total / requests if timed else otherwise
 
-        work, answers = sum(e.work_share for e in loads), sum(e.answers_per_s for e in loads)
+        prefill, prompts = sum(e.prefill_share for e in loads), sum(e.prompts_per_s for e in loads)
         return cls(
-            work=work,
+            work=sum(e.work_share for e in loads),
             rows=sum(e.sustained_requests * max(0, 1 - e.work_share) * e.speed_up for e in loads),
             plain_token_s=mean(lambda load: (load.lone_token_s or 0) * load.speed_up, 0.0),
             speed_up=1 / mean(lambda load: 1 / load.speed_up, 1.0),
-            request_s=work / answers if answers else 0.0,
+            prompt_s=prefill / prompts if prompts else 0.0,
             seats=mean(lambda load: load.seats, math.inf),
             spread=mean(lambda load: load.spread, 1.0),
         )
@@ -54,6 +54,6 @@ class Workload:
     def replicas_for(self, target: LatencyTarget, speed_up: float) -> float:
         for_tokens = 1 - self.spread * self.plain_token_s / speed_up / target.per_token_s
         # As in an M/M/1 queue, whose waits are exponential.
-        for_prompts = 1 + self.request_s * math.log(target.miss) / target.first_token_s
+        for_prompts = 1 + self.prompt_s * math.log(target.miss) / target.first_token_s
         most_work = max(min(for_tokens, for_prompts), _LEAST_WORK)
         return max(self.work / most_work, self.replicas_at(_FULLEST * self.seats, speed_up))

@@ -93,14 +93,15 @@ class Allowance:
         self._taken_s += seconds
         self._allowed_s += own_steps * settings.allowed_token_s(alone_s)
         self._effort.add(own_steps * alone_s, own_steps * (alone_s - lone_s), own_steps, lone_s)
+        self._effort.add_prompts(own, alone_s - lone_s)
         context_s = max(cost.seconds(Shape(1, 1)) - lone_s, 1e-12)
         self.longest_rider = _RIDER_SHARE * seconds / steps / context_s
 
     def review(self, sessions: int, elapsed_s: float) -> None:
         """It moves slowly both ways, so that a burst costs a target a few rows and not all."""
+        kept = math.exp(-elapsed_s / _MEMORY_S)
+        self._taken_s, self._allowed_s = kept * self._taken_s, kept * self._allowed_s
         if (excess := self.strain - 1) > 0:
             self.sessions = min(self.sessions, sessions) * math.exp(-min(excess, 0.5) * elapsed_s)
         elif excess < -0.1:
             self.sessions = min(self.sessions + (1 + self.sessions / 8) * elapsed_s, MAX_SESSIONS)
-        kept = math.exp(-elapsed_s / _MEMORY_S)
-        self._taken_s, self._allowed_s = kept * self._taken_s, kept * self._allowed_s

@@ -78,6 +78,7 @@ class Ledger:
             tokens = int(counts.sum()) / max(1, int(np.count_nonzero(counts)))
             plain_s = lone_s + (known.plain_host_s.value or 0.0)
             self.effort.add(round_.round_s, round_.pass_s - lone_s, tokens, plain_s)
+            self.effort.add_prompts(round_.plan, round_.pass_s - lone_s)
 
     def _record_drafts(self, round_: Round) -> None:
         plan, totals = round_.plan, self.totals

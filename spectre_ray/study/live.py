@@ -4,15 +4,17 @@ import asyncio
 import copy
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from msgspec import structs
+import msgspec
+from msgspec import Struct, structs
 
 from spectre_ray.bench.client import Server, open_http
 from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.fleet import read_status
 from spectre_ray.bench.prompts import BUILT_IN
 from spectre_ray.bench.traffic.driver import Driver
 from spectre_ray.bench.traffic.result import Run
@@ -21,14 +23,35 @@ from spectre_ray.config.schema import ConfigError, ModelConfig
 from spectre_ray.config.sizing import survey
 from spectre_ray.deployments.applying import Cluster
 from spectre_ray.deployments.layout import Application
-from spectre_ray.deployments.names import GATEWAY_BUILDER, MODEL_BUILDER
+from spectre_ray.deployments.names import (
+    GATEWAY_BUILDER,
+    MODEL_BUILDER,
+    model_of,
+    replica_id,
+)
 from spectre_ray.deployments.rollout import await_running, gateways_of
+from spectre_ray.deployments.serve_state import ServeState
 from spectre_ray.study.design import Design
 from spectre_ray.study.variants import Variant
 
 _REQUEST_TIMEOUT_S, _STATUS_TIMEOUT_S, _REPORTING_S = 600.0, 10.0, 120
+_QUIET_S = 10
 _MOST_IN_FLIGHT = 4096
 _RUN_VARIABLE = "SPECTRE_STUDY_RUN"  # Serve restarts an application whose environment changes
+
+
+class _Load(Struct):
+    idle_s: float | None = None
+
+
+class _Replica(Struct):
+    id: str
+    model: str
+    load: _Load
+
+
+class _Status(Struct):
+    replicas: list[_Replica]
 
 
 class LiveFleet:
@@ -42,7 +65,8 @@ class LiveFleet:
     @contextmanager
     def borrowed(self, announce: Callable[[str], None]) -> Iterator[None]:
         """Checks that the fleet is the study's own and idle, and puts it back afterwards."""
-        first, running = self._design.variants[0], self._cluster.details().deployed
+        first, details = self._design.variants[0], self._cluster.details()
+        running = details.deployed
         config = self._laid_out(first)
         theirs, ours = (
             {each["name"] for each in side} for side in (running, config["applications"])
@@ -53,12 +77,12 @@ class LiveFleet:
                 f"{min(theirs ^ ours or ours)!r}. A study restarts every model, so start one "
                 f"that serves nobody else, with `spectre serve {self._design.files[1]}`"
             )
-        asyncio.run(self._check_idle())
+        self._check_idle(details)
         try:
             yield
         finally:
-            announce("Putting the fleet back as it was")
             self._cluster.deploy(config | {"applications": running})
+            announce("The fleet is going back to the config that it had.")
 
     def run(self, variant: Variant, seed: int, announce: Callable[[str], None]) -> Run:
         config = self._laid_out(variant)
@@ -67,7 +91,7 @@ class LiveFleet:
         without_models = [each for each in applications if each["import_path"] != MODEL_BUILDER]
         self._deploy(config | {"applications": without_models}, announce)
         self._deploy(config | {"applications": list(map(_held, applications))}, announce)
-        asyncio.run(self._await_reports({m.name: _initial(m) for m in variant.fleet.models}))
+        self._await_reports(Counter({m.name: _initial(m) for m in variant.fleet.models}))
         self._deploy(config | {"applications": applications}, announce)
         return asyncio.run(self._play(variant, seed, announce))
 
@@ -82,29 +106,44 @@ class LiveFleet:
             lambda: cluster.details().applications, names, threading.Event().wait, announce
         )
 
-    async def _check_idle(self) -> None:
-        async with open_http() as http:
-            status = await read_status(Server(http, self._url, _STATUS_TIMEOUT_S, self._key))
-        if busy := [replica.model for replica in status.replicas if replica.running]:
+    def _check_idle(self, details: ServeState) -> None:
+        (fleet,), replicas = self._design.variants[0].file.fleets, asyncio.run(self._replicas())
+        deployed = {
+            replica_id(model, replica.replica_id)
+            for name, application in details.applications.items()
+            for key, deployment in application.deployments.items()
+            if (model := model_of(key, name, fleet))
+            for replica in deployment.replicas
+        }
+        if deployed != {replica.id for replica in replicas}:
             raise ConfigError(
-                f"{busy[0]} is answering requests, and a study restarts every model; "
-                "use a fleet that serves nobody else"
+                f"{self._url} and Ray's dashboard list different replicas; give --url and "
+                "--address of one fleet, once it has started"
             )
+        for replica in replicas:
+            if (idle_s := replica.load.idle_s) is not None and idle_s < _QUIET_S:
+                raise ConfigError(
+                    f"{replica.model} has had a request in the last {_QUIET_S} s, and a study "
+                    "restarts every model; use a fleet that serves nobody else"
+                )
 
-    async def _await_reports(self, counts: Mapping[str, int]) -> None:
+    def _await_reports(self, wanted: Counter[str]) -> None:
         """A replica is paired only once the router has heard from it."""
-        wanted = sorted(model for model, count in counts.items() for _ in range(count))
+        deadline = time.monotonic() + _REPORTING_S
+        while time.monotonic() < deadline:
+            with suppress(BenchError):
+                if wanted <= Counter(replica.model for replica in asyncio.run(self._replicas())):
+                    return
+            time.sleep(1)
+        raise ConfigError(f"{self._url} did not list the new replicas within {_REPORTING_S} s")
+
+    async def _replicas(self) -> list[_Replica]:
         async with open_http() as http:
-            server = Server(http, self._url, _STATUS_TIMEOUT_S, self._key)
-            for _ in range(_REPORTING_S):
-                with suppress(BenchError):
-                    if sorted(r.model for r in (await read_status(server)).replicas) == wanted:
-                        return
-                await asyncio.sleep(1)
-        raise ConfigError(
-            f"{self._url} did not list the new replicas within {_REPORTING_S} s; "
-            "are --url and --address those of one fleet?"
-        )
+            body = await Server(http, self._url, _STATUS_TIMEOUT_S, self._key).get("/fleet/status")
+        try:
+            return msgspec.json.decode(body, type=_Status).replicas
+        except (ValueError, msgspec.DecodeError):
+            raise BenchError(f"{self._url}/fleet/status is not a spectre-ray fleet's") from None
 
     async def _play(self, variant: Variant, seed: int, announce: Callable[[str], None]) -> Run:
         settings, arrivals = self._design.trial(variant, seed)
@@ -130,10 +169,9 @@ def _held(application: Application) -> Application:
     application = copy.deepcopy(application)
     if application["import_path"] == MODEL_BUILDER:
         for deployment in application["deployments"]:
-            if (scaling := deployment.get("autoscaling_config")) and scaling.get(
-                "initial_replicas"
-            ):
-                scaling["min_replicas"] = scaling["initial_replicas"]
+            if scaling := deployment.get("autoscaling_config"):
+                initial = scaling.get("initial_replicas") or scaling.get("min_replicas", 1)
+                scaling |= {"min_replicas": initial, "max_replicas": max(1, initial)}
     return application
 
 

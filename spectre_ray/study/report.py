@@ -23,7 +23,7 @@ def tables(standings: Sequence[Standing]) -> list[Table]:
         f"Every setting ({_basis(first)})",
         ["Arm", "Holds", *columns],
         [
-            [each.title, "yes" if each.holds else "no"]
+            [each.title, _holds(each)]
             + [t for g in groups for t in (each.good(g).spelt(as_share=True), each.cost(g).spelt())]
             for each in standings
         ],
@@ -33,7 +33,7 @@ def tables(standings: Sequence[Standing]) -> list[Table]:
         f"The {unit} of {best[0].title}, over those of each other arm at its best setting",
         ["Arm", "Holds", *groups],
         [
-            [each.title, "yes" if each.holds else "no"]
+            [each.title, _holds(each)]
             + [ratio.spelt() if (ratio := best[0].over(each, g)) else "-" for g in groups]
             for each in best[1:]
         ],
@@ -71,6 +71,10 @@ def plot(standings: Sequence[Standing]) -> bytes:
         figure.legend(panels[0].containers, names, loc="outside lower center", ncols=4)
         figure.suptitle(label(f"What each arm gives and costs ({_basis(first)})", TITLE_CHARS))
         return svg(figure)
+
+
+def _holds(standing: Standing) -> str:
+    return "policy failed" if standing.fault else "yes" if standing.holds else "no"
 
 
 def _basis(standing: Standing) -> str:

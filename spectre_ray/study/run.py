@@ -105,4 +105,6 @@ def conduct(
             announce(
                 f"Run {done} of {len(variants) * len(design.seeds)}: {variant.title}, seed {seed}: "
                 f"{share(score.good_share)} good"
+                + f"; {score.policy_fault}"
+                * bool(score.policy_fault)
             )

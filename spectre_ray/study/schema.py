@@ -7,17 +7,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from spectre_ray.bench.traffic.result import Target
+from spectre_ray.bench.traffic.result import ANY_MODEL, Target
 from spectre_ray.config.schema import Chance, ConfigError, Number, Section, Version, Whole, explain
 from spectre_ray.emulation.costs import Host
 from spectre_ray.sim.scenario.schema import HostKeys, Prices, TargetKeys, TrafficKeys
 
-EVERY_MODEL, WHOLE_FLEET = "*", "fleet"
+WHOLE_FLEET = "fleet"
 USUAL_START_S = 60.0
 
 _Name = Annotated[str, Field(min_length=1, max_length=64)]
 _Seconds = Annotated[Number, Field(ge=0, le=3600)]
-_ForEveryModel = BeforeValidator(lambda v: v if isinstance(v, dict) else {EVERY_MODEL: v})
+_ForEveryModel = BeforeValidator(lambda v: v if isinstance(v, dict) else {ANY_MODEL: v})
 
 
 class ArmConfig(Section):

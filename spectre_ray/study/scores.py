@@ -33,6 +33,7 @@ class Score(Struct, frozen=True, kw_only=True):
     gpu_hours: float
     cost: float
     revenue: float | None
+    policy_fault: str | None
     charged_s: float
     basis: str
     spectre_version: str | None
@@ -51,6 +52,7 @@ def scores_of(
         for model, replicas in (snapshot.models or {}).items():
             hours.update({model: replicas.total * (end_s - start_s) / HOUR_S})
     settings, gpu_prices, scores = run.settings, variant.fleet.gpu_prices, []
+    fault = next((f"{d.subject}: {d.reason}" for d in run.decisions if d.kind == "failed"), None)
     for group, models in groups.items():
         members = set(models)
         requests = [request for request in run.requests if request.model in members]
@@ -69,6 +71,7 @@ def scores_of(
                 gpu_hours=sum(hours[model] * hardware[model].gpus for model in models),
                 cost=sum(hours[model] * price_of(hardware[model], gpu_prices) for model in models),
                 revenue=revenue_of(requests, settings.prices) if settings.prices else None,
+                policy_fault=fault,
                 charged_s=run.duration_s,
                 basis=run.basis or "measured",
                 spectre_version=run.spectre_version,

@@ -17,7 +17,7 @@ from spectre_ray.models.architecture import Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
-from spectre_ray.sim.fleet.run import Cluster, simulate
+from spectre_ray.sim.fleet.run import ClusterSpec, simulate
 from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.rehearsal import Replica
 from spectre_ray.study.design import Design
@@ -27,6 +27,12 @@ from spectre_ray.study.variants import Variant
 class Simulation:
     def __init__(self, design: Design, profile: Path | None) -> None:
         self._design, study = design, design.study
+        first, *others = (design.offer.draw(seed)[1] for seed in design.seeds[:2])
+        if others == [first]:
+            raise ConfigError(
+                "every seed gives the same requests, so all runs would be alike; set `seeds: 1`, "
+                "or give traffic.source a `sample` below 1, such as 0.9"
+            )
         self._profile = read_profile(profile) if profile else None
         self._paces = Paces(study.host)
         self.footprints = {each: survey(each.fleet, study.gpus or 0) for each in design.variants}
@@ -35,7 +41,7 @@ class Simulation:
     def run(self, variant: Variant, seed: int, announce: Callable[[str], None]) -> Run:
         settings, arrivals = self._design.trial(variant, seed)
         fleet, gpus = variant.fleet, self._design.study.gpus or math.inf
-        cluster = Cluster(gpus, fleet.gpu_prices, fleet.placement)
+        cluster = ClusterSpec(gpus, fleet.gpu_prices, fleet.placement)
         return simulate(self._models[variant], arrivals, settings, self._paces, cluster=cluster)
 
     def _model(self, footprint: Footprint) -> Model:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
+from spectre_ray.bench.traffic.result import ANY_MODEL
 from spectre_ray.config.schema import ConfigError, FleetConfig
 from spectre_ray.deployments.serve_file import ServeFile
-from spectre_ray.study.schema import EVERY_MODEL, ArmConfig, matching
+from spectre_ray.study.schema import ArmConfig, matching
 
 MOST_VARIANTS = 200
 
@@ -28,12 +29,16 @@ class Variant:
 
     @property
     def title(self) -> str:
-        return f"{self.arm} ({self.setting})" if self.setting else self.arm
+        return title_of(self.arm, self.setting)
 
     @property
     def fleet(self) -> FleetConfig:
         (fleet,) = self.file.fleets.values()
         return fleet
+
+
+def title_of(arm: str, setting: str) -> str:
+    return f"{arm} ({setting})" if setting else arm
 
 
 def variants_of(file: ServeFile, arms: Sequence[ArmConfig] | None) -> list[Variant]:
@@ -64,8 +69,8 @@ def variants_of(file: ServeFile, arms: Sequence[ArmConfig] | None) -> list[Varia
 def _usual_arms(fleet: FleetConfig) -> Iterator[ArmConfig]:
     yield ArmConfig(name="as it is")
     if any(not isinstance(model.replicas, int) for model in fleet.models):
-        yield ArmConfig(name="stock scaling", set={EVERY_MODEL: {"replicas.policy": "stock"}})
-    yield ArmConfig(name="no speculation", set={EVERY_MODEL: {"speculation.policy": "off"}})
+        yield ArmConfig(name="stock scaling", set={ANY_MODEL: {"replicas.policy": "stock"}})
+    yield ArmConfig(name="no speculation", set={ANY_MODEL: {"speculation.policy": "off"}})
 
 
 def _changed(file: ServeFile, arm: ArmConfig, swept: Sequence[_Change]) -> ServeFile:

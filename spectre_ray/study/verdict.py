@@ -9,6 +9,7 @@ from spectre_ray.bench.intervals import mean_interval, speed_up_interval
 from spectre_ray.bench.traffic.tables import number, share
 from spectre_ray.study.schema import WHOLE_FLEET
 from spectre_ray.study.scores import Score
+from spectre_ray.study.variants import title_of
 
 
 class Mean(NamedTuple):
@@ -53,11 +54,16 @@ class Standing:
 
     @property
     def title(self) -> str:
-        return f"{self.arm} ({self.setting})" if self.setting else self.arm
+        return title_of(self.arm, self.setting)
+
+    @property
+    def fault(self) -> str | None:
+        """Of a policy. The figures are then those of a fleet that was left as it was."""
+        return next((s.policy_fault for s in self.scores[WHOLE_FLEET] if s.policy_fault), None)
 
     @property
     def holds(self) -> bool:
-        return self.good().value >= self.target_share
+        return not self.fault and self.good().value >= self.target_share
 
     @property
     def may_differ(self) -> bool:
@@ -105,6 +111,9 @@ def verdict(best: Sequence[Standing]) -> Iterator[str]:
     """The first arm is the one on trial."""
     first, *others = best
     for each in best:
+        if each.fault:
+            yield f"{each.title} is not judged, since {each.fault}"
+            continue
         if not each.holds:
             yield f"{each.title} misses the target, with {share(each.good().value)} good."
         if each.may_differ:

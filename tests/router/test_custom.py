@@ -105,3 +105,14 @@ def test_no_replica_both_lends_and_borrows():
     chain = [PAIR, Pair("360m", "135m")]
     for pairs in (chain, chain[::-1]):
         assert list(admitted(snapshot(), pairs, (), "mine:place").pairings) == pairs[:1]
+
+
+def test_the_example_placement_leaves_a_drafter_that_keeps_failing():
+    steering = Steering(Journal(), "examples.policies:one_each")
+    profiles = {id_: profile(id_) for id_ in ("1.7b", "135m-a", "135m-b")}
+    loads = dict.fromkeys(profiles, Load()) | {"1.7b": Load(sustained_requests=2)}
+    held = [Pair("1.7b", "135m-a")]
+    seen = Snapshot(profiles, loads, failing=held)
+    advice = steering.own.consult(seen, held, {}, {}, 0)
+    steering.own.close()
+    assert list(advice.pairs) == [Pair("1.7b", "135m-b")]

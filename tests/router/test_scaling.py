@@ -164,9 +164,10 @@ def test_a_target_stops_waiting_for_a_drafter_that_never_comes():
 TARGET = LatencyTarget(per_token_s=0.05)
 
 
-def head(requests, speed_up=1.0, work_share=0.2):
+def head(requests, speed_up=1.0, work_share=0.2, of_prefill=1.0):
     pace = {"lone_token_s": 0.025 / speed_up, "speed_up": speed_up, "spread": 1.2}
-    return busy(requests, work_share=work_share, answers_per_s=2, **pace)
+    prefill = {"prefill_share": work_share * of_prefill, "prompts_per_s": 2}
+    return busy(requests, work_share=work_share, **prefill, **pace)
 
 
 def priced(loads, tail=("H100", 0), target=None, **snapshot):
@@ -197,12 +198,18 @@ def test_a_drafter_is_let_go_when_it_no_longer_pays(requests, kept):
     assert priced(loads)["135m"].least == kept
 
 
+def test_no_drafter_is_bought_for_a_target_that_cannot_shed_a_replica():
+    profiles = {id_: on_gpu(id_) for id_ in ("1.7b-a", "1.7b-b", "1.7b-c", "1.7b-d")}
+    snapshot = Snapshot(profiles, dict.fromkeys(profiles, head(32)))
+    assert demands(snapshot, (), {"135m": Pool(on_gpu("135m"), 4)})["135m"].least == 0
+
+
 def test_a_tail_that_is_awake_anyway_spares_waking_another():
     profiles = {id_: on_gpu(id_) for id_ in ("1.7b-a", "1.7b-b", "1.7b-c", "360m")}
     loads = dict.fromkeys(profiles, head(32)) | {"360m": busy(1)}
     snapshot = Snapshot(profiles, loads)
-    found = demands(snapshot, place(snapshot, ()).pairings, {"135m": Pool(on_gpu("135m"), 4)})
-    assert found["135m"].least == 0
+    pools = {name: Pool(on_gpu(name), 4) for name in ("1.7b", "135m")}
+    assert demands(snapshot, place(snapshot, ()).pairings, pools)["135m"].least == 0
 
 
 @pytest.mark.parametrize(("price", "count"), [(1, 1), (0.05, 2)])
@@ -231,6 +238,7 @@ def test_a_latency_target_also_leaves_room_for_first_tokens_and_for_a_queue():
     assert (
         needed(head(10, work_share=0.6)) < 1.1 < needed(head(10, work_share=0.6), first_token_s=1)
     )
+    assert needed(head(10, work_share=0.6, of_prefill=0.1), first_token_s=1) < 1  # long answers
     assert needed(head(400)) > 3
 
 

@@ -10,7 +10,7 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.snapshot import expected_length
 from spectre_ray.sim.fleet.paces import Paces
-from spectre_ray.sim.fleet.run import Cluster, simulate
+from spectre_ray.sim.fleet.run import ClusterSpec, simulate
 from spectre_ray.sim.rehearsal import Rig, rehearse
 from spectre_ray.sim.scenario.models import models_of
 from spectre_ray.sim.scenario.schema import Scenario
@@ -228,21 +228,21 @@ def test_a_cluster_gives_out_no_more_gpus_than_it_has():
     head = HEAD | {"replicas": {"max": 9, "target_requests": 1, "up_delay_s": 0}, "start_s": 1}
     models = build(head, TAIL | {"replicas": {"min": 0, "max": 1, "policy": "stock"}})
     arrivals = [Arrival(0, "head", 1, 3000)] * 9 + [Arrival(10, "tail", 1, 10)]
-    run = play(models, arrivals, cluster=Cluster(gpus=3))
+    run = play(models, arrivals, cluster=ClusterSpec(gpus=3))
     assert max(sum(m.total for m in each.models.values()) for each in run.snapshots) == 3
     assert "no GPU" in run.requests[-1].error
     with pytest.raises(ConfigError, match="starts with 1 GPUs"):
-        play(models, arrivals, cluster=Cluster(gpus=0.5))
+        play(models, arrivals, cluster=ClusterSpec(gpus=0.5))
 
 
 def test_the_example_policies_steer_a_simulated_fleet_and_each_decision_is_recorded():
     scaling = {"max": 3, "up_delay_s": 2, "policy": "examples.policies:keep_a_spare"}
     models = build(HEAD | {"replicas": scaling, "start_s": 1}, TAIL)
-    cluster = Cluster(placement="examples.policies:one_each")
+    cluster = ClusterSpec(placement="examples.policies:one_each")
     run = play(models, [Arrival(0, "head", 1, 1000)] * 2, cluster=cluster)
     assert [(each.subject, each.reason) for each in run.decisions[:2]] == [
         ("head goes from 1 to 2 replica(s)", "examples.policies:keep_a_spare chose 2"),
         ("tail#0 drafts for head#0", "chosen by examples.policies:one_each"),
     ]
     with pytest.raises(ConfigError, match="cannot be imported: ModuleNotFoundError"):
-        play(models, [Arrival(0, "head", 1, 10)], cluster=Cluster(placement="nowhere:place"))
+        play(models, [Arrival(0, "head", 1, 10)], cluster=ClusterSpec(placement="nowhere:place"))

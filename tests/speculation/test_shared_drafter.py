@@ -132,6 +132,14 @@ def test_a_drafter_lends_only_the_rows_that_its_own_users_can_bear(own_token_s, 
     assert not target.worker.status(None).borrowed[0].tally.breaker_trips
 
 
+def test_old_strain_does_not_limit_a_later_lease():
+    *_, drafter = crowd(Lending(own_token_s=0.007))
+    allowance = drafter.worker.drafter.allowance
+    assert allowance.sessions < 16
+    allowance.review(0, elapsed_s=3600)
+    assert allowance.sessions > 100
+
+
 def test_a_long_own_request_does_not_slow_every_draft_step():
     _, target, _ = crowd(Lending(), own_tokens=300, prompt_tokens=6000, context_us=0.5)
     (borrowed,) = target.worker.status(None).borrowed

@@ -115,6 +115,25 @@ def test_an_interrupted_study_reports_on_its_whole_seeds(study, tmp_path, monkey
     assert "add --force" in study().output
 
 
+def test_an_arm_whose_policy_fails_is_not_judged(study, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def scale(model):\n    return model.reqests\n")
+    monkeypatch.chdir(tmp_path)
+    own = {"head": {"replicas.policy": "mine:scale", "max_running_requests": 64}}
+    done = study(arms=[{"name": "mine", "set": own}, {"name": "stock"}], seeds=2)
+    assert "mine is not judged, since mine:scale has failed" in done.stdout
+    assert "cheaper" not in done.stdout
+    assert "reqests" in rows(tmp_path, arm="mine")[0]["policy_fault"]
+
+
+def test_seeds_that_would_all_be_alike_are_refused(study, tmp_path):
+    (trace := tmp_path / "trace.csv").write_text(
+        "time_s,prompt_tokens,output_tokens\n0,10,10\n1,10,10\n"
+    )
+    traffic = {"source": {}, "models": ["head"]}
+    assert "set `seeds: 1`" in study("--trace", trace, traffic=traffic).output
+    assert study("--trace", trace, traffic=traffic, seeds=1).exit_code == 0
+
+
 def test_an_arms_name_stays_text(study, tmp_path):
     assert study(arms=[{"name": "=1+1 [red]$x$"}, {"name": "_b"}], seeds=1).exit_code == 0
     assert rows(tmp_path)[0]["arm"] == "'=1+1 [red]$x$"
@@ -142,6 +161,7 @@ def arm(**keys):
         ({"fleet": "missing.yaml"}, "missing.yaml: cannot read the file"),
         ({"traffic": {"source": {}}}, "traffic.source has no `rates`; add them, or give --trace"),
         ({"gpus": 1}, "starts with 2 GPUs, and has only 1"),
+        ({"args": {"gpu_prices": {"H100": 3}}}, "no price for its GPU; add one for '*'"),
         ({"seed": 3}, "did you mean 'seeds'?"),
     ],
 )

@@ -87,6 +87,9 @@ class Replica:
         if batch.prefilling:
             self._mixed_s += elapsed_s
             self._prefill_s += elapsed_s * self._prefill_part
+            self._effort.prefill_s += elapsed_s * self._prefill_part
+            prompt_tokens = batch.prefilling[0].prompt_tokens
+            self._effort.prompts += elapsed_s * batch.rates.prefill / max(1, prompt_tokens)
         elif batch.rows:
             self._decoding_s += elapsed_s
             self._last_decoded = batch.rows, batch.context

@@ -31,7 +31,7 @@ _NO_DEMAND = Demand()
 _LONGEST_DRAIN_HOURS = 6
 
 
-class Cluster(NamedTuple):
+class ClusterSpec(NamedTuple):
     """What a fleet has beside its models."""
 
     gpus: float = math.inf  # a replica that finds none free waits, and is not charged meanwhile
@@ -46,13 +46,13 @@ def simulate(
     paces: Paces,
     period_s: float = 1.0,
     dedicated: Mapping[str, Model] | None = None,
-    cluster: Cluster | None = None,
+    cluster: ClusterSpec | None = None,
 ) -> Run:
     """With `dedicated`, nothing is lent: each replica of a model there has a drafter of its own.
 
     `paces` keeps its rehearsals, so that another run of the same models is quicker.
     """
-    fleet = _Fleet(models, paces, period_s, dedicated, cluster or Cluster())
+    fleet = _Fleet(models, paces, period_s, dedicated, cluster or ClusterSpec())
     duration_s = duration_of(settings.traffic, arrivals)
     fleet.env.process(fleet.offer(arrivals))
     try:
@@ -80,7 +80,7 @@ class _Fleet:
         paces: Paces,
         period_s: float,
         dedicated: Mapping[str, Model] | None,
-        cluster: Cluster,
+        cluster: ClusterSpec,
     ) -> None:
         self.env = env = simpy.Environment()
         self.requests: list[Request] = []

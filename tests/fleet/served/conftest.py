@@ -27,7 +27,7 @@ def fleet(tmp_path_factory, steady, weightless):
         emulated(STOCK, weightless, 1, replicas=asleep | {"policy": "stock"}),
     ]
     args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
-    args["gpu_prices"] = {"L4": 0.01}
+    args["gpu_prices"] = {"L4": 0.01, "*": 1}
     env = os.environ | {"USERS": "first-key,second-key", "ADMINS": "admin-key"}
     env |= {"RAY_metrics_report_interval_ms": "1000", "CUDA_VISIBLE_DEVICES": ""}
     with Served(tmp_path_factory.mktemp("served"), args, env=env, api_key="admin-key") as fleet:
