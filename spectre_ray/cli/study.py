@@ -85,3 +85,5 @@ def study(
             conduct(design, stage, results, announce)
         except KeyboardInterrupt:
             raise Exit(INTERRUPTED) from None
+    if results.has_faults:
+        raise Exit(1)

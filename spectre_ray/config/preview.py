@@ -126,7 +126,7 @@ def _pairing_summary(profiles: Sequence[Profile]) -> list[str]:
     groups = sorted(choices.items(), key=lambda group: -len(group[0]))
     lines = [f"{_some(names)} can borrow {_some(able)}" for able, names in groups[:_MOST_LINES]]
     if rest := sum(len(names) for _, names in groups[_MOST_LINES:]):
-        lines.append(f"{rest} more can each borrow at least {len(groups[-1][0])}")
+        lines.append(f"{rest} more models each have {len(groups[-1][0])} or more to borrow from")
     if alone:
         lines.append(f"{_some(alone)} can borrow no other model")
         for reason, names in _verdicts(named[alone[0]], profiles).items():
@@ -150,7 +150,7 @@ def _shortened(lines: Sequence[str], models: Sequence[Footprint]) -> list[str]:
     names = sorted((model.config.name for model in models), key=len, reverse=True)
     lines = merged(lines, "|".join(map(re.escape, names)))
     more = len(lines) - _MOST_LINES
-    return lines[:_MOST_LINES] + [f"and {more} more of that kind"] * (more > 0)
+    return lines[:_MOST_LINES] + [f"and {more} more such lines"] * (more > 0)
 
 
 def _alike(keyed: Iterable[tuple[str, _Key]]) -> dict[_Key, list[str]]:

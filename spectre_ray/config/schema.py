@@ -382,6 +382,12 @@ class FleetConfig(GatewayConfig):
     models: list[ModelConfig] = Field(min_length=1, max_length=1000)
     join: str | None = None
 
+    @property
+    def own_policies(self) -> set[str]:
+        """The user's functions that it names."""
+        ranges = (model.replicas for model in self.models if not isinstance(model.replicas, int))
+        return {name for name in (self.placement, *(each.policy for each in ranges)) if ":" in name}
+
     @model_validator(mode="after")
     def _has_consistent_models(self) -> Self:
         name, count = Counter(model.name for model in self.models).most_common(1)[0]

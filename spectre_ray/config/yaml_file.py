@@ -24,7 +24,8 @@ def read_yaml(path: Path) -> object:
         return yaml.load(content, _Loader)
     # PyYAML lets the last two out of a value that does not suit its tag, such as `!!bool x`.
     except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
-        raise ConfigError(f"the file is not valid YAML: {error}") from None
+        hint = "\nPut quotes around text that begins with *." * ("an alias" in str(error))
+        raise ConfigError(f"the file is not valid YAML: {error}{hint}") from None
 
 
 class _Loader(yaml.SafeLoader):

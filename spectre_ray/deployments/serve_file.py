@@ -78,10 +78,9 @@ class ServeFile:
             for name in sorted(partners - names):
                 hint = did_you_mean(name, names) or "is it in an application that joins later?"
                 yield f"{model.name} names {name!r}, which is not in this file; {hint}"
-        policies = {m.replicas.policy for m in models if not isinstance(m.replicas, int)}
-        for function in sorted(policies | {fleet.placement for fleet in self.fleets.values()}):
+        for function in sorted({f for fleet in self.fleets.values() for f in fleet.own_policies}):
             package = function.partition(":")[0].partition(".")[0]
-            if ":" in function and not (find_spec(package) or PathFinder.find_spec(package, ["."])):
+            if not (find_spec(package) or PathFinder.find_spec(package, ["."])):
                 yield f"{function} needs {package!r}, which is not here; is it on Ray's head node?"
 
     def laid_out(self, gpus: int, surveyed: Mapping[str, list[Footprint]]) -> dict[str, Any]:

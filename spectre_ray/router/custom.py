@@ -152,10 +152,13 @@ def admitted(
     """In their order, those that break no rule. No policy can get past an allow-list."""
     profiles, was_lent = snapshot.profiles, {pair.drafter for pair in current}
     pairings: dict[Pair, str] = {}
-    borrowers, sharers, refusals = set(), Counter[str](), {}
+    borrowers, sharers, refusals, skipped = set(), Counter[str](), {}, {}
     for pair in dict.fromkeys(pairs):
         target, drafter = profiles.get(pair.target), profiles.get(pair.drafter)
-        if not (target and drafter) or cannot_borrow(target, snapshot.overrides):
+        if not (target and drafter):
+            continue
+        if reason := cannot_borrow(target, snapshot.overrides):
+            skipped[pair] = f"the target cannot borrow, as {reason}"
             continue
         obstacle = cannot_pair(target, drafter) or snapshot.cannot_lend(
             drafter.id, drafter.id in was_lent
@@ -168,6 +171,7 @@ def admitted(
             obstacle = "keeps missing its deadlines"
         if obstacle:
             refusals[target.id] = f"no drafter: {function} chose {drafter.id}, which {obstacle}"
+            skipped[pair] = f"the drafter {obstacle}"
         else:
             pairings[pair] = f"chosen by {function}"
             borrowers.add(target.id)
@@ -178,7 +182,7 @@ def admitted(
         for id_, profile in profiles.items()
         if not (id_ in borrowers or sharers[id_])
     }
-    return Placement(pairings, unpaired)
+    return Placement(pairings, unpaired, skipped)
 
 
 def _replicas(snapshot: Snapshot, pairings: Collection[Pair]) -> tuple[ReplicaSnapshot, ...]:

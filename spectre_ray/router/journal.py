@@ -12,7 +12,9 @@ logger = logging.getLogger(__name__)
 
 MAX_DECISIONS = 50
 
-Kind = Literal["paired", "unpaired", "joined", "left", "wanted", "scaled", "failed"]
+Kind = Literal[
+    "paired", "unpaired", "joined", "left", "wanted", "scaled", "failed", "skipped", "waiting"
+]
 
 
 class Decision(NamedTuple):

@@ -7,7 +7,7 @@ A busy target left without then shares one, and what is still free goes to idle 
 import heapq
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 
@@ -24,6 +24,7 @@ _OBSTACLES_NAMED = 8
 class Placement:
     pairings: dict[Pair, str]  # each with its reason
     unpaired: dict[str, str]  # why a replica neither borrows nor lends
+    skipped: dict[Pair, str] = field(default_factory=dict)  # of a user's choices, and why
 
 
 def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:

@@ -71,7 +71,9 @@ class Sandbox:
 def _fault(error: Exception) -> Fault:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     file = Path(frame.filename)
-    is_theirs = file.is_file() and file.parent != Path(__file__).parent
+    is_theirs = (
+        file.is_file() and file.parent != Path(__file__).parent and str(file) != pkgutil.__file__
+    )
     where = f" ({file.name}, line {frame.lineno})" * is_theirs
     return Fault(f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE] + where)
 

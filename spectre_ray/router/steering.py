@@ -51,7 +51,11 @@ class Steering:
     def place(self, snapshot: Snapshot, current: Collection[Pair], now: float) -> None:
         if function := self.own.placement:
             pairs = current if self._advice.pairs is None else self._advice.pairs
-            self.placement = admitted(snapshot, pairs, current, function)
+            known, self.placement = self.placement, admitted(snapshot, pairs, current, function)
+            for pair, reason in self.placement.skipped.items():
+                if pair not in known.skipped:
+                    subject = f"{function} chose {pair.drafter} to draft for {pair.target} in vain"
+                    self.journal.note(now, "skipped", subject, reason)
         else:
             self.placement = place(snapshot, current)
         pairings = self.placement.pairings

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from spectre_ray.bench.traffic.result import ANY_MODEL, Settings
-from spectre_ray.bench.traffic.schedule import Arrival
+from spectre_ray.bench.traffic.schedule import Arrival, Poisson
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.deployments.serve_file import ServeFile
@@ -26,6 +26,11 @@ class Design:
     @classmethod
     def read(cls, path: Path, trace: Path | None = None) -> "Design":
         study = Study.parse(read_yaml(path))
+        if trace and isinstance(study.traffic.source, Poisson):
+            raise ConfigError(
+                "traffic.source has `rates`; for --trace, keep only a trace's keys, "
+                "as in `source: {duration_s: 600}`"
+            )
         fleet_path = path.parent / study.fleet
         try:
             file = ServeFile.read(fleet_path, default_host="127.0.0.1")

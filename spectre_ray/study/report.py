@@ -1,6 +1,7 @@
 """A study's findings as tables and a plot."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 
 from matplotlib.figure import Figure
@@ -15,7 +16,7 @@ _COLOURS = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 _MARKERS = "osD^v"
 
 
-def tables(standings: Sequence[Standing]) -> list[Table]:
+def tables(standings: Sequence[Standing], warnings: list[str]) -> list[Table]:
     first, unit = standings[0], standings[0].unit.name
     groups, best = list(first.scores), best_of_each_arm(standings)
     columns = [f"{group}: {figure}" for group in groups for figure in ("good", unit)]
@@ -28,6 +29,7 @@ def tables(standings: Sequence[Standing]) -> list[Table]:
             for each in standings
         ],
         ["Ranges are 95% intervals of the mean."] * (len(first.costs()) > 1),
+        warnings,
     )
     against = Table(
         f"The {unit} of {best[0].title}, over those of each other arm at its best setting",
@@ -36,12 +38,13 @@ def tables(standings: Sequence[Standing]) -> list[Table]:
             [each.title, _holds(each)]
             + [ratio.spelt() if (ratio := best[0].over(each, g)) else "-" for g in groups]
             for each in best[1:]
+            if not (best[0].fault or each.fault)
         ],
         list(verdict(best)),
     )
     if against.rows:
         return [every, against]
-    return [Table(every.title, every.header, every.rows, every.remarks + against.remarks)]
+    return [replace(every, remarks=every.remarks + against.remarks)]
 
 
 def plot(standings: Sequence[Standing]) -> bytes:
@@ -66,8 +69,10 @@ def plot(standings: Sequence[Standing]) -> bytes:
                 axes.axhline(first.target_share, color="0.5", linestyle="--", linewidth=1)
             axes.set(title=label(group), xlabel=first.unit.name, ylabel="Good requests")
             axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.set_ylim(top=min(axes.get_ylim()[1], 1.003))
             axes.grid()
-        names = [label(arm) for arm in arms]
+        failed = {each.arm for each in standings if each.fault}
+        names = [label(arm) + " (policy failed)" * (arm in failed) for arm in arms]
         figure.legend(panels[0].containers, names, loc="outside lower center", ncols=4)
         figure.suptitle(label(f"What each arm gives and costs ({_basis(first)})", TITLE_CHARS))
         return svg(figure)

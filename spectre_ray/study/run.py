@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec import structs
 from rich.console import Console
 
+from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.files import Outputs
 from spectre_ray.bench.markdown import markdown
 from spectre_ray.bench.render import say, show
@@ -21,6 +22,7 @@ from spectre_ray.study.variants import Variant
 from spectre_ray.study.verdict import Standing, Unit, standings_of
 
 _CSV, _PLOT, _REPORT, _RUNS = "results.csv", "study.svg", "report.md", "runs"
+_WORTH_A_WARNING = {"skipped", "waiting", "missed"}  # kinds of decision
 _SIMULATOR_KEYS = {"gpus", "start_s", "host", "acceptance"}
 
 
@@ -40,14 +42,28 @@ class Results:
     ) -> None:
         self._design, self._out = design, out
         self._scores: dict[tuple[Variant, int], list[Score]] = {}
+        self._warnings: dict[tuple[Variant, str], str] = {}  # the first of each kind
         self._outputs = Outputs(dict.fromkeys([*design.files, *inputs], "the input"), force)
         if out:
-            names = (self._name(v, seed) for v in design.variants for seed in design.seeds)
+            names = [self._name(v, seed) for v in design.variants for seed in design.seeds]
             self._outputs.claim_in("--out", out, [_CSV, _PLOT, _REPORT])
             self._outputs.claim_in("--out", out / _RUNS, names)
+            if others := {path.name for path in (out / _RUNS).glob("setting-*.json")} - set(names):
+                raise BenchError(
+                    f"{out / _RUNS} has {len(others)} run(s) of another study, such as "
+                    f"{min(others)}; remove them, or choose another --out"
+                )
+
+    @property
+    def has_faults(self) -> bool:
+        return any(scores[0].policy_fault for scores in self._scores.values())
 
     def add(self, variant: Variant, run: Run, footprints: Sequence[Footprint]) -> Score:
         design, seed = self._design, run.settings.traffic.seed
+        run = structs.replace(run, elapsed_s=run.duration_s)  # so that all are charged alike
+        for each in (each for each in run.decisions if each.kind in _WORTH_A_WARNING):
+            line = f"In {variant.title}, seed {seed}, {each.subject}: {each.reason}."
+            self._warnings.setdefault((variant, each.kind), line)
         hardware = {each.config.name: each.hardware for each in footprints}
         self._scores[variant, seed] = scores = scores_of(run, variant, design.groups, hardware)
         if self._out:
@@ -66,11 +82,9 @@ class Results:
         """On the seeds that every variant has had."""
         if not (standings := self._standings()):
             return
-        traffic, target = self._design.offer.traffic, self._design.study.latency_target
-        lines, found = (
-            [f"Traffic: {describe(traffic)}.", describe_target(target)],
-            tables(standings),
-        )
+        design, found = self._design, tables(standings, list(self._warnings.values()))
+        traffic = describe(design.offer.traffic).rpartition(", seed ")[0]
+        lines = [f"Traffic: {traffic}.", describe_target(design.study.latency_target)]
         for line in lines:
             say(console, line)
         for table in found:

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from spectre_ray.bench.traffic.result import ANY_MODEL, Target
 from spectre_ray.config.schema import Chance, ConfigError, Number, Section, Version, Whole, explain
@@ -27,6 +34,21 @@ class ArmConfig(Section):
     set: dict[str, dict[str, Any]] = Field({})
     sweep: dict[str, dict[str, Annotated[list[Any], Field(min_length=1)]]] = Field({})
     placement: str | None = None
+
+    @field_validator("set", "sweep", mode="before")
+    @classmethod
+    def _has_patterns(cls, changes: Any, about: ValidationInfo) -> Any:
+        is_sweep = about.field_name == "sweep"
+        sections = changes.values() if isinstance(changes, dict) else [None]
+        if not all(
+            isinstance(keys, dict) and (not is_sweep or all(type(v) is list for v in keys.values()))
+            for keys in sections
+        ):
+            value = "[2, 4]" if is_sweep else "2"
+            raise ValueError(
+                f'name the models and then the key: {{"*": {{replicas.max: {value}}}}}'
+            )
+        return changes
 
 
 class Study(Section):
@@ -63,6 +85,8 @@ class Study(Section):
             raise ConfigError("the file must be a mapping, with a `fleet` and `traffic`")
         if "applications" in document:
             raise ConfigError("this is a fleet's config; give a study that names it as its `fleet`")
+        if "gpu_prices" in document:
+            raise ConfigError("gpu_prices belongs in the fleet's config, under `args`")
         try:
             return cls.model_validate(document)
         except ValidationError as error:

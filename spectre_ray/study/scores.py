@@ -46,9 +46,8 @@ def scores_of(
     groups: Mapping[str, Collection[str]],
     hardware: Mapping[str, Hardware],
 ) -> list[Score]:
-    """Replicas are charged while requests arrive, which is the same period in every arm."""
     hours: Counter[str] = Counter()
-    for start_s, end_s, snapshot in spans(structs.replace(run, elapsed_s=run.duration_s)):
+    for start_s, end_s, snapshot in spans(run):
         for model, replicas in (snapshot.models or {}).items():
             hours.update({model: replicas.total * (end_s - start_s) / HOUR_S})
     settings, gpu_prices, scores = run.settings, variant.fleet.gpu_prices, []
@@ -72,7 +71,7 @@ def scores_of(
                 cost=sum(hours[model] * price_of(hardware[model], gpu_prices) for model in models),
                 revenue=revenue_of(requests, settings.prices) if settings.prices else None,
                 policy_fault=fault,
-                charged_s=run.duration_s,
+                charged_s=run.elapsed_s,
                 basis=run.basis or "measured",
                 spectre_version=run.spectre_version,
             )

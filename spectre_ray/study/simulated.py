@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from spectre_ray.emulation.costs import CostError
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.architecture import Outline
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.router.custom import OwnPolicies
 from spectre_ray.sim.fleet.model import Model
 from spectre_ray.sim.fleet.paces import Paces
-from spectre_ray.sim.fleet.run import ClusterSpec, simulate
+from spectre_ray.sim.fleet.run import ClusterSpec, load_all, simulate
 from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.rehearsal import Replica
 from spectre_ray.study.design import Design
@@ -33,6 +35,8 @@ class Simulation:
                 "every seed gives the same requests, so all runs would be alike; set `seeds: 1`, "
                 "or give traffic.source a `sample` below 1, such as 0.9"
             )
+        with closing(OwnPolicies("default")) as own:
+            load_all(own, {name for each in design.variants for name in each.fleet.own_policies})
         self._profile = read_profile(profile) if profile else None
         self._paces = Paces(study.host)
         self.footprints = {each: survey(each.fleet, study.gpus or 0) for each in design.variants}

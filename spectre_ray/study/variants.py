@@ -67,7 +67,7 @@ def variants_of(file: ServeFile, arms: Sequence[ArmConfig] | None) -> list[Varia
 
 
 def _usual_arms(fleet: FleetConfig) -> Iterator[ArmConfig]:
-    yield ArmConfig(name="as it is")
+    yield ArmConfig(name="baseline")
     if any(not isinstance(model.replicas, int) for model in fleet.models):
         yield ArmConfig(name="stock scaling", set={ANY_MODEL: {"replicas.policy": "stock"}})
     yield ArmConfig(name="no speculation", set={ANY_MODEL: {"speculation.policy": "off"}})
@@ -90,11 +90,16 @@ def _changed(file: ServeFile, arm: ArmConfig, swept: Sequence[_Change]) -> Serve
     return ServeFile.of(document)
 
 
-def _put(section: dict[str, Any], key: str, value: Any) -> bool:
-    """A key of a range of replicas passes over a model with a fixed count."""
+def _put(model: dict[str, Any], key: str, value: Any) -> bool:
+    """A mapping is merged into its section. A key of a range skips a model with a fixed count."""
     *path, last = key.split(".")
-    if path == ["replicas"] and not isinstance(section.get("replicas"), dict):
+    if isinstance(value, dict) and not path:
+        if last == "replicas" and "max" in value and not isinstance(model.get(last), dict):
+            model[last] = {}
+        return all(_put(model, f"{key}.{inner}", each) for inner, each in value.items())
+    if path == ["replicas"] and not isinstance(model.get("replicas"), dict):
         return False
+    section = model
     for step in path:
         if not isinstance(inner := section.get(step) or {}, dict):
             raise ConfigError(f"{key} cannot be set, as {step} has no keys")

@@ -119,7 +119,8 @@ def verdict(best: Sequence[Standing]) -> Iterator[str]:
         if each.may_differ:
             yield f"More seeds are needed to be sure whether {each.title} holds the target."
     if not (holding := [each for each in best if each.holds]):
-        yield "No arm holds the target, so their costs cannot be compared."
+        if not all(each.fault for each in best):
+            yield "No arm holds the target, so their costs cannot be compared."
         return
     for other in others:
         if first.holds and other.holds and (ratio := first.over(other)):
@@ -127,8 +128,11 @@ def verdict(best: Sequence[Standing]) -> Iterator[str]:
                 f"{first.title} takes {ratio.spelt()} times the {first.unit.name} of "
                 f"{other.title}: {_judged(ratio)}."
             )
-    cheapest = min(holding, key=lambda each: each.cost().value)
-    yield f"Of the arms that hold the target, {cheapest.title} has the lowest mean."
+    cheapest, *dearer = sorted(holding, key=lambda each: each.cost().value)
+    if not dearer and others:
+        yield f"Only {cheapest.title} holds the target."
+    elif dearer and cheapest.cost().value < dearer[0].cost().value:
+        yield f"Of the arms that hold the target, {cheapest.title} has the lowest mean."
 
 
 def _judged(ratio: Mean) -> str:

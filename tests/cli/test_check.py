@@ -266,7 +266,7 @@ def test_models_that_all_differ_fit_two_screens_unless_all_are_asked_for(tmp_pat
     brief, whole = shown(tmp_path, models), shown(tmp_path, models, "--all")
 
     assert len(brief.splitlines()) < 60
-    for rest in ("more, none larger", "more can each borrow at least 1", "and 20 more of that"):
+    for rest in ("more, none larger", "more models each have 1 or more", "and 20 more such"):
         assert rest in brief
     assert "m1 can borrow lender0\n  m0 does not have it in drafting.targets" in whole
     assert whole.count("Warning: m") == 30

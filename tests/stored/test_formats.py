@@ -1,6 +1,8 @@
 """Files as earlier releases wrote them, which must open whole. Never write them again."""
 
+import csv
 import json
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -87,3 +89,15 @@ def test_a_scenario_runs_with_its_profile_and_writes_a_pair_as_it_did(tmp_path):
     assert settings["traffic"]["source"]["bursts"] == [{"at_s": 1, "duration_s": 1, "rate": 2}]
     assert settings["traffic"]["models"] == ["head", "tail-1", "tail-2"]
     assert (settings["target"]["share"], settings["prices"]["head"]["output"]) == (0.8, 3)
+
+
+def test_a_study_runs_and_its_csv_keeps_every_column(tmp_path, weightless):
+    fleet = (HERE / "study_1_fleet.yaml").read_text().replace("SOURCE", str(weightless))
+    (tmp_path / "study_1_fleet.yaml").write_text(fleet)
+    spectre("study", shutil.copy(HERE / "study_1.yaml", tmp_path), "--out", tmp_path)
+    paths = HERE / "results_1.csv", tmp_path / "results.csv"
+    old, new = (list(csv.DictReader(path.read_text().splitlines())) for path in paths)
+    for before, now in zip(old, new, strict=True):
+        assert before.keys() <= now.keys()
+        for key in ("arm", "setting", "seed", "group", "charged_s", "basis", "format_version"):
+            assert now[key] == before[key]

@@ -62,7 +62,9 @@ def test_a_seed_gives_every_arm_the_same_requests_and_the_same_charged_period(st
     assert len({(row["seed"], row["requests"]) for row in rows(tmp_path)}) == 3
     assert len({row["requests"] for row in rows(tmp_path)}) > 1
     # This one is still answering long after the last arrival.
-    assert json.loads((tmp_path / "out/runs/setting-3-seed-0.json").read_text())["elapsed_s"] > 35
+    run = json.loads((tmp_path / "out/runs/setting-3-seed-0.json").read_text())
+    assert max(each["at_s"] + each["latency_s"] for each in run["requests"]) > 35
+    assert run["economics"]["device_hours"] == pytest.approx(2 * 30 / 3600)
     assert float(rows(tmp_path, setting="target_requests=100")[0]["gpu_hours"]) == pytest.approx(
         2 * 30 / 3600, rel=1e-5
     )
@@ -83,7 +85,7 @@ def test_a_run_records_its_version_config_and_decisions_and_opens_in_bench(study
 
 def test_the_usual_arms_are_compared_in_money_where_gpus_have_prices(study, tmp_path):
     done = study(args={"gpu_prices": {"*": 3}}, seeds=1, prices={"h*": {"output": 1e6}})
-    assert [row["arm"] for row in rows(tmp_path)] == ["as it is", "stock scaling", "no speculation"]
+    assert [row["arm"] for row in rows(tmp_path)] == ["baseline", "stock scaling", "no speculation"]
     row = rows(tmp_path)[0]
     assert float(row["cost"]) == pytest.approx(3 * float(row["gpu_hours"]), rel=1e-4)
     assert 0 < float(row["revenue"]) < 100 * int(row["requests"])
@@ -121,8 +123,22 @@ def test_an_arm_whose_policy_fails_is_not_judged(study, tmp_path, monkeypatch):
     own = {"head": {"replicas.policy": "mine:scale", "max_running_requests": 64}}
     done = study(arms=[{"name": "mine", "set": own}, {"name": "stock"}], seeds=2)
     assert "mine is not judged, since mine:scale has failed" in done.stdout
-    assert "cheaper" not in done.stdout
+    assert (done.exit_code, "over those of" in done.stdout) == (1, False)
     assert "reqests" in rows(tmp_path, arm="mine")[0]["policy_fault"]
+
+
+def test_a_skipped_pairing_and_a_wait_for_a_gpu_are_reported(study, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("def place(fleet):\n    return [('tail#0', 'head#0')]\n")
+    monkeypatch.chdir(tmp_path)
+    changes = {"head": {"replicas": {"target_requests": 1}, "speculation": {"policy": "auto"}}}
+    done = study(**arm(placement="mine:place", set=changes), seeds=1, gpus=2)
+    assert "to draft for tail#0 in vain: the target cannot borrow" in done.stdout
+    assert "head waits for a GPU" in done.stdout
+
+
+def test_runs_of_two_studies_never_share_a_folder(study):
+    assert study(**arm(), seeds=2).exit_code == 0
+    assert "1 run(s) of another study" in study("--force", **arm(), seeds=1).output
 
 
 def test_seeds_that_would_all_be_alike_are_refused(study, tmp_path):
@@ -155,7 +171,13 @@ def arm(**keys):
         (arm(set={"head": {"name": "x"}}), "cannot change a model's name"),
         (arm(sweep={"head": {"replicas.max": [2, 0]}}), "models[0].replicas.max is 0"),
         (arm(sweep={"head": {"replicas.max": [*range(201)]}}), "sweep at most 200"),
-        (arm(placement="no.such:function"), "the policy no.such:function"),
+        (arm(set={"replicas.max": 2}), "name the models and then the key"),
+        (arm(sweep={"*": {"replicas": {"max": [2]}}}), "{replicas.max: [2, 4]}"),
+        ({"gpu_prices": {"H100": 3}}, "belongs in the fleet's config"),
+        (
+            {"arms": [{"name": "a"}, {"name": "b", "placement": "no.such:function"}]},
+            "the policy no.such:function",
+        ),
         ({"arms": 2 * [{"name": "a"}]}, "2 arms have the name 'a'"),
         ({"groups": {"fleet": "*"}}, "means every model"),
         ({"fleet": "missing.yaml"}, "missing.yaml: cannot read the file"),

@@ -30,3 +30,11 @@ def test_a_change_reaches_no_model_that_shares_an_anchor_and_a_later_pattern_win
     assert [model.replicas.down_delay_s for model in variants[0].fleet.models] == [60, 1, 1, 2]
     assert [each.setting for each in variants[:2]] == ["policy=off, gamma=3", "policy=off, gamma=4"]
     assert len(variants) == 4
+
+
+def test_a_nested_key_changes_no_more_than_a_dotted_one():
+    file = ServeFile.read(ROOT / "studies/small-fleet.yaml")
+    ways = {"nested": {"replicas": {"max": 5}}, "dotted": {"replicas.max": 5}}
+    arms = [ArmConfig(name=name, set={"head-1": keys}) for name, keys in ways.items()]
+    nested, dotted = variants_of(file, arms)
+    assert nested.fleet == dotted.fleet != file.fleets["fleet"]

@@ -35,6 +35,6 @@ def test_an_arm_that_misses_the_target_cannot_win_by_being_cheap():
     assert said == (
         "ours misses the target, with 50.0% good. "
         "More seeds are needed to be sure whether theirs holds the target. "
-        "Of the arms that hold the target, theirs has the lowest mean."
+        "Only theirs holds the target."
     )
     assert "No arm holds" in judged(ours=[(0.5, 1)], theirs=[(0.6, 9)])

@@ -14,6 +14,7 @@ from spectre_ray.bench.traffic.result import Pairings, Request, Run, Settings
 from spectre_ray.bench.traffic.schedule import Arrival, duration_of
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.emulation.costs import CostError
+from spectre_ray.router.custom import OwnPolicies
 from spectre_ray.router.journal import Journal
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.sandbox import PolicyError
@@ -73,6 +74,17 @@ def simulate(
     )
 
 
+def load_all(own: OwnPolicies, functions: Collection[str]) -> None:
+    for function in sorted(functions):
+        try:
+            own.load(function)
+        except PolicyError as error:
+            raise ConfigError(
+                f"the policy {function} cannot be imported from the current folder or "
+                f"PYTHONPATH: {error}"
+            ) from None
+
+
 class _Fleet:
     def __init__(
         self,
@@ -97,13 +109,8 @@ class _Fleet:
             raise ConfigError(f"the fleet starts with {gpus:g} GPUs, and has only {cluster.gpus:g}")
 
     def load_policies(self) -> None:
-        own = self.steering.own
-        functions = {pool.policy for pool in self._pools().values() if pool.is_custom}
-        for function in functions | ({own.placement} if own.placement else set()):
-            try:
-                own.load(function)
-            except PolicyError as error:
-                raise ConfigError(f"the policy {function}: {error}") from None
+        own, policies = self.steering.own, {p.policy for p in self._pools().values() if p.is_custom}
+        load_all(own, policies | ({own.placement} if own.placement else set()))
 
     def offer(self, arrivals: Sequence[Arrival]) -> Generator[simpy.Event, None, None]:
         for arrival in arrivals:
@@ -156,7 +163,11 @@ class _Fleet:
         found = steering.scale(snapshot, pools, now) if pools else {}
         free_gpus = self._cluster.gpus - self._gpus() if self._cluster.gpus < math.inf else math.inf
         for name, service in self._services.items():
+            lacked_gpus = service.lacks_gpus
             free_gpus -= service.scale(found.get(name, _NO_DEMAND), free_gpus)
+            if service.lacks_gpus and not lacked_gpus:
+                reason = f"too few of the cluster's {self._cluster.gpus:g} are free"
+                steering.journal.note(now, "waiting", f"{name} waits for a GPU", reason)
         self._record(drafters_of)
 
     def _lend(

@@ -28,6 +28,7 @@ class Service:
         self.model = model
         self.running: list[Replica] = []
         self.stopping: list[Replica] = []
+        self.lacks_gpus = False
         self._starting: list[simpy.Event] = []
         self._queue: list[Arrival] = []  # while no replica runs
         self._env, self._paces, self._finish = env, paces, finish
@@ -87,6 +88,7 @@ class Service:
             taken += self.model.gpus
             self._starting.append(started := self._env.timeout(self.model.start_s))
             started.callbacks.append(self._on_start)
+        self.lacks_gpus = len(self.running) + len(self._starting) < wanted
         while len(self.running) + len(self._starting) > wanted:
             if self._starting:
                 self._starting.pop()
