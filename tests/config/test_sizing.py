@@ -105,7 +105,11 @@ def test_an_unsupported_architecture_is_refused(tmp_path):
 def test_a_source_is_opened_once_however_many_models_name_it(tiny, weightless, monkeypatch):
     fetch, fetched = Checkpoint.fetch, []
     monkeypatch.setattr(Checkpoint, "fetch", lambda *a, **k: fetched.append(a) or fetch(*a, **k))
-    emulated = {"source": str(weightless), "device": "emulated", "emulate": {"pass_ms": {1: 1}}}
+    emulated = {
+        "source": str(weightless),
+        "device": "emulated",
+        "emulate": {"pass_ms": {1: 1, 8: 2}},
+    }
     kinds = [{"source": str(tiny)}, emulated, {"source": str(weightless)}]
     models = [kind | {"name": f"m{index}"} for index, kind in enumerate(kinds * 2)]
 
