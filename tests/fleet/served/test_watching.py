@@ -112,7 +112,7 @@ def test_the_metrics_count_what_a_request_did(fleet):
     first_seen = {}
     stops = samples(fleet, TARGET).get("requests_total stop", 0)
     fleet.complete(TARGET, stop=fleet.text(TARGET, max_tokens=1))
-    before = eventually(at_rest)
+    before, drafter_before = eventually(at_rest), samples(fleet, DRAFTER)
     answer = fleet.complete(TARGET, max_tokens=321)
     expected = {
         "requests_total length": 1,
@@ -135,8 +135,9 @@ def test_the_metrics_count_what_a_request_did(fleet):
     assert rises() == expected
     assert "pairing_breaker_trips_total tail" in before
     assert (before["emulated"], samples(fleet, LARGE)["emulated"]) == (1, 0)
-    assert samples(fleet, DRAFTER)["busy_seconds_total draft"] > 0
-    assert samples(fleet, DRAFTER)["busy_seconds_total own"] == 0
+    draft, own = "busy_seconds_total draft", "busy_seconds_total own"
+    eventually(lambda: samples(fleet, DRAFTER)[draft] > drafter_before[draft])
+    assert samples(fleet, DRAFTER)[own] == drafter_before[own]
 
 
 def test_a_pairing_is_a_named_actor_until_its_drafter_is_taken_back(fleet):
