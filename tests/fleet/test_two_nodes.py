@@ -49,11 +49,11 @@ def fleet(weightless):
         cluster.add_node(resources={"second": 100}, **node)
         ray.init(cluster.address, log_to_driver=False)
         serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
-        lends = {"drafting": {"session_idle_s": 5}}
+        lends = {"session_idle_s": 5}
         models = [
             *(model(name, weightless, TARGET_MS, "first", speculation=HYBRID) for name in TARGETS),
-            model("near", weightless, TAIL_MS, "first", **lends),
-            model("far", weightless, TAIL_MS, "second", **lends),
+            model("near", weightless, TAIL_MS, "first", drafting=lends | {"max_own_requests": 3}),
+            model("far", weightless, TAIL_MS, "second", drafting=lends),
         ]
         args = {"models": models, "pairing_actors": False, "gateways": 2}
         serve.run(build_fleet(args), name="fleet")
@@ -202,10 +202,11 @@ def test_drafters_follow_the_load_and_steady_load_moves_none(fleet):
             assert "lent to a target with more need" in fleet.replica(idle)["unpaired_reason"]
 
 
-def test_a_tail_is_taken_back_for_its_own_users_and_lent_again(fleet):
-    with fleet.load("near", 6, max_tokens=1000):
-        eventually(lambda: "near" not in fleet.drafters(None))
+def test_a_busy_tail_is_taken_back_only_above_its_own_limit_and_then_lent_again(fleet):
+    with fleet.load("near", 6, max_tokens=1000), fleet.load("far", 6, max_tokens=1000):
+        eventually(lambda: fleet.drafters(None) == {"far"})
         assert fleet.replica("near")["withheld_reason"] == "is busy with its own users"
+        drafts_again(fleet, target_of(fleet, "far"))
     eventually(lambda: "near" in fleet.drafters(None))
 
 

@@ -19,7 +19,7 @@ def fleet(tmp_path_factory, steady, weightless):
         {"name": LARGE, "source": steady["target"], "threads": 1, "speculation": HYBRID},
         {"name": SMALL, "source": steady["drafter"], "threads": 1},
         target(TARGET, [DRAFTER], max_running_requests=4, max_queued_requests=1),
-        emulated(DRAFTER, weightless, 1, max_running_requests=32),
+        emulated(DRAFTER, weightless, 1, max_running_requests=32, drafting={"max_own_requests": 3}),
         target(
             HEAD, [OURS, STOCK], replicas=QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 8}
         ),
