@@ -193,7 +193,7 @@ def test_draft_exchange_makes_no_ray_call_and_no_put(fleet):
 
 def test_drafters_follow_the_load_and_steady_load_moves_none(fleet):
     for busy, idle in (TARGETS, reversed(TARGETS)):
-        with fleet.load(busy, 4, max_tokens=300):
+        with fleet.load(busy, 16, max_tokens=1000):  # enough rows for two drafters
             eventually(lambda: fleet.drafters(busy) == set(TAILS) and not fleet.drafters(idle))  # noqa: B023
             eventually(lambda: all(pairing["accepted_length"] for pairing in fleet.pairings()))
             steady_until = time.monotonic() + 4
