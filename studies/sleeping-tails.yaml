@@ -7,11 +7,13 @@ seeds: 5
 groups: {heads: "head-*"}
 arms:
   - name: ours
+    sweep: &looser {"head-*": {latency_target.per_token_s: [0.05, 0.075]}}
   - name: no speculation
     set: {"head-*": {speculation.policy: off}}
+    sweep: *looser
   - name: stock scaling
     set: {"*": {replicas.policy: stock}}
     sweep: {"head-*": {replicas.target_requests: [10, 12, 16, 24]}}
   - name: stock scaling, no speculation
     set: {"*": {replicas.policy: stock}, "head-*": {speculation.policy: off}}
-    sweep: {"head-*": {replicas.target_requests: [16, 24]}}
+    sweep: {"head-*": {replicas.target_requests: [16, 24, 32]}}
