@@ -28,7 +28,6 @@ models:
       max_position_embeddings: 40960
     max_running_requests: 32
     max_queued_requests: 8
-    speculation: {policy: hybrid}
 fleet:
   traffic:
     source: {rates: [12], duration_s: 300, prompt_tokens: 1000, answer_tokens: 1000}
