@@ -11,6 +11,7 @@ from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.slots import Ints
 from spectre_ray.speculation.fairness import Allowance, StepBudget, Valve, Work
+from spectre_ray.speculation.rhythm import PAUSE_STEPS
 from spectre_ray.speculation.sessions import Sessions
 from spectre_ray.speculation.settings import Lending
 
@@ -35,6 +36,8 @@ class Drafter:
         self._budget = StepBudget(settings.longest_step_s, engine.limits.free_tokens)
         self.allowance = Allowance(engine.limits.free_tokens, effort)
         self._last: tuple[Plan, Plan, float] | None = None  # a step with own rows, until observed
+        self._own_step_s = 0.0  # of the last one with own decodes alone
+        self._pause_s = 0.0  # in place of the last step
         self._turns = 0  # of targets at the head of a step that is too small for them all
         self._swept_at = clock()
         engine.scheduler.reclaim = self.sessions.evict
@@ -53,7 +56,8 @@ class Drafter:
 
     def listen(self) -> None:
         """Between steps, so a newer ask stops a draft that a commit has made useless."""
-        for lease_id, message in self._port.receive():
+        pause_s, self._pause_s = self._pause_s, 0.0
+        for lease_id, message in self._port.receive(pause_s):
             self.sessions.receive(lease_id, message, self._clock())
         if self.leases and self._clock() >= self._swept_at + _SWEEP_PERIOD_S:
             self._sweep()
@@ -61,6 +65,8 @@ class Drafter:
     def step(self, meanwhile: Callable[[], None]) -> bool:
         """Says whether there was anything to run. `meanwhile` is called while the device works."""
         engine = self._engine
+        if self._makes_way():
+            return False
         own, lent = self._plan()
         if not (plan := own.join(lent) if own and lent else own or lent):
             self.sessions.review(self._clock())
@@ -85,7 +91,16 @@ class Drafter:
         self._budget.observe(tokens / steps, (now - started) / steps, bool(lent and lent.picks[0]))
         self.lent_s += (now - started) * bool(lent)
         self.own_s += (now - started) * (not lent)
+        if not lent and tokens == len(plan.slots):
+            self._own_step_s = now - started
         return True
+
+    def _makes_way(self) -> bool:
+        """For an ask that is about to come, if its own users can spare the time."""
+        has_time = (PAUSE_STEPS + 1) * self._own_step_s <= self._settings.longest_step_s
+        if has_time and self._engine.scheduler.running and not self.sessions.has_work:
+            self._pause_s = self.sessions.rhythm.pause_s(self._clock(), self._own_step_s)
+        return self._pause_s > 0
 
     def _plan(self) -> tuple[Plan | None, Plan | None]:
         """Returns its own rows and the lent ones."""

@@ -32,6 +32,7 @@ from spectre_ray.engine.slots import (
     blocks_for,
     ranges,
 )
+from spectre_ray.speculation.rhythm import Rhythm
 
 _TIMED_TOKENS = 8  # a smaller step is bound by reading the weights
 
@@ -47,6 +48,11 @@ class _Job:
     arrived_at: float
     busy_s: float = 0.0
 
+    @property
+    def is_awaited(self) -> bool:
+        """A look-ahead builds on assumed tokens, and its target is busy meanwhile."""
+        return not self.ask.assumed.any()
+
 
 class Sessions:
     """Its arrays are by slot. Slot 0 is never a session's, so it stands for none."""
@@ -54,6 +60,7 @@ class Sessions:
     def __init__(
         self, slots: Slots, pool: BlockPool, window: int, send: Callable[[str, Message], None]
     ) -> None:
+        self.rhythm = Rhythm()
         self._most = len(slots.length)
         self._slots, self._pool, self._window, self._send = slots, pool, window, send
         self._slot_of: dict[str, Ints] = {}  # by lease id, and then by the target's row
@@ -155,6 +162,7 @@ class Sessions:
             self._lose(lease_id, table[(table > 0) & is_stale])
             if lease_id not in lease_ids:
                 del self._slot_of[lease_id]
+                self.rhythm.forget(lease_id)
 
     def limit(self, most: int) -> None:
         """A target takes a session that is lost or refused to another drafter, or does without."""
@@ -241,7 +249,9 @@ class Sessions:
         if is_prefill:
             self._tell_ready(in_any_case=lease_id)
         else:
-            self._jobs.append(_Job(lease_id, ask, slots, self._jobs_begun, now))
+            self._jobs.append(job := _Job(lease_id, ask, slots, self._jobs_begun, now))
+            if job.is_awaited:
+                self.rhythm.asked(lease_id, now)
 
     def _go_on(self, job: _Job, step_s: float, now: float) -> bool:
         """After `step_s` of work for it. Replies, unless some draft is still to grow."""
@@ -276,6 +286,8 @@ class Sessions:
         tables = self._id[slots], counts, tokens.ravel(), grades.ravel()
         times = job.busy_s, now - job.arrived_at
         self._send(job.lease_id, Reply(job.ask.round, *tables, *times, *proposals))
+        if job.is_awaited:
+            self.rhythm.answered(job.lease_id, now)
 
     def _tell_ready(self, in_any_case: str | None = None) -> None:
         is_done = self._is_prefilling & (self._slots.length - self._slots.computed <= 1)

@@ -303,3 +303,32 @@ def test_under_rejection_sampling_a_rows_draft_is_as_long_beside_any_other():
     drafts = {lengths(other) for other in range(3, 15)}
     assert len(drafts) > 1
     assert len({each[:3] for each in drafts}) == 1
+
+
+def beside_users(lending, users):
+    """The target's seconds for its answers, and the longest that an own user waited for a token."""
+    network = Network(latency_s=0.0002)
+
+    def node(name, pass_ms):
+        engine = scripted_engine(0.8, max_model_len=8192, kv_blocks=2048, max_batch_tokens=2048)
+        seconds = typed({1: pass_ms, 2048: pass_ms}, on_gpu=True).seconds
+        return Node(
+            network, name, engine, seconds, Borrowing(Policy.ORDINARY), lending, is_async=True
+        )
+
+    target, drafter = node("target", 20.5), node("drafter", 2)
+    network.pair((target, drafter))
+    target.submit(*(make_request(n, 400) for n in range(1, 5)))
+    drafter.submit(*[make_request(0, 4000)] * users)
+    while target.engine.generations:
+        network.advance()
+    return target.now, np.diff(network.output_times["r0"][20:]).max(initial=0)
+
+
+@pytest.mark.parametrize(("max_step_s", "makes_way"), [(0.05, True), (0.007, False)])
+def test_an_own_step_makes_way_for_an_ask_that_is_due_if_its_users_have_time(max_step_s, makes_way):
+    lending = Lending(max_step_s=max_step_s)
+    alone_s, _ = beside_users(lending, users=0)
+    beside_s, longest_gap_s = beside_users(lending, users=1)
+    assert (beside_s < 1.01 * alone_s) == makes_way
+    assert longest_gap_s <= max_step_s + 0.002
