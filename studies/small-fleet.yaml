@@ -25,6 +25,7 @@ applications:
               max_position_embeddings: 40960
           replicas: {min: 1, initial: 3, max: 4, down_delay_s: 60}
           latency_target: {first_token_s: 2, per_token_s: 0.05}
+          stream_interval_s: 1  # or chunks alone would fill a core
         - &tail
           name: tail-1
           source: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -41,11 +42,10 @@ applications:
               tie_word_embeddings: true
           replicas: {min: 0, initial: 1, max: 1, down_delay_s: 60}
           speculation: {policy: off}
-        - &larger-tail
-          <<: *tail
+          stream_interval_s: 1
+        - <<: *tail
           name: tail-2
           emulate:  # Qwen3-1.7B
             gpu: H100
             acceptance: 0.75
             config: {<<: *qwen3-0-6b, hidden_size: 2048, intermediate_size: 6144}
-        - {<<: *tail, name: tail-3}

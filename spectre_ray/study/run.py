@@ -12,6 +12,7 @@ from spectre_ray.bench.files import Outputs
 from spectre_ray.bench.markdown import markdown
 from spectre_ray.bench.render import say, show
 from spectre_ray.bench.traffic import saved
+from spectre_ray.bench.traffic.comparison import compare, service_warnings
 from spectre_ray.bench.traffic.result import Origin, Run
 from spectre_ray.bench.traffic.tables import describe, describe_target, share
 from spectre_ray.config.sizing import Footprint
@@ -64,6 +65,8 @@ class Results:
         for each in (each for each in run.decisions if each.kind in _WORTH_A_WARNING):
             line = f"In {variant.title}, seed {seed}, {each.subject}: {each.reason}."
             self._warnings.setdefault((variant, each.kind), line)
+        if not run.settings.simulated and (lines := list(service_warnings(compare([run])))):
+            self._warnings.setdefault((variant, "service"), " ".join(lines))
         hardware = {each.config.name: each.hardware for each in footprints}
         self._scores[variant, seed] = scores = scores_of(run, variant, design.groups, hardware)
         if self._out:

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import yaml
+from msgspec import structs
 from typer.testing import CliRunner
 
 from spectre_ray.cli import app
@@ -115,6 +116,18 @@ def test_an_interrupted_study_reports_on_its_whole_seeds(study, tmp_path, monkey
     assert len(rows(tmp_path)) == 7
     assert "simulated, 2 seeds" in (tmp_path / "out/report.md").read_text()
     assert "add --force" in study().output
+
+
+def test_a_live_run_on_an_overloaded_machine_is_reported(study, tmp_path, monkeypatch):
+    def late(*arguments, run=simulated.Simulation.run):
+        done = run(*arguments)
+        requests = [structs.replace(each, late_s=0.5) for each in done.requests]
+        settings = structs.replace(done.settings, simulated=False)
+        return structs.replace(done, requests=requests, settings=settings)
+
+    monkeypatch.setattr(simulated.Simulation, "run", late)
+    assert study(seeds=1, arms=[{"name": "ours"}]).exit_code == 0
+    assert "sent requests late, by 0.50 s" in (tmp_path / "out/report.md").read_text()
 
 
 def test_an_arm_whose_policy_fails_is_not_judged(study, tmp_path, monkeypatch):
