@@ -31,7 +31,7 @@ def test_each_arm_gets_a_new_fleet_and_the_old_config_is_put_back(tmp_path, weig
             refused = subprocess.run(command, capture_output=True, text=True, check=False)
         assert "head has had a request" in refused.stderr
 
-        eventually(lambda: all((r["load"]["idle_s"] or 0) > 7 for r in fleet.replicas("head")))
+        eventually(lambda: all((r["load"]["idle_s"] or 0) > 10 for r in fleet.replicas("head")))
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
         assert "Nothing differs." in fleet.apply([head], "--dry-run").stdout

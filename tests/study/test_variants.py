@@ -23,11 +23,11 @@ def test_each_arm_of_a_shipped_study_is_another_valid_fleet(path):
 
 
 def test_a_change_reaches_no_model_that_shares_an_anchor_and_a_later_pattern_wins():
-    changes = {"tail-*": {"replicas.down_delay_s": 1}, "tail-3": {"replicas.down_delay_s": 2}}
+    changes = {"tail-*": {"replicas.down_delay_s": 1}, "tail-2": {"replicas.down_delay_s": 2}}
     sweep = {"head-1": {"speculation.policy": [False, "auto"], "speculation.gamma": [3, 4]}}
     file = ServeFile.read(ROOT / "studies/small-fleet.yaml")
     variants = variants_of(file, [ArmConfig(name="a", set=changes, sweep=sweep)])
-    assert [model.replicas.down_delay_s for model in variants[0].fleet.models] == [60, 1, 1, 2]
+    assert [model.replicas.down_delay_s for model in variants[0].fleet.models] == [60, 1, 2]
     assert [each.setting for each in variants[:2]] == ["policy=off, gamma=3", "policy=off, gamma=4"]
     assert len(variants) == 4
 
