@@ -21,12 +21,12 @@ TOKENS = 48
 
 
 def main(path: Path) -> None:
-    models, forward = Models(), Passes._forward
+    models, forward = Models(), Passes.run
     changes: dict[str, AbstractContextManager[object]] = {
         "auto": nullcontext(),
         "no confidence": patch.object(sampling, "lead", lambda *_: 0.7),
         "no int8": patch.object(
-            Passes, "_forward", lambda self, batch, int8: forward(self, batch, False)
+            Passes, "run", lambda self, batch, int8: forward(self, batch, False)
         ),
         "no copying": patch.object(Copier, "propose", lambda *_: None),
     }

@@ -17,6 +17,18 @@ def check(
             min=0, help="The cluster's GPUs, for `device: auto`.", show_default="this machine's"
         ),
     ] = None,
+    request_tokens: Annotated[
+        int, typer.Option(min=1, help="Count the requests of this length that fit at once.")
+    ] = 2048,
+    gpu_gib: Annotated[
+        float | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            help="Each GPU's memory, for that count.",
+            show_default="by accelerator_type",
+        ),
+    ] = None,
     show_all: Annotated[
         bool, typer.Option("--all", help="List every model and pair of a large fleet too.")
     ] = False,
@@ -43,6 +55,7 @@ def check(
     node_bytes, cores = machine.total_memory_bytes(), machine.usable_cores()
     Console().print(preview.memory_table(surveyed, node_bytes, brief))
     lines = preview.total_lines(surveyed, node_bytes, brief)
+    lines += ["", *preview.capacity_lines(surveyed, request_tokens, node_bytes, gpu_gib, brief)]
     for host in (name for name, fleet in file.fleets.items() if not fleet.join):
         members = [name for name, fleet in file.fleets.items() if host in (name, fleet.join)]
         lines += ["", *preview.pairing_lines([m for name in members for m in fleets[name]], brief)]

@@ -7,6 +7,7 @@ from spectre_ray.config.schema import ModelConfig
 
 _OVERHEAD_BYTES = 4 << 30  # what a replica needs of a shared GPU beside its weights, roughly
 _BEFORE_AMPERE = ("K80", "P4", "P100", "T4", "V100")
+_AMPERE = ("A10G", "A100", "A100-40G", "A100-80G")
 # By Ray's names. Where cards of several sizes share a name, this is the largest.
 _MEMORY_GIB = {
     "A10G": 22.5, "L4": 22.5, "L40S": 45, "A100-40G": 40, "A100-80G": 80, "A100": 80, "H100": 94,
@@ -55,6 +56,15 @@ def gpu_shares(
 def gpus_needed(models: Sequence[ModelConfig], shares: Sequence[float]) -> float:
     each = (model.ranks * share for model, share in zip(models, shares, strict=True))
     return round(sum(each), 4)
+
+
+def may_have_fp8(kind: str | None) -> bool:
+    return kind not in _AMPERE
+
+
+def memory_gib(kind: str | None) -> float | None:
+    """Of the largest card with this `accelerator_type`, if that is known."""
+    return _MEMORY_GIB.get(kind or "")
 
 
 def accelerator_fault(kind: str | None, share: float, needed_gib: float) -> str | None:

@@ -10,8 +10,9 @@ from typing import TypeVar
 from rich.table import Table
 from rich.text import Text
 
-from spectre_ray.config.gpus import accelerator_warnings, gpus_needed
+from spectre_ray.config.gpus import accelerator_warnings, gpus_needed, memory_gib
 from spectre_ray.config.sizing import GIB, Footprint, memory_needs
+from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.overrides import Overrides
@@ -83,6 +84,30 @@ def total_lines(models: Sequence[Footprint], node_bytes: int, brief: bool) -> li
         if model.emulation
     ]
     return lines + (_shortened(emulated, models) if brief else emulated)
+
+
+def capacity_lines(
+    models: Sequence[Footprint], tokens: int, node_bytes: int, gpu_gib: float | None, brief: bool
+) -> list[str]:
+    """How many requests of `tokens` a replica of each runs at once."""
+    lines = [f"{m.config.name} {_capacity(m, tokens, node_bytes, gpu_gib)}" for m in models]
+    heading = f"Requests of {tokens:,} tokens, prompt and answer, that a replica runs at once:"
+    return [heading, *(f"  {line}" for line in (_shortened(lines, models) if brief else lines))]
+
+
+def _capacity(model: Footprint, tokens: int, node_bytes: int, gpu_gib: float | None) -> str:
+    limits, where = model.limits(node_bytes), ""
+    pool = limits.kv_blocks * BLOCK_TOKENS
+    if tokens > limits.max_model_len:
+        return f"runs none, as it takes at most {limits.max_model_len:,} tokens"
+    if model.gpu_share and not model.config.kv_cache_gib:
+        if not (gib := gpu_gib or memory_gib(model.config.accelerator_type)):
+            return "runs as many as its GPU has room for; give that with --gpu-gib"
+        pool, where = model.gpu_kv_tokens(gib * GIB), f" on a GPU of {gib:g} GiB"
+    fitting = pool // BLOCK_TOKENS // blocks_for(tokens)
+    if fitting > limits.max_running_requests:
+        return f"runs {limits.max_running_requests}, which is its max_running_requests"
+    return f"runs {fitting}, in {pool:,} tokens of KV{where}"
 
 
 def warning_lines(

@@ -275,6 +275,7 @@ class ModelConfig(Tuning):
     tensor_parallel: Whole = Field(1, ge=1, le=64)
     num_gpus: Number | None = Field(None, ge=0.01)
     accelerator_type: str | None = Field(None, min_length=1)
+    allow_slow_kernels: bool = False
     replicas: Replicas = 1
     threads: Whole | None = Field(None, ge=1, le=1024)
     num_cpus: Number = Field(0, ge=0)
@@ -331,7 +332,7 @@ class ModelConfig(Tuning):
             raise ValueError(f"device is {self.device}; `emulate` needs `device: emulated`")
         if self.kv_cache_gib:
             raise ValueError("kv_cache_gib is for real memory; use emulate.kv_tokens")
-        unused = ["num_gpus", "accelerator_type", "dtype", "threads"]
+        unused = ["num_gpus", "accelerator_type", "allow_slow_kernels", "dtype", "threads"]
         if self.emulate.pass_ms is not None:
             unused += ["tensor_parallel", "quantization"]
         given = [k for k in unused if getattr(self, k) != ModelConfig.model_fields[k].default]

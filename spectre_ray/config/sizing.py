@@ -7,7 +7,7 @@ from itertools import permutations
 
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
-from spectre_ray.config.gpus import accelerator_fault, gpu_shares
+from spectre_ray.config.gpus import accelerator_fault, gpu_shares, may_have_fp8
 from spectre_ray.config.pricing import price
 from spectre_ray.config.schema import (
     ConfigError,
@@ -32,8 +32,11 @@ from spectre_ray.engine.setup import (
 )
 from spectre_ray.engine.slots import MAX_SESSIONS, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
+from spectre_ray.kernels.interface import FP8_GROUP
+from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
+from spectre_ray.models.quantization import is_fp8
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.prices import is_unpriced
 from spectre_ray.router.reports import Hardware, Profile
@@ -61,6 +64,7 @@ class Footprint:
     vocabulary: str = ""
     gpu_share: float = 0.0  # of each rank; 0 is a CPU
     gpu_working_bytes: int = 0
+    fp8_saving_bytes: int = 0  # of `weight_bytes`, where its GPU need not widen them
     emulation: Emulation | None = None
     emulated_kv_tokens: int = 0
     emulated_vocab_size: int | None = None
@@ -95,7 +99,9 @@ class Footprint:
     def rank_weight_bytes(self) -> int:
         """An int8 copy is at most half the size of its weights."""
         copy_bytes = self.int8_copy * self.weight_bytes // 2
-        return (self.weight_bytes + copy_bytes) // self.config.tensor_parallel
+        return (
+            self.weight_bytes - self.fp8_saving_bytes + copy_bytes
+        ) // self.config.tensor_parallel
 
     @property
     def fewest_kv_blocks(self) -> int:
@@ -110,6 +116,12 @@ class Footprint:
         """The share of a GPU with which one rank can start."""
         kv_bytes = self.fewest_kv_blocks * BLOCK_TOKENS * self.token_bytes
         return math.ceil((self.rank_weight_bytes + self.gpu_working_bytes + kv_bytes) / GPU_FILL)
+
+    def gpu_kv_tokens(self, gpu_bytes: float) -> int:
+        """What its pool holds on GPUs of that size."""
+        room = GPU_FILL * self.gpu_share * gpu_bytes - self.rank_weight_bytes
+        fitting = max(0, int(room - self.gpu_working_bytes)) // (self.token_bytes * BLOCK_TOKENS)
+        return min(fitting, self.limits(0).kv_blocks) * BLOCK_TOKENS
 
     def limits(self, node_bytes: int) -> Limits:
         """On a GPU the pool is an upper bound, which the engine lowers to what fits."""
@@ -141,6 +153,7 @@ class Footprint:
             int8_copy=self.int8_copy,
             threads=config.threads or max(1, cores // config.tensor_parallel),
             gpu_share=self.gpu_share,
+            allow_slow_kernels=config.allow_slow_kernels,
             fewest_kv_blocks=self.fewest_kv_blocks,
         )
 
@@ -324,6 +337,17 @@ def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
     return checkpoint.outline.parameters * itemsize
 
 
+def _fp8_saving_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
+    """The tables of the vocabulary are widened, and the rest has up to a scale for each group."""
+    outline, is_kept = checkpoint.outline, may_have_fp8(model.accelerator_type)
+    if not (is_kept and is_fp8(checkpoint.config) and model.quantization == "none"):
+        return 0
+    assert isinstance(outline, Architecture)
+    tables = (2 - outline.tied_embeddings) * outline.vocab_size * outline.hidden_size
+    saving = _dtype(model, checkpoint).itemsize - 1 - 4 / FP8_GROUP
+    return int((outline.parameters - tables) * saving)
+
+
 def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> Footprint:
     outline, dtype = checkpoint.outline, _dtype(model, checkpoint)
     _, tokens = model.batch_limits(on_gpu=bool(gpu_share))
@@ -337,6 +361,7 @@ def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> 
         vocabulary=checkpoint.vocabulary_digest(),
         gpu_share=gpu_share,
         gpu_working_bytes=gpu_working_bytes(outline, dtype, tokens),
+        fp8_saving_bytes=_fp8_saving_bytes(model, checkpoint) if gpu_share else 0,
     )
 
 

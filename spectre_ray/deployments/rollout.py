@@ -16,7 +16,7 @@ from spectre_ray.deployments.serve_state import ApplicationState
 
 _TIMEOUT_S = 1800
 _REMINDER_S = 20
-_UNPLACED = "to be scheduled"  # in Serve's message
+_UNPLACED, _LOADING = "to be scheduled", "to initialize"  # in Serve's messages
 _USUAL_CAUSES = "a replica may be loading weights, compiling kernels or draining"
 _NO_ROOM = (
     "no node has room for a replica yet; to stop old ones first, give its deployment "
@@ -60,10 +60,13 @@ def await_running(
     is_stopped: Callable[[float], bool],
     say: Callable[[str], None],
 ) -> bool:
-    """Until those applications run, and the others have drained. `is_stopped` waits that long."""
+    """Until those applications run, and the others have drained. `is_stopped` waits that long.
+
+    The time in which a replica loads does not count: it gives up by itself if that stalls.
+    """
     started, said, said_at = time.monotonic(), "", 0.0
     while not is_stopped(0.5):
-        waiting, unplaced = [], False
+        waiting, messages = [], ""
         for name, application in read().items():
             if name in names:
                 _raise_failure(name, application)
@@ -74,16 +77,17 @@ def await_running(
                     key for key, d in application.deployments.items() if d.status != "HEALTHY"
                 ]
                 waiting += sorted(unready) or [name]
-                unplaced |= any(_UNPLACED in d.message for d in application.deployments.values())
+                messages += "".join(d.message for d in application.deployments.values())
         if not waiting:
             return True
         now, line = time.monotonic(), f"Waiting for {', '.join(waiting)}"
+        started = now if _LOADING in messages else started
         if now > started + _TIMEOUT_S:
             raise ConfigError(f"{', '.join(waiting)} did not start within {_TIMEOUT_S} s")
         if line != said:
             say(line)
         elif now > said_at + _REMINDER_S:
-            say(f"{line} ({_NO_ROOM if unplaced else _USUAL_CAUSES})")
+            say(f"{line} ({_NO_ROOM if _UNPLACED in messages else _USUAL_CAUSES})")
         else:
             continue
         said, said_at = line, now

@@ -20,7 +20,7 @@ class ScriptedRunner:
 
     def can_chain(self, slots: Slots, plan: Plan) -> bool:
         """Where a GPU could."""
-        return not (plan.masks or slots.proposes[plan.slots].any())
+        return not plan.needs_host(slots)
 
     def launch(self, slots: Slots, plan: Plan) -> Callable[[], Picks]:
         rows, width = plan.slots, int(max(plan.picks.max(), plan.steps.max()))

@@ -1,6 +1,7 @@
 """Puts a model on a GPU: checks the kernels, loads it, fills the rest with KV, records graphs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,24 +13,27 @@ from spectre_ray.engine.plan import Runner
 from spectre_ray.engine.setup import GPU_FILL, Device, Setup, gpu_working_bytes, kv_block_bytes
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Extent
-from spectre_ray.kernels.gpu.checks import GRAPHS, Vetting, vetted_ops
+from spectre_ray.kernels.gpu.checks import BANNED, GRAPHS, Vetting, vetted_ops
 from spectre_ray.kernels.gpu.device import Gpu, Memory
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
-from spectre_ray.kernels.interface import Kernels
+from spectre_ray.kernels.interface import Fp8Scheme, Kernels
+from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.decoder import Model
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.ranks import ALONE, Ranks
 
-_MOST_SEQUENCES = 256  # in a graph
-_WAITING_OPS = {"rotate_and_cache", "attend", "mix_experts"}  # whose stand-ins cannot be recorded
+_USUAL_SEQUENCES = 256  # in a graph, unless more requests may run
+_WAITING_OPS = {"rotate_and_cache", "attend"}  # whose stand-ins cannot be recorded
+_HEAVY_LAYER_BYTES = 512 << 20  # which take longer to read than the layer's kernels do to launch
 
 
 class Loaded(NamedTuple):
     passes: Passes
     runner: Runner
     fallbacks: dict[str, str]
+    is_slow: bool = False
 
 
 def load_on_gpu(
@@ -39,12 +43,16 @@ def load_on_gpu(
     setup: Setup,
     limits: Limits,
     ranks: Ranks = ALONE,
+    fp8: Fp8Scheme | None = None,
 ) -> Loaded:
     """`build(kernels, int8)` reads the weights."""
     assert setup.dtype
     dtype, vetting = getattr(torch, setup.dtype), Vetting(ranks.least)
-    samples = Samples(proportions(outline, ranks, setup.int8 or setup.int8_copy), gpu.device, dtype)
-    kernels = TorchKernels(gpu.device, dtype, vetted_ops(samples, vetting))
+    fp8 = fp8 if gpu.has_fp8 and not setup.int8 else None
+    shape = replace(proportions(outline, ranks), int8=setup.int8 or setup.int8_copy, fp8=fp8)
+    ops = vetted_ops(Samples(shape, gpu.device, dtype), vetting)
+    _refuse_if_slow(vetting, setup)
+    kernels = TorchKernels(gpu.device, dtype, ops, fp8)
     try:
         model, copy = build(kernels, setup.int8), build(kernels, True) if setup.int8_copy else None
     except torch.OutOfMemoryError:
@@ -63,17 +71,59 @@ def load_on_gpu(
             f"needs {setup.fewest_kv_blocks * BLOCK_TOKENS}; lower max_model_len, kv_cache_gib or "
             "max_batch_tokens, or raise num_gpus or tensor_parallel"
         )
-    passes = Passes(model, min(fitting, limits.kv_blocks), copy, ranks)
+    passes = Passes(model, min(fitting, limits.kv_blocks), copy, ranks, ops)
 
-    if not isinstance(outline, Architecture):
-        vetting.fallbacks[GRAPHS] = "the model runs through transformers"
-    elif waiting := _WAITING_OPS & vetting.fallbacks.keys():
-        vetting.fallbacks[GRAPHS] = f"they need Triton's {min(waiting)}"
+    if isinstance(outline, Architecture):
+        layer_bytes = (
+            outline.parameters
+            // outline.layers
+            // ranks.count
+            * (1 if fp8 or setup.int8 else dtype.itemsize)
+        )
+        _record_graphs(
+            passes,
+            gpu,
+            limits,
+            vetting,
+            are_needed=bool(outline.mixture) or layer_bytes < _HEAVY_LAYER_BYTES,
+        )
     else:
+        vetting.fallbacks[GRAPHS] = "none, because the model runs through transformers"
+    _refuse_if_slow(vetting, setup)
+    return Loaded(passes, GpuRunner(passes, gpu), vetting.fallbacks, bool(vetting.slow))
+
+
+def _record_graphs(
+    passes: Passes, gpu: Gpu, limits: Limits, vetting: Vetting, are_needed: bool
+) -> None:
+    waiting = _WAITING_OPS & vetting.fallbacks.keys()
+    if passes.ops.mix_experts is REFERENCE.mix_experts:
+        waiting |= {"mix_experts"} & vetting.fallbacks.keys()
+    if GRAPHS in vetting.banned:
+        cause: str | None = BANNED
+    elif waiting:
+        cause = (
+            f"they need Triton's {min(waiting)}, which runs as {vetting.fallbacks[min(waiting)]}"
+        )
+    else:
+        tokens, sequences = (
+            limits.max_batch_tokens,
+            max(_USUAL_SEQUENCES, limits.max_running_requests),
+        )
         width = min(blocks_for(limits.max_model_len), passes.kv_blocks)
-        largest = Extent(limits.max_batch_tokens, _MOST_SEQUENCES, width, limits.max_batch_tokens)
-        passes.record_graphs(gpu, largest, vetting)
-    return Loaded(passes, GpuRunner(passes, gpu, kernels.ops), vetting.fallbacks)
+        cause = passes.record_graphs(gpu, Extent(tokens, sequences, width, tokens), vetting)
+    if cause:
+        is_chosen = bool(vetting.banned & {GRAPHS, *waiting})
+        vetting.fall_back(GRAPHS, "none", cause, is_slow=are_needed and not is_chosen)
+
+
+def _refuse_if_slow(vetting: Vetting, setup: Setup) -> None:
+    if vetting.slow and not setup.allow_slow_kernels:
+        name = vetting.slow[0]
+        raise ModelError(
+            f"it would be many times slower than it should. In place of {name} it has "
+            f"{vetting.fallbacks[name]}; mend that, or say `allow_slow_kernels: true`"
+        )
 
 
 def kv_room(memory: Memory, share: float) -> int:
@@ -82,11 +132,14 @@ def kv_room(memory: Memory, share: float) -> int:
     return int(min(GPU_FILL * own - memory.held, memory.free - (1 - GPU_FILL) * own / 2))
 
 
-def proportions(model: Outline, ranks: Ranks, int8: bool) -> Proportions:
+def proportions(model: Outline, ranks: Ranks) -> Proportions:
     heads, kv_heads = (len(ranks.share(count)) for count in (model.heads, model.kv_heads))
     sizes = model.hidden_size, heads, kv_heads, model.head_dim, model.vocab_size
     if not isinstance(model, Architecture):
-        return Proportions(*sizes, rope=False, int8=int8)
-    mixture = model.mixture
-    routing = (mixture.experts, mixture.top_k, mixture.rescales) if mixture else ()
-    return Proportions(*sizes, model.qkv_bias, model.head_norm, True, int8, *routing)
+        return Proportions(*sizes, rope=False)
+    shape = Proportions(*sizes, model.qkv_bias, model.head_norm)
+    if mixture := model.mixture:
+        return replace(
+            shape, experts=mixture.experts, top_k=mixture.top_k, rescales=mixture.rescales
+        )
+    return shape

@@ -1,27 +1,34 @@
 """The ranks of one replica, joined by torch.distributed: NCCL between GPUs, and otherwise gloo."""
 
 import os
+import socket
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import reduce
+from multiprocessing.connection import Connection
+from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
+from msgspec import msgpack
+from numpy.typing import NDArray
 from torch import Tensor
 
 from spectre_ray.engine.listener import listen
 from spectre_ray.engine.setup import Rank
-from spectre_ray.kernels.batch import Batch, Extent
 from spectre_ray.kernels.interface import Array
 from spectre_ray.models.ranks import Ranks
 
 _MEETING_TIMEOUT = timedelta(minutes=5)
-_PASS_TIMEOUT = timedelta(minutes=30)  # a rank may still be loading; the replica watches for faults
-_IDLE_TIMEOUT = timedelta(days=3650)
+_PASS_TIMEOUT = timedelta(days=1)  # a rank may still be loading; the replica watches for faults
+_NO_PORT = 1 << 16
+_ORDERS = msgpack.Decoder(tuple[int, list[tuple[str, tuple[int, ...], bytearray]]])
 
 
 class Group(Ranks):
-    """Only tensors cross between ranks. One process has one group."""
+    """Only arrays cross between ranks. One process has one group."""
 
     def __init__(self, rank: Rank, device: torch.device) -> None:
         self.index, self.count = rank.index, rank.count
@@ -44,7 +51,8 @@ class Group(Ranks):
             timeout=_PASS_TIMEOUT,
             device_id=device if is_cuda else None,
         )
-        self._control = dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        self._control = dist.new_group(backend="gloo", timeout=_PASS_TIMEOUT)
+        self._lines = self._connect(rank.meeting[0])
 
     def all_reduce(self, x: Array) -> Array:
         if isinstance(x, Tensor) and x.is_cuda:
@@ -61,23 +69,38 @@ class Group(Ranks):
         dist.all_reduce(tensor, dist.ReduceOp.MIN, self._control)
         return int(tensor)
 
-    def announce(self, batch: Batch, int8: bool) -> None:
-        dist.broadcast(torch.tensor([int8, *batch.extent]), 0, self._control)
-        dist.broadcast(torch.from_numpy(batch.flatten(batch.extent)), 0, self._control)
+    def announce(self, order: int, arrays: Sequence[NDArray[Any]]) -> None:
+        if self.index:
+            return
+        frame = msgpack.encode([order, [(a.dtype.str, a.shape, a.tobytes()) for a in arrays]])
+        for line in self._lines:
+            line.send_bytes(frame)
 
-    def hear(self) -> tuple[Batch, bool]:
-        header = torch.empty(1 + len(Extent._fields), dtype=torch.int64)
-        dist.broadcast(header, 0, self._control)
-        int8, *sizes = header.tolist()
-        flat = torch.empty(Extent(*sizes).offsets[-1], dtype=torch.int32)
-        dist.broadcast(flat, 0, self._control)
-        return Batch.view(flat.numpy(), Extent(*sizes)), bool(int8)
+    def hear(self) -> tuple[int, list[NDArray[Any]]]:
+        order, arrays = _ORDERS.decode(self._lines[0].recv_bytes())
+        return order, [np.frombuffer(data, kind).reshape(shape) for kind, shape, data in arrays]
+
+    def _connect(self, host: str) -> list[Connection]:
+        """Rank 0 to each other one. It listens only until they have all come."""
+        if self.index:
+            port = self.least(_NO_PORT)
+            return [_line(socket.create_connection((host, port), _MEETING_TIMEOUT.seconds))]
+        with listen(host, 0) as listener:
+            listener.settimeout(_MEETING_TIMEOUT.seconds)
+            self.least(listener.getsockname()[1])
+            return [_line(listener.accept()[0]) for _ in range(1, self.count)]
 
     def _gather(self, x: Array) -> Tensor:
         own = torch.as_tensor(x).contiguous()
         parts = own.new_empty(self.count * len(own), own.shape[1])
         dist.all_gather_into_tensor(parts, own)
         return parts.view(self.count, *own.shape)
+
+
+def _line(connected: socket.socket) -> Connection:
+    connected.setblocking(True)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(connected.detach())
 
 
 def _like(original: Array, result: Tensor) -> Array:

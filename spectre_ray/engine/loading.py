@@ -64,7 +64,7 @@ def _gpu(rank: Rank | None) -> Gpu:
     try:
         return Gpu(rank.gpu, has_peers=True) if rank else Gpu()
     except NoGpuError as error:
-        raise ModelError(f"{error}; mend the driver, or say `device: cpu`") from None
+        raise ModelError(f"{error}; mend that, or say `device: cpu`") from None
 
 
 def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | None) -> Loaded:
@@ -76,7 +76,7 @@ def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | Non
     )
     if not isinstance(backend, CpuKernels):
         setup = replace(setup, dtype=setup.dtype or Dtype(checkpoint.dtype))
-        return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks)
+        return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks, checkpoint.fp8)
     model, copy = build(backend, setup.int8), build(backend, True) if setup.int8_copy else None
     passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks)
     return Loaded(passes, CpuRunner(passes), {})

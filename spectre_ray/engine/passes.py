@@ -1,24 +1,46 @@
-"""A model, its int8 copy and their KV cache, as one rank holds them."""
+"""A model, its int8 copy and their KV cache, as one rank holds them.
+
+Rank 0 announces each call that the others must take part in, and they `follow`.
+"""
 
 from collections.abc import Callable
+from enum import IntEnum
 from functools import partial
 from typing import NoReturn
 
+import numpy as np
+from torch import Tensor
+
+from spectre_ray.engine.slots import Ints
 from spectre_ray.kernels.batch import Batch, Extent
-from spectre_ray.kernels.gpu.checks import GRAPHS, Vetting
+from spectre_ray.kernels.gpu.checks import Vetting
 from spectre_ray.kernels.gpu.device import Gpu
 from spectre_ray.kernels.gpu.graphs import Graphs
+from spectre_ray.kernels.gpu.logits import Asked, stage_draws
 from spectre_ray.kernels.interface import Array
-from spectre_ray.kernels.torch_backend import staged
+from spectre_ray.kernels.reference import REFERENCE, Ops, Shard
+from spectre_ray.kernels.torch_backend import staged, upload
 from spectre_ray.models.decoder import Model
 from spectre_ray.models.ranks import ALONE, Ranks
 
 
+class _Order(IntEnum):
+    RUN = 0
+    RUN_INT8 = 1
+    GATHER = 2
+    PICK = 3
+
+
 class Passes:
     def __init__(
-        self, model: Model, kv_blocks: int, int8_copy: Model | None = None, ranks: Ranks = ALONE
+        self,
+        model: Model,
+        kv_blocks: int,
+        int8_copy: Model | None = None,
+        ranks: Ranks = ALONE,
+        ops: Ops = REFERENCE,
     ) -> None:
-        self.vocab_size, self.kv_blocks = model.vocab_size, kv_blocks
+        self.vocab_size, self.kv_blocks, self.ops = model.vocab_size, kv_blocks, ops
         self.is_whole = ranks.count == 1
         self._ranks = ranks
         cache = model.new_cache(kv_blocks)
@@ -26,33 +48,54 @@ class Passes:
             partial(each.forward, cache=cache) for each in (model, int8_copy) if each
         ]
 
-    def run(self, batch: Batch, int8: bool = False, tokens: Array | None = None) -> Array:
-        """On rank 0, while the others `follow`. Returns the logits.
+    def run(self, batch: Batch, int8: bool = False, tokens: Tensor | None = None) -> Array:
+        """Returns this rank's columns of the logits, which are valid until the next pass.
 
         If it `is_whole`, `tokens` on its GPU may stand in for the batch's.
         """
-        self._ranks.announce(batch, int8)
+        self._ranks.announce(_Order.RUN_INT8 if int8 else _Order.RUN, batch)
+        forward = self._forwards[-1 if int8 else 0]
         if tokens is None:
-            return self._forward(batch, int8)
-        if isinstance(forward := self._forwards[-1 if int8 else 0], Graphs):
+            return forward(batch)
+        if isinstance(forward, Graphs):
             return forward(batch, tokens)
         return forward(staged(batch, tokens.device)._replace(tokens=tokens))
 
-    def follow(self) -> NoReturn:
-        while True:
-            self._forward(*self._ranks.hear())
+    def gather(self, logits: Array, rows: Ints | None = None) -> Array:
+        """Every column of the last pass's logits. On a GPU, `rows` may choose among them."""
+        self._ranks.announce(_Order.GATHER, [] if rows is None else [rows])
+        if rows is not None:
+            logits = logits[upload(logits.device, rows)[0]]
+        return self._ranks.all_gather(logits)[:, : self.vocab_size]
 
-    def record_graphs(self, gpu: Gpu, largest: Extent, vetting: Vetting) -> None:
+    def pick(self, logits: Tensor, asked: Asked) -> tuple[Tensor, Tensor]:
+        """`Ops.pick`, from the last pass's logits. Ranks share only their best candidates."""
+        self._ranks.announce(_Order.PICK, asked)
+        shard = Shard(self._ranks.index * logits.shape[1], self._ranks.all_gather)
+        return self.ops.pick(logits, stage_draws(logits, asked, shard), shard)
+
+    def follow(self) -> NoReturn:
+        logits: Array = np.empty(0)
+        while True:
+            match self._ranks.hear():
+                case _Order.GATHER, arrays:
+                    self.gather(logits, *arrays)
+                case _Order.PICK, arrays:
+                    self.pick(logits, Asked(*arrays))
+                case order, arrays:
+                    logits = self.run(Batch(*arrays), order == _Order.RUN_INT8)
+
+    def record_graphs(self, gpu: Gpu, largest: Extent, vetting: Vetting) -> str | None:
+        """Returns why it cannot, if so."""
         graphs = [Graphs(forward, gpu, largest) for forward in self._forwards]
         # A rank that fails within a pass leaves the others waiting for it, and cannot go on.
         mid_pass = Exception if self._ranks.count == 1 else AssertionError
-        if all(
-            vetting.passes(GRAPHS, each.rehearse, mid_pass)
-            and vetting.passes(GRAPHS, each.record)
-            and vetting.passes(GRAPHS, partial(each.check, self.kv_blocks), mid_pass)
-            for each in graphs
-        ):
-            self._forwards = list(graphs)
-
-    def _forward(self, batch: Batch, int8: bool) -> Array:
-        return self._forwards[-1 if int8 else 0](batch)
+        for each in graphs:
+            if cause := (
+                vetting.failure_of(each.rehearse, mid_pass)
+                or vetting.failure_of(each.record)
+                or vetting.failure_of(partial(each.check, self.kv_blocks), mid_pass)
+            ):
+                return f"graphs failed ({cause})"
+        self._forwards = list(graphs)
+        return None

@@ -85,6 +85,10 @@ class Plan(NamedTuple):
         ends = self.starts + self.counts
         return Shape(int(self.counts.sum()), int(ends.sum()), int(self.counts @ ends))
 
+    def needs_host(self, slots: Slots) -> bool:
+        """Between two steps: to advance a grammar, or to decide on a proposal's next token."""
+        return bool(self.masks or slots.proposes[self.slots].any())
+
     def join(self, other: "Plan") -> "Plan":
         """Int8 rows ride in an exact pass, whose weights are being read anyway."""
         joined: dict[str, Any] = {
@@ -105,8 +109,8 @@ class Plan(NamedTuple):
             positions,
             slots.blocks[rows, block] * BLOCK_TOKENS + offset,
             bounds,
-            slots.blocks[self.slots, : slots.block_count[self.slots].max()],
             ranges(bounds[1:] - self.logits, self.logits),
+            slots.blocks[self.slots, : slots.block_count[self.slots].max()],
         )
         return Batch(*(np.ascontiguousarray(field, np.int32) for field in fields))
 

@@ -38,8 +38,12 @@ class Sampling(Struct, frozen=True):
         return self.temperature < 1e-5
 
     @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+    @property
     def penalises(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+        return self.penalties != (1, 0, 0)
 
 
 class Request(Struct, frozen=True):

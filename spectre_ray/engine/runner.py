@@ -26,8 +26,9 @@ class CpuRunner:
         return False  # there is no wait to save, and a draft can stop between its steps
 
     def launch(self, slots: Slots, plan: Plan) -> Callable[[], Picks]:
-        batch = known_tokens(plan.batch(slots), self._passes.vocab_size)
-        return lambda: sample(slots, plan, np.asarray(self._passes.run(batch, plan.int8)))
+        passes = self._passes
+        batch = known_tokens(plan.batch(slots), passes.vocab_size)
+        return lambda: sample(slots, plan, np.asarray(passes.gather(passes.run(batch, plan.int8))))
 
 
 def known_tokens(batch: Batch, vocab_size: int) -> Batch:
@@ -43,8 +44,7 @@ def warm_up(runner: Runner) -> None:
     slots.block_count[session] = 1
     with compile_lock():
         for int8 in (False, True):
-            # With a bias, so that a GPU's replica too compiles the host's sampler.
-            for sampling in (Sampling(1.0, top_p=0.9), Sampling(1.0, logit_bias={0: 1.0})):
+            for sampling in (Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_penalty=2.0)):
                 slots.occupy(0, [0], sampling)
                 plan = Plan.of(slots, session, slots.length[session])
                 runner.launch(slots, plan._replace(int8=int8, with_confidence=int8))()

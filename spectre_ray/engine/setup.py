@@ -40,6 +40,7 @@ class Setup:
     int8_copy: bool = False  # a second set of weights, for drafting
     threads: int = 1
     gpu_share: float = 1.0
+    allow_slow_kernels: bool = False
     fewest_kv_blocks: int = 1  # to start with, where a GPU has no room for all that are asked for
 
 

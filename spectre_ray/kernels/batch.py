@@ -1,4 +1,4 @@
-"""The tokens of one pass, and their form as one array for a GPU or another rank."""
+"""The tokens of one pass, and their form as one array for a CUDA graph."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class Extent(NamedTuple):
     def shapes(self) -> list[tuple[int, ...]]:
         """Of a batch's fields."""
         tables = (self.sequences, self.blocks)
-        return [*[(self.tokens,)] * 3, (self.sequences + 1,), tables, (self.scored,)]
+        return [*[(self.tokens,)] * 3, (self.sequences + 1,), (self.scored,), tables]
 
     @property
     def offsets(self) -> list[int]:
@@ -52,8 +52,8 @@ class Batch(NamedTuple):
     positions: Any  # [tokens]
     slots: Any  # [tokens], where each one's KV goes: block · BLOCK_TOKENS + offset
     starts: Any  # [sequences + 1], where each run begins in `tokens`
-    block_tables: Any  # [sequences, blocks]
     scored: Any  # the tokens that the logits after are wanted for
+    block_tables: Any  # [sequences, blocks]
 
     @classmethod
     def of(cls, runs: Sequence[Run], scored: Sequence[int] | None = None) -> "Batch":
@@ -73,8 +73,8 @@ class Batch(NamedTuple):
             positions,
             slots,
             starts,
-            tables,
             range(len(tokens)) if scored is None else scored,
+            tables,
         )
         return cls(*(np.asarray(field, np.int32) for field in fields))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,26 @@ Floats: TypeAlias = NDArray[np.float32]
 
 class KernelCacheError(Exception):
     """Compiled kernels cannot be saved. The message names the folder and the way out."""
+
+
+FP8_GROUP = 128
+
+
+class Fp8(NamedTuple):
+    """An [outputs, inputs] weight in its checkpoint's e4m3, for a backend that `has_fp8`."""
+
+    values: "Tensor"
+    scales: "Tensor"  # fp32 [outputs, groups]: one for an output, or for each `FP8_GROUP` inputs
+
+
+class Fp8Scheme(NamedTuple):
+    is_grouped: bool
+    rounds_activations: (
+        bool  # to FP8, as its makers meant; otherwise the weights are widened in use
+    )
+
+
+Weight: TypeAlias = "Tensor | Fp8"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,11 +98,12 @@ class Kernels(Protocol):
 
     device: "torch.device"
     dtype: "torch.dtype"  # of activations and KV
+    has_fp8: bool
 
-    def matrix(self, weight: "Tensor", int8: bool = False) -> Array:
+    def matrix(self, weight: Weight, int8: bool = False) -> Array:
         """Stores an [outputs, inputs] weight, as it is or as `rounding.to_int8` rounds it."""
 
-    def matrices(self, weights: Iterable["Tensor"], count: int, int8: bool = False) -> Array:
+    def matrices(self, weights: Iterable[Weight], count: int, int8: bool = False) -> Array:
         """Stores `count` weights of one shape."""
 
     def constant(self, values: "Tensor") -> Array:

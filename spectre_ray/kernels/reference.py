@@ -14,17 +14,23 @@ from spectre_ray.kernels.interface import Heads, LayerCache, Norm
 
 # These bound what a stand-in takes beside a full KV pool.
 _OUTPUTS_AT_ONCE = 4096
-_QUERIES_AT_ONCE = 32
+_QUERIES_AT_ONCE = _DRAWS_AT_ONCE = 32
 
 
 class Matrix(NamedTuple):
     values: Tensor  # [outputs, inputs], or [experts, outputs, inputs]
-    scales: Tensor | None = None  # of each output, if the values are int8
+    scales: Tensor | None = None  # of 8-bit values: [groups of inputs, outputs], for each expert
 
-    def rows(self, index: Tensor | int | slice) -> Tensor:
+    def rows(self, index: Tensor | slice = slice(None)) -> Tensor:
         """In fp32."""
         values = self.values[index].float()
-        return values if self.scales is None else values * self.scales[index].unsqueeze(-1)
+        if self.scales is None:
+            return values
+        grouped = values.view(len(values), len(self.scales), values.shape[1] // len(self.scales))
+        return (grouped * self.scales.T[index, :, None]).flatten(1)
+
+    def of(self, expert: int) -> "Matrix":
+        return Matrix(*(part[expert] for part in self if part is not None))
 
 
 class Draws(NamedTuple):
@@ -38,6 +44,24 @@ class Draws(NamedTuple):
     starts: Tensor  # int32 [sequences + 1]
 
 
+class Penalties(NamedTuple):
+    """For each row of some logits."""
+
+    history: Tensor  # int32, many sequences' tokens
+    spans: Tensor  # int32 [rows, 3]: where a row's tokens begin, where its answer does, and the end
+    sizes: Tensor  # fp32 [rows, 3]: its repetition, presence and frequency penalties
+
+
+class Shard(NamedTuple):
+    """One rank's run of the vocabulary."""
+
+    first: int = 0
+    all_gather: Callable[[Tensor], Tensor] = lambda columns: columns
+
+
+WHOLE = Shard()
+
+
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     return rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps).to(x.dtype)
 
@@ -48,6 +72,7 @@ def gate(gate_up: Tensor) -> Tensor:
 
 
 def int8_linear(x: Tensor, weight: Matrix) -> Tensor:
+    """Or by any 8-bit weights."""
     parts = (
         slice(at, at + _OUTPUTS_AT_ONCE) for at in range(0, len(weight.values), _OUTPUTS_AT_ONCE)
     )
@@ -111,35 +136,56 @@ def mix_experts(
     mixed = torch.zeros_like(x, dtype=torch.float32)
     for expert in sorted(set(choices.flatten().tolist())):
         tokens, ranks = torch.where(choices == expert)
-        hidden = gate(linear(x[tokens].float(), gate_up.rows(expert)))
-        mixed[tokens] += shares[tokens, ranks, None] * linear(hidden, down.rows(expert))
+        hidden = gate(linear(x[tokens].float(), gate_up.of(expert).rows()))
+        mixed[tokens] += shares[tokens, ranks, None] * linear(hidden, down.of(expert).rows())
     return mixed.to(x.dtype)
 
 
-def pick(logits: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+def penalise(logits: Tensor, penalties: Penalties) -> Tensor:
+    """In fp32. Repetition counts the prompt too, and the others only the answer."""
+    scores, vocab_size = logits.to(torch.float32, copy=True), logits.shape[1]
+    table = zip(scores, penalties.spans.tolist(), penalties.sizes.tolist(), strict=True)
+    for row, (begin, answer, end), (repetition, presence, frequency) in table:
+        seen, used = (
+            penalties.history[start:end].clamp(max=vocab_size).bincount(minlength=vocab_size + 1)
+            for start in (begin, answer)
+        )
+        row[:] = row.where(seen[:-1] == 0, (row / repetition).where(row > 0, row * repetition))
+        row -= presence * (used[:-1] > 0) + frequency * used[:-1]
+    return scores
+
+
+def pick(logits: Tensor, draws: Draws, shard: Shard = WHOLE) -> tuple[Tensor, Tensor]:
     """Each draw's token, or −1 if a draft before it was rejected; and its `noise.lead`."""
-    tokens = torch.full_like(draws.rows, -1)
-    leads = torch.zeros_like(draws.temperatures)
-    starts = draws.starts.tolist()
-    for start, end in pairwise(starts):
-        for draw in range(start, end):
-            scores = logits[draws.rows[draw]].double()
-            noised = scores.masked_fill(scores < draws.floors[draw], -torch.inf)
-            if temperature := float(draws.temperatures[draw]):
-                noised += temperature * _gumbel(draws.keys[draw], len(scores))
-            tokens[draw], leads[draw] = noised.argmax(), noised.softmax(dim=0).max()
-            if tokens[draw] != draws.guesses[draw]:
-                break
-    return tokens, leads
+    tokens = shard.first + torch.arange(logits.shape[1], device=logits.device)
+    parts = []
+    for first in range(0, len(draws.rows), _DRAWS_AT_ONCE):
+        rows, keys, temperatures, floors = (f[first : first + _DRAWS_AT_ONCE] for f in draws[:4])
+        scores = logits[rows].double()
+        noised = scores.masked_fill(scores < floors[:, None], -torch.inf)
+        noised += temperatures[:, None] * _gumbel(keys[:, None], tokens)
+        top, winner = noised.max(dim=1)
+        parts.append(torch.stack([winner + shard.first, top, noised.logsumexp(dim=1)], dim=1))
+    every = shard.all_gather(torch.cat(parts))
+    winners, tops, masses = (every[:, column::3] for column in range(3))
+    picked = winners.gather(1, tops.argmax(dim=1, keepdim=True))[:, 0].int()
+    leads = (tops.amax(dim=1) - masses.logsumexp(dim=1)).exp().float()
+
+    is_miss = picked != draws.guesses
+    misses = is_miss.cumsum(dim=0) - is_miss.int()  # before each draw, in any sequence
+    index = torch.arange(len(picked), dtype=torch.int32, device=logits.device)
+    starts = draws.starts[torch.searchsorted(draws.starts, index, right=True) - 1]
+    is_reached = misses == misses[starts]
+    return picked.where(is_reached, -1), leads.where(is_reached, 0)
 
 
-def _gumbel(key: Tensor, count: int) -> Tensor:
+def _gumbel(keys: Tensor, tokens: Tensor) -> Tensor:
     """`noise.uniform`'s draws, in signed integers because torch cannot shift unsigned ones."""
 
     def shift(z: Tensor, bits: int) -> Tensor:
         return (z >> bits) & ((1 << 64 - bits) - 1)
 
-    z = key + torch.arange(1, count + 1, device=key.device) * (0x9E3779B97F4A7C15 - 2**64)
+    z = keys + (tokens + 1) * (0x9E3779B97F4A7C15 - 2**64)
     z = (z ^ shift(z, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     z = (z ^ shift(z, 27)) * (0x94D049BB133111EB - 2**64)
     uniform = (shift(z ^ shift(z, 31), 12).double() + 0.5) / 2.0**52
@@ -152,11 +198,13 @@ class Ops(NamedTuple):
     normalise: Callable[[Tensor, Norm], Tensor] = normalise
     gate: Callable[[Tensor], Tensor] = gate
     int8_linear: Callable[[Tensor, Matrix], Tensor] = int8_linear
+    fp8_linear: Callable[[Tensor, Matrix], Tensor] = int8_linear  # it may round `x` to FP8
     rotate_and_cache: Callable[[Tensor, Heads, LayerCache, Batch], Tensor] = rotate_and_cache
     attend: Callable[[Tensor, int, LayerCache, Batch], Tensor] = attend
     route: Callable[[Tensor, int, bool], tuple[Tensor, Tensor]] = route
     mix_experts: Callable[[Tensor, Tensor, Tensor, Matrix, Matrix], Tensor] = mix_experts
-    pick: Callable[[Tensor, Draws], tuple[Tensor, Tensor]] = pick
+    penalise: Callable[[Tensor, Penalties], Tensor] = penalise
+    pick: Callable[[Tensor, Draws, Shard], tuple[Tensor, Tensor]] = pick
 
 
 REFERENCE = Ops()

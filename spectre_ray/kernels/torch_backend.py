@@ -2,31 +2,51 @@
 the reference's."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import linear
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch
-from spectre_ray.kernels.interface import Attention, Experts, Heads, LayerCache, Mlp, Norm
+from spectre_ray.kernels.interface import (
+    Attention,
+    Experts,
+    Fp8,
+    Fp8Scheme,
+    Heads,
+    LayerCache,
+    Mlp,
+    Norm,
+    Weight,
+)
 from spectre_ray.kernels.reference import REFERENCE, Matrix, Ops
 from spectre_ray.kernels.rounding import to_int8
 
-
-def pinned(values: NDArray[Any], device: torch.device) -> Tensor:
-    """A host tensor that can be copied to `device` without waiting for it."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+_ALIGNMENT = 16  # bytes. Triton compiles a kernel anew for a pointer that is not a multiple.
 
 
-def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    return pinned(values, device).to(device, non_blocking=True)
+def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
+    """In one copy, which the host does not wait for."""
+    *offsets, size = accumulate((a.nbytes + -a.nbytes % _ALIGNMENT for a in arrays), initial=0)
+    packed = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    on_host = packed.numpy()
+    for offset, array in zip(offsets, arrays, strict=True):
+        np.ndarray(array.shape, array.dtype, on_host, offset)[...] = array
+    packed = packed.to(device, non_blocking=True)
+    return [
+        packed[offset : offset + array.nbytes]
+        .view(getattr(torch, array.dtype.name))
+        .view(array.shape)
+        for offset, array in zip(offsets, arrays, strict=True)
+    ]
 
 
 def staged(batch: Batch, device: torch.device) -> Batch:
-    return Batch.view(upload(batch.flatten(batch.extent), device), batch.extent)
+    return Batch(*upload(device, *batch))
 
 
 class TorchKernels:
@@ -35,15 +55,22 @@ class TorchKernels:
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         ops: Ops = REFERENCE,
+        fp8: Fp8Scheme | None = None,
     ) -> None:
         self.device, self.dtype, self.ops = torch.device(device), dtype, ops
+        self.has_fp8, self._rounds_to_fp8 = bool(fp8), bool(fp8 and fp8.rounds_activations)
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, int8: bool = False) -> Matrix:
+        if isinstance(weight, Fp8):
+            parts = weight.values, weight.scales.T
+            layout = torch.contiguous_format
+            return Matrix(*(p.to(self.device, copy=True, memory_format=layout) for p in parts))
         if int8:
-            return Matrix(*to_int8(weight.to(self.device).contiguous()))
+            steps, scales = to_int8(weight.to(self.device).contiguous())
+            return Matrix(steps, scales[None])
         return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous())
 
-    def matrices(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Matrix:
+    def matrices(self, weights: Iterable[Weight], count: int, int8: bool = False) -> Matrix:
         stacks: list[Tensor] = []
         for index, weight in enumerate(weights):
             parts = [part for part in self.matrix(weight, int8) if part is not None]
@@ -91,4 +118,6 @@ class TorchKernels:
     def _linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if weight.scales is None:
             return linear(x, weight.values)
+        if self._rounds_to_fp8 and weight.values.dtype is not torch.int8:
+            return self.ops.fp8_linear(x, weight)
         return self.ops.int8_linear(x, weight)

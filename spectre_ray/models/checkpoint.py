@@ -11,10 +11,11 @@ from pathlib import Path, PurePath
 
 from tokenizers import Tokenizer
 
+from spectre_ray.kernels.interface import Fp8Scheme
 from spectre_ray.models import hub
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
 from spectre_ray.models.fields import Config, ModelError, section, size
-from spectre_ray.models.quantization import fp8_block, is_fp8
+from spectre_ray.models.quantization import fp8_block, has_fp8_activations, is_fp8
 from spectre_ray.models.tensors import (
     DTYPES,
     Stored,
@@ -158,6 +159,15 @@ class Checkpoint:
     @property
     def fp8_block(self) -> tuple[int, int]:
         return fp8_block(self.config)
+
+    @property
+    def fp8(self) -> Fp8Scheme | None:
+        """If it has FP8 weights."""
+        matrices = (stored for stored in self.tensors.values() if stored.is_fp8)
+        if not (scales := [scales_of(each, self.tensors, self.fp8_block) for each in matrices]):
+            return None
+        is_grouped = any((*each.shape, 1, 1)[1] > 1 for each in scales)
+        return Fp8Scheme(is_grouped, has_fp8_activations(self.config))
 
     @cached_property
     def tokenization(self) -> Tokenization:

@@ -1,5 +1,6 @@
 """The one decoder of every native family."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -20,7 +21,10 @@ class Model(Protocol):
     def new_cache(self, blocks: int) -> list[LayerCache]: ...
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
-        """Runs one pass, and returns the logits after each of the batch's scored tokens."""
+        """Runs one pass, and returns the logits after each of the batch's scored tokens.
+
+        Each rank has an equal run of their columns. Those past the vocabulary are −∞.
+        """
 
 
 class Decoder:
@@ -43,6 +47,7 @@ class Decoder:
             self._run = -(-shape.vocab_size // (ranks.count * _TABLE_ROWS)) * _TABLE_ROWS
             self._table_height = self._run + _TABLE_ROWS
         own = range(shape.vocab_size)[ranks.index * self._run :][: self._run]
+        self._own_tokens = len(own)
         self._embedding = self._head = layers.table("model.embed_tokens", own, self._table_height)
         if not shape.tied_embeddings or weights.has_own_head():
             self._head = layers.table("lm_head", own, self._table_height)
@@ -67,7 +72,9 @@ class Decoder:
                 kernels.mlp(x, mlp) if isinstance(mlp, Mlp) else kernels.experts(x, mlp)
             )
         logits = kernels.logits(x, batch.scored, self._norm, self._head, self._table_height)
-        return self._ranks.all_gather(logits[:, : self._run])[:, : self.vocab_size]
+        if self._own_tokens < self._run:
+            logits[:, self._own_tokens :] = -math.inf
+        return logits[:, : self._run]
 
     def _table_rows(self, tokens: Array) -> Array:
         if self._ranks.count == 1:

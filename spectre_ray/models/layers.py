@@ -1,13 +1,34 @@
 """Loads one rank's share of each part of a decoder, by the names that checkpoints give them."""
 
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spectre_ray.kernels.interface import Array, Attention, Experts, Heads, Kernels, Mlp, Norm
+from spectre_ray.kernels.interface import (
+    Array,
+    Attention,
+    Experts,
+    Fp8,
+    Heads,
+    Kernels,
+    Mlp,
+    Norm,
+    Weight,
+)
 from spectre_ray.models.architecture import Architecture, Mixture
 from spectre_ray.models.ranks import Ranks
 from spectre_ray.models.weights import Weights
+
+
+class _Part(NamedTuple):
+    """This rank's part of a stored matrix."""
+
+    name: str
+    shape: tuple[int, int]
+    own: tuple[range, range]
 
 
 class Layers:
@@ -21,10 +42,9 @@ class Layers:
 
     def table(self, name: str, tokens: range, height: int) -> Array:
         """The rows of `tokens`, and zeros below them."""
-        rows = self._rows(name, self._shape.vocab_size, tokens)
-        return self._matrix(
-            pad(rows, (0, 0, 0, height - len(rows))) if height > len(rows) else rows
-        )
+        rows = self._weights.read(*self._rows(name, self._shape.vocab_size, tokens))
+        padded = pad(rows, (0, 0, 0, height - len(rows))) if height > len(rows) else rows
+        return self._kernels.matrix(padded, self._int8)
 
     def norm(self, name: str) -> Norm:
         weight = self._vector(f"{name}.weight", self._shape.hidden_size)
@@ -44,9 +64,9 @@ class Layers:
             norm = Norm(kernels.constant(torch.stack(norms)), shape.norm_eps)
         return Attention(
             self.norm(f"{layer}.input_layernorm"),
-            self._matrix(torch.cat([self._rows(name, *part) for name, part in parts.items()])),
+            self._matrix([self._rows(name, *part) for name, part in parts.items()]),
             Heads(shape.heads // self._ranks.count, bias, norm, rope, shape.windows[index]),
-            self._matrix(self._columns(f"{prefix}.o_proj", *queries)),
+            self._matrix([self._columns(f"{prefix}.o_proj", *queries)]),
         )
 
     def feed_forward(self, index: int) -> Mlp | Experts:
@@ -66,36 +86,52 @@ class Layers:
         names = [f"{prefix}.experts.{index}" for index in range(count)]
         gate_up, down = (
             self._kernels.matrices(
-                (read(name, mixture.mlp_size) for name in names), count, self._int8
+                self._stacked([parts(name, mixture.mlp_size) for name in names]), count, self._int8
             )
-            for read in (self._gate_up, self._down)
+            for parts in (self._gate_up, self._down)
         )
-        # Never int8: it is small, and an error in it would choose other experts.
-        router = self._kernels.matrix(self._rows(f"{prefix}.gate", count, range(count)))
+        # Never 8 bits: it is small, and an error in it would choose other experts.
+        weight = self._weights.read(*self._rows(f"{prefix}.gate", count, range(count)))
+        router = self._kernels.matrix(weight)
         return Experts(norm, router, gate_up, down, mixture.top_k, mixture.rescales)
 
-    def _gate_up(self, prefix: str, width: int) -> Tensor:
+    def _gate_up(self, prefix: str, width: int) -> list[_Part]:
         own = self._ranks.share(width)
-        return torch.cat([self._rows(f"{prefix}.{n}_proj", width, own) for n in ("gate", "up")])
+        return [self._rows(f"{prefix}.{name}_proj", width, own) for name in ("gate", "up")]
 
-    def _down(self, prefix: str, width: int) -> Tensor:
-        return self._columns(f"{prefix}.down_proj", width, self._ranks.share(width))
+    def _down(self, prefix: str, width: int) -> list[_Part]:
+        return [self._columns(f"{prefix}.down_proj", width, self._ranks.share(width))]
 
     def _channels(self, heads: int) -> tuple[int, range]:
         """How many these heads have, and which are this rank's."""
         own, size = self._ranks.share(heads), self._shape.head_dim
         return heads * size, range(own.start * size, own.stop * size)
 
-    def _rows(self, name: str, total: int, own: range) -> Tensor:
+    def _rows(self, name: str, total: int, own: range) -> _Part:
         hidden = self._shape.hidden_size
-        return self._weights.read(f"{name}.weight", (total, hidden), (own, range(hidden)))
+        return _Part(f"{name}.weight", (total, hidden), (own, range(hidden)))
 
-    def _columns(self, name: str, total: int, own: range) -> Tensor:
+    def _columns(self, name: str, total: int, own: range) -> _Part:
         hidden = self._shape.hidden_size
-        return self._weights.read(f"{name}.weight", (hidden, total), (range(hidden), own))
+        return _Part(f"{name}.weight", (hidden, total), (range(hidden), own))
 
     def _vector(self, name: str, total: int, own: range | None = None) -> Tensor:
         return self._weights.read(name, (total,), (own or range(total),))
 
-    def _matrix(self, weight: Tensor) -> Array:
-        return self._kernels.matrix(weight, self._int8)
+    def _matrix(self, parts: Sequence[_Part]) -> Array:
+        return self._kernels.matrix(next(self._stacked([parts])), self._int8)
+
+    def _stacked(self, matrices: Sequence[Sequence[_Part]]) -> Iterator[Weight]:
+        """Each one's parts, one above another. They stay FP8 only if all of them can, alike."""
+        weights, groups = self._weights, {0}
+        if self._kernels.has_fp8 and not self._int8:
+            groups = {weights.fp8_groups(p.name, p.own) for parts in matrices for p in parts}
+        for parts in matrices:
+            if len(groups) == 1 and 0 not in groups:
+                yield Fp8(*map(_stack, zip(*(weights.read_fp8(*p) for p in parts), strict=True)))
+            else:
+                yield _stack([weights.read(*part) for part in parts])
+
+
+def _stack(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -23,6 +23,15 @@ def is_fp8(config: Config) -> bool:
     )
 
 
+def has_fp8_activations(config: Config) -> bool:
+    """Whether an FP8 checkpoint was made for its activations to be rounded to FP8 too."""
+    quantization = _quantization(config)
+    if quantization.get("quant_method") != "compressed-tensors":
+        return True
+    groups = section(quantization, "config_groups")
+    return bool(groups) and all(section(section(groups, n), "input_activations") for n in groups)
+
+
 def fp8_block(config: Config) -> tuple[int, int]:
     """The rows and columns that share a scale, in a checkpoint that is scaled by blocks."""
     quantization = _quantization(config)

@@ -1,6 +1,10 @@
 """A model's place among the processes that share it."""
 
-from spectre_ray.kernels.batch import Batch
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
 from spectre_ray.kernels.interface import Array
 
 
@@ -25,10 +29,10 @@ class Ranks:
     def least(self, value: int) -> int:
         return value
 
-    def announce(self, batch: Batch, int8: bool) -> None:
-        """Tells the others of rank 0's next pass."""
+    def announce(self, order: int, arrays: Sequence[NDArray[Any]]) -> None:
+        """On rank 0, tells the others what it does next, and does not wait for them."""
 
-    def hear(self) -> tuple[Batch, bool]:
+    def hear(self) -> tuple[int, list[NDArray[Any]]]:
         raise RuntimeError("a rank that is alone has no other to follow")
 
 

@@ -6,21 +6,29 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from spectre_ray.kernels.interface import FP8_GROUP, Fp8
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.tensors import EMBEDDING, HEAD, Stored, check_tensor, scales_of, stored_name
+
+_FP8_ALIGNMENT = 16  # of both sides of a matrix, for torch's FP8 product
 
 
 class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
         """`part` has a range for each axis of `shape`."""
 
+    def fp8_groups(self, name: str, part: tuple[range, ...]) -> int:
+        """The scales in each row of a part that can stay FP8, or else 0."""
+
+    def read_fp8(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Fp8: ...
+
     def has_own_head(self) -> bool:
         """A head unlike the embedding. transformers uses it, even if the config ties them."""
 
 
 class StoredWeights:
-    """In `dtype`, or else as they are stored. FP8 is widened, on `device`."""
+    """In `dtype`, or else as they are stored. `read` widens FP8, on `device`."""
 
     def __init__(
         self, checkpoint: Checkpoint, dtype: str | None = None, device: torch.device | None = None
@@ -36,6 +44,24 @@ class StoredWeights:
             tensor = tensor.to(self._device).float() * self._scales(stored, part)
             return tensor.to(self._dtype or getattr(torch, self._checkpoint.dtype))
         return tensor.to(self._dtype)
+
+    def fp8_groups(self, name: str, part: tuple[range, ...]) -> int:
+        stored, (_, inputs) = self._find(name), part
+        if stored.dtype != "F8_E4M3" or any(len(axis) % _FP8_ALIGNMENT for axis in part):
+            return 0
+        block = self._checkpoint.fp8_block
+        if (*scales_of(stored, self._tensors, block).shape, 1, 1)[1] == 1:
+            return 1
+        is_whole = (
+            block[1] == FP8_GROUP and inputs.start % FP8_GROUP == inputs.stop % FP8_GROUP == 0
+        )
+        return len(inputs) // FP8_GROUP * is_whole
+
+    def read_fp8(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Fp8:
+        check_tensor(stored := self._find(name), shape)
+        (outputs, inputs), groups = part, self.fp8_groups(name, part)
+        scales = self._scales(stored, (outputs, inputs[:: len(inputs) // groups]))
+        return Fp8(_read(stored, part), scales.expand(len(outputs), groups))
 
     def has_own_head(self) -> bool:
         embedding, head = self._find(EMBEDDING), self._tensors.get(HEAD)
@@ -55,7 +81,8 @@ class StoredWeights:
         for axis, block in enumerate(blocks):
             count, length = scales.shape[axis], weight.shape[axis]
             if count > 1:
-                places = torch.arange(part[axis].start, part[axis].stop, device=self._device)
+                own = part[axis]
+                places = torch.arange(own.start, own.stop, own.step, device=self._device)
                 scales = scales.index_select(axis, places if count == length else places // block)
         return scales
 

@@ -1,9 +1,11 @@
-"""Checks every GPU kernel, then times each policy on random weights. It takes a few minutes."""
+"""Checks and times the GPU's code on random weights, and writes a report in Markdown."""
 
 import argparse
 import io
 import os
 import sys
+
+PARTS = ("kernels", "passes", "sampling", "policies", "quantized", "transformers")
 
 
 def main() -> int:
@@ -11,8 +13,9 @@ def main() -> int:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes, as a CPU always has")
     parser.add_argument(
-        "--turns", type=int, choices=range(1, 101), default=3, metavar="N", help="for each policy"
+        "--turns", type=int, choices=range(1, 101), default=5, metavar="N", help="for each policy"
     )
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts")
     options = parser.parse_args()
     if options.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"  # read as Triton is imported
@@ -26,13 +29,12 @@ def main() -> int:
 
     try:
         gpu = Gpu() if options.device == "cuda" else None
-        return (
-            0 if run_trial(QWEN3 if gpu and not options.tiny else TINY, gpu, options.turns) else 1
-        )
+        shapes = QWEN3 if gpu and not options.tiny else TINY
+        return 0 if run_trial(shapes, gpu, options.turns, options.only) else 1
     except NoGpuError as error:
         print(f"error: {error}; try --device cpu", file=sys.stderr)
     except ModelError as error:
-        print(f"error: {error}; try --tiny", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
     return 1
 
 

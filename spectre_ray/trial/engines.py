@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -25,45 +27,71 @@ from spectre_ray.engine.setup import (
 from spectre_ray.engine.slots import Slots, blocks_for
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.gpu.device import Gpu
-from spectre_ray.kernels.interface import Kernels
+from spectre_ray.kernels.interface import Fp8Scheme, Kernels, LayerCache
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.decoder import Decoder
 from spectre_ray.models.fields import ModelError
 from spectre_ray.trial.shapes import RandomWeights, Shapes
 from spectre_ray.trial.timing import SPARE_TOKENS
 
-_BATCH_TOKENS = 1024
+
+class Models(NamedTuple):
+    target: Loaded
+    drafter: Loaded
+    limits: Limits  # with the KV blocks that each has memory for
+    lone_blocks: int  # that the target would have, with the drafter on another GPU
 
 
-def load_pair(shapes: Shapes, gpu: Gpu | None, script: Script) -> tuple[Engine, Engine, int]:
-    """The target, the drafter, and the KV blocks that each has memory for.
-
-    Their pools claim to hold the largest batch in any case, since nothing reads meaning into KV.
-    """
-    models = [Architecture.from_config(config) for config in (shapes.target, shapes.drafter)]
-    window, running = models[0].max_positions, max(shapes.batches)
-    blocks = running * blocks_for(window)
+def load_pair(shapes: Shapes, gpu: Gpu | None) -> Models:
+    target, drafter = (Architecture.from_config(each) for each in (shapes.target, shapes.drafter))
+    limits = _limits(shapes, gpu)
+    lone_blocks = limits.kv_blocks
     if gpu:
-        weights = sum(model.parameters for model in models) * shapes.dtype.itemsize
-        room = kv_room(gpu.memory(), 1) - weights
-        room -= sum(gpu_working_bytes(model, shapes.dtype, _BATCH_TOKENS) for model in models)
-        block_bytes = sum(kv_block_bytes(model, Device.CUDA, shapes.dtype, 1) for model in models)
-        if (blocks := min(blocks, room // block_bytes)) < 1:
-            raise ModelError(f"{weights / 2**30:.0f} GiB of weights do not fit on this GPU")
-    limits = Limits(window, blocks, running, _BATCH_TOKENS, free_tokens(bool(gpu)))
-    loads = [_load(model, shapes, gpu, limits) for model in models]
+        both, lone_blocks = (_fitting(each, shapes, gpu) for each in ([target, drafter], [target]))
+        limits = replace(limits, kv_blocks=min(limits.kv_blocks, both))
+    loads = [_load(each, shapes, gpu, limits) for each in (target, drafter)]
     blocks = min(loaded.passes.kv_blocks for loaded in loads)
-    claimed = max(blocks, running * blocks_for(shapes.context + SPARE_TOKENS))
-    tokenizer = Tokenizer(WordLevel({f"t{i}": i for i in range(models[0].vocab_size)}, "t0"))
+    return Models(loads[0], loads[1], replace(limits, kv_blocks=blocks), lone_blocks)
 
-    def engine(loaded: Loaded) -> Engine:
-        warm_up(loaded.runner)
-        runner = _Dubbed(loaded.runner, script, blocks)
-        return Engine(
-            runner, tokenizer, frozenset(), replace(limits, kv_blocks=claimed), loaded.fallbacks
-        )
 
-    return engine(loads[0]), engine(loads[1]), blocks
+def load_quantized(shapes: Shapes, gpu: Gpu, fp8: Fp8Scheme | None) -> Loaded:
+    """The target, in int8 unless it is in FP8."""
+    limits = replace(
+        _limits(shapes, gpu), kv_blocks=max(shapes.batches) + blocks_for(max(shapes.pass_tokens))
+    )
+    return _load(Architecture.from_config(shapes.target), shapes, gpu, limits, not fp8, fp8)
+
+
+def scripted_engines(models: Models, script: Script, tokens: int) -> tuple[Engine, Engine]:
+    """Their pools claim to hold that many tokens in any case, as nothing reads meaning into KV."""
+    words = {f"t{i}": i for i in range(models.target.passes.vocab_size)}
+    tokenizer, blocks = Tokenizer(WordLevel(words, "t0")), models.limits.kv_blocks
+    limits = replace(models.limits, kv_blocks=max(blocks, blocks_for(tokens)))
+    target, drafter = (
+        Engine(_Dubbed(loaded.runner, script, blocks), tokenizer, frozenset(), limits)
+        for loaded in (models.target, models.drafter)
+    )
+    return target, drafter
+
+
+def _limits(shapes: Shapes, gpu: Gpu | None) -> Limits:
+    window, running = shapes.target["max_position_embeddings"], max(shapes.batches)
+    blocks = running * blocks_for(window)
+    return Limits(window, blocks, running, max(shapes.pass_tokens), free_tokens(bool(gpu)))
+
+
+def _fitting(models: list[Architecture], shapes: Shapes, gpu: Gpu) -> int:
+    """KV blocks for each of them."""
+    weights, tokens = (
+        sum(m.parameters for m in models) * shapes.dtype.itemsize,
+        max(shapes.pass_tokens),
+    )
+    room = kv_room(gpu.memory(), 1) - weights
+    room -= sum(gpu_working_bytes(model, shapes.dtype, tokens) for model in models)
+    block_bytes = sum(kv_block_bytes(model, Device.CUDA, shapes.dtype, 1) for model in models)
+    if room < block_bytes * blocks_for(shapes.long_context + SPARE_TOKENS):
+        raise ModelError(f"{weights / 2**30:.0f} GiB of weights do not fit on this GPU; try --tiny")
+    return room // block_bytes
 
 
 class _Dubbed:
@@ -96,13 +124,32 @@ class _Dubbed:
         return folded
 
 
-def _load(shape: Architecture, shapes: Shapes, gpu: Gpu | None, limits: Limits) -> Loaded:
+class _RandomDecoder(Decoder):
+    def new_cache(self, blocks: int) -> list[LayerCache]:
+        """A GPU multiplies zeros faster than it does real values."""
+        cache = super().new_cache(blocks)
+        for part in (part for layer in cache for part in (layer.keys, layer.values)):
+            torch.as_tensor(part).normal_()
+        return cache
+
+
+def _load(
+    shape: Architecture,
+    shapes: Shapes,
+    gpu: Gpu | None,
+    limits: Limits,
+    int8: bool = False,
+    fp8: Fp8Scheme | None = None,
+) -> Loaded:
     def build(kernels: Kernels, int8: bool = False) -> Decoder:
-        return Decoder(
-            shape, RandomWeights(kernels.device, shapes.dtype), kernels, limits.max_model_len
-        )
+        weights = RandomWeights(kernels.device, shapes.dtype, fp8)
+        return _RandomDecoder(shape, weights, kernels, limits.max_model_len, int8)
 
     if gpu:
-        return load_on_gpu(gpu, shape, build, Setup(Device.CUDA, shapes.dtype), limits)
-    passes = Passes(build(CpuKernels()), limits.kv_blocks)
-    return Loaded(passes, CpuRunner(passes), {})
+        setup = Setup(Device.CUDA, shapes.dtype, int8, allow_slow_kernels=True)
+        loaded = load_on_gpu(gpu, shape, build, setup, limits, fp8=fp8)
+    else:
+        passes = Passes(build(CpuKernels()), limits.kv_blocks)
+        loaded = Loaded(passes, CpuRunner(passes), {})
+    warm_up(loaded.runner)
+    return loaded

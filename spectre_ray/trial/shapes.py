@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spectre_ray.engine.setup import Dtype
+from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Fp8Scheme
 
 
 class Shapes(NamedTuple):
@@ -15,7 +16,8 @@ class Shapes(NamedTuple):
     dtype: Dtype
     batches: tuple[int, ...]
     context: int
-    long_batch: int  # which is run at the longest context that fits
+    long_context: int  # which is run with the largest batch that fits
+    pass_tokens: tuple[int, ...]
 
 
 def _qwen3(hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -47,7 +49,8 @@ QWEN3 = Shapes(
     Dtype.BFLOAT16,
     batches=(1, 16, 64, 128),
     context=512,
-    long_batch=32,
+    long_context=4000,
+    pass_tokens=(1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048),
 )
 TINY = Shapes(
     "tiny shapes",
@@ -56,17 +59,30 @@ TINY = Shapes(
     Dtype.BFLOAT16,
     batches=(1, 4),
     context=40,
-    long_batch=2,
+    long_context=100,
+    pass_tokens=(1, 4, 16, 40),
 )
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device, dtype: Dtype) -> None:
-        self._device, self._dtype = device, getattr(torch, dtype)
+    def __init__(self, device: torch.device, dtype: Dtype, fp8: Fp8Scheme | None = None) -> None:
+        self._device, self._dtype, self._fp8 = device, getattr(torch, dtype), fp8
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
         weight = torch.ones([len(axis) for axis in part], device=self._device, dtype=self._dtype)
         return weight if len(shape) == 1 else weight.normal_(std=0.02)
+
+    def fp8_groups(self, name: str, part: tuple[range, ...]) -> int:
+        return (
+            len(part[1]) // FP8_GROUP
+            if self._fp8 and self._fp8.is_grouped
+            else int(bool(self._fp8))
+        )
+
+    def read_fp8(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Fp8:
+        values = self.read(name, shape, part).mul_(1024).to(torch.float8_e4m3fn)
+        size = len(values), self.fp8_groups(name, part)
+        return Fp8(values, torch.full(size, 1 / 1024, device=self._device))
 
     def has_own_head(self) -> bool:
         return False

@@ -1,7 +1,7 @@
 """Times each policy's decoding, the policies taking turns."""
 
+import math
 import time
-from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
@@ -13,15 +13,16 @@ from spectre_ray.emulation.runners import ScriptedRunner
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Request
-from spectre_ray.kernels.batch import BLOCK_TOKENS
+from spectre_ray.engine.slots import Ints, blocks_for
 from spectre_ray.speculation.settings import Borrowing, Compression
 from spectre_ray.trial.pair import Pair
 
-POLICIES = (Policy.OFF, Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID, Policy.AUTO)
+POLICIES = (Policy.OFF, Policy.ORDINARY, Policy.AUTO)  # the others need a second GPU
 ANSWER_TOKENS = 128
 SPARE_TOKENS = ANSWER_TOKENS + MAX_GAMMA  # of KV, beyond a context
 _WARM_ROUNDS = 3  # in which the drafter's sessions open
 _TIMED_ROUNDS = 16
+_ROWS_IN_A_TURN = 8  # a smaller batch takes more turns, to even out the luck of its drafts
 
 
 class Cell(NamedTuple):
@@ -31,11 +32,12 @@ class Cell(NamedTuple):
 
 class Rate(NamedTuple):
     tokens_per_s: float
+    error: float  # its standard error over the turns, as a share of it
     tokens_per_round: float  # for each request
 
 
-def longest_context(batch: int, kv_blocks: int, window: int) -> int:
-    return min(kv_blocks // batch * BLOCK_TOKENS, window) - SPARE_TOKENS
+def largest_batch(context: int, kv_blocks: int) -> int:
+    return int(kv_blocks // blocks_for(context + SPARE_TOKENS))
 
 
 class Timer:
@@ -48,19 +50,12 @@ class Timer:
 
     def measure(self, cell: Cell) -> dict[Policy, Rate]:
         """The first turn is not counted: kernels compile in it, and `auto` learns the costs."""
-        totals: dict[Policy, Counter[str]] = {policy: Counter() for policy in POLICIES}
-        for turn in range(1 + self._turns):
+        turns: dict[Policy, list[Ints]] = {policy: [] for policy in POLICIES}
+        for turn in range(1 + self._turns * max(1, _ROWS_IN_A_TURN // cell.batch)):
             for policy in POLICIES[turn % len(POLICIES) :] + POLICIES[: turn % len(POLICIES)]:
-                for tokens, round_ns in self._decode(self._pairs[policy], cell):
-                    totals[policy].update(
-                        {"tokens": tokens, "ns": round_ns, "rounds": 1} if turn else {}
-                    )
-        return {
-            policy: Rate(
-                1e9 * total["tokens"] / total["ns"], total["tokens"] / total["rounds"] / cell.batch
-            )
-            for policy, total in totals.items()
-        }
+                rounds = [(*each, 1) for each in self._decode(self._pairs[policy], cell)]
+                turns[policy].append(np.sum(rounds, axis=0))
+        return {policy: _rate(np.array(each[1:]), cell) for policy, each in turns.items()}
 
     def _decode(self, pair: Pair, cell: Cell) -> Iterator[tuple[int, int]]:
         """Yields each timed round's tokens and nanoseconds, while the batch is whole."""
@@ -87,3 +82,10 @@ class Timer:
         engine.admit()
         plan = engine.scheduler.plan(2 * cell.batch * cell.context)
         engine.commit(plan, ScriptedRunner(self._script).launch(engine.slots, plan)())
+
+
+def _rate(turns: Ints, cell: Cell) -> Rate:
+    """Each turn has its tokens, nanoseconds and rounds."""
+    (tokens, ns, rounds), rates = turns.sum(axis=0).tolist(), turns[:, 0] / turns[:, 1]
+    error = rates.std(ddof=1) / rates.mean() / len(rates) ** 0.5 if len(rates) > 1 else math.nan
+    return Rate(1e9 * tokens / ns, float(error), tokens / rounds / cell.batch)

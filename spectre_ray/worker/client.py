@@ -15,6 +15,7 @@ from msgspec import json, msgpack
 
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.worker.commands import (
+    PROGRESS,
     Cancel,
     Command,
     EngineSpec,
@@ -29,7 +30,7 @@ from spectre_ray.worker.status import Status
 _PING_PERIOD_S = 0.25
 _PING_TIMEOUT_S = 3.0
 _TURN_TIMEOUT_S = 300.0
-_LOAD_TIMEOUT_S = 1800.0
+_LOAD_STALL_S = 1800.0
 _NO_OTHER_THREAD_POOLS = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -88,11 +89,8 @@ class EngineClient:
         return self._request_s_offset + len(self._streams) * time.monotonic()
 
     async def start(self) -> None:
-        """Returns once the model is loaded and its kernels are warm."""
-        try:
-            await asyncio.wait_for(self._started.wait(), _LOAD_TIMEOUT_S)
-        except TimeoutError:
-            self.close(f"the model did not load within {_LOAD_TIMEOUT_S:.0f} s")
+        """Returns once the model is loaded and warm, or once loading has stalled."""
+        await self._started.wait()
         self.check()
 
     def check(self) -> None:
@@ -165,7 +163,7 @@ class EngineClient:
 
     async def _watch(self) -> None:
         """Silence is counted in our own wake-ups, so that a stall on this side blames no one."""
-        silent_s = 0.0
+        silent_s = stalled_s = 0.0
         while silent_s < _PING_TIMEOUT_S:
             with contextlib.suppress(OSError):
                 self._lifeline.send(b".")
@@ -177,10 +175,13 @@ class EngineClient:
             if self._started.is_set():
                 silent_s += _PING_PERIOD_S
                 self._quiet_s += _PING_PERIOD_S
+            elif (stalled_s := stalled_s + _PING_PERIOD_S) > _LOAD_STALL_S:
+                self.close(f"loading the model has made no progress for {_LOAD_STALL_S:g} s")
+                return
             if self._quiet_s > _TURN_TIMEOUT_S:
                 self.close(f"the engine has been in one turn for {_TURN_TIMEOUT_S:g} s")
                 return
             with contextlib.suppress(OSError):
-                if self._lifeline.recv(4096):
-                    silent_s = 0.0
+                if echoes := self._lifeline.recv(4096):
+                    silent_s, stalled_s = 0.0, 0.0 if PROGRESS in echoes else stalled_s
         self.close(f"the engine process has not answered for {_PING_TIMEOUT_S:.0f} s")

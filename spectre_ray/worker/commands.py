@@ -15,6 +15,9 @@ from spectre_ray.worker.status import Status
 
 CHANNEL_PORTS = (27600, 27699)
 
+PROGRESS = b"+"
+"""Answers a health check, in place of its echo, if loading has moved on since the last one."""
+
 
 class EngineSpec(Struct, frozen=True):
     """All that an engine process is started with."""

@@ -7,6 +7,7 @@ import contextlib
 import gc
 import logging
 import os
+import resource
 import shutil
 import sys
 import threading
@@ -29,19 +30,27 @@ from spectre_ray.engine.engine import Engine
 from spectre_ray.kernels.interface import KernelCacheError
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
-from spectre_ray.worker.commands import Command, EngineSpec, Event, Failed, Outputs
+from spectre_ray.worker.commands import PROGRESS, Command, EngineSpec, Event, Failed, Outputs
 from spectre_ray.worker.worker import Worker
 
 logger = logging.getLogger("spectre_ray.worker.process")
 
 _STATUS_PERIOD_S = 0.2
+_PROGRESS_PAGES = 256
 _IDLE_WAKE_MS = 1000  # to expire sessions
 
 
 def _hold_lifeline(folder: Path) -> NoReturn:
-    """Echoes the replica's health checks on standard input, and exits when the replica has."""
+    """Answers the replica's health checks on standard input, and exits when the replica has.
+
+    Whatever loads a model touches new pages of memory, and whatever hangs does not.
+    """
+    told = 0
     with contextlib.suppress(OSError):
         while ping := os.read(0, 1):
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            if (pages := usage.ru_minflt + usage.ru_majflt) >= told + _PROGRESS_PAGES:
+                told, ping = pages, PROGRESS
             os.write(0, ping)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)

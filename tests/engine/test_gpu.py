@@ -1,17 +1,20 @@
-"""A GPU's engine: its answers, its waits, its KV pool, and what it does when a kernel is wrong."""
+"""A GPU's engine: its answers, its waits and its KV pool."""
 
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.overrides import TorchFunctionMode
 
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine import gpu_loading
 from spectre_ray.engine.gpu_loading import kv_room
 from spectre_ray.engine.gpu_runner import GpuRunner
+from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Drafts, Plan, Proposals
 from spectre_ray.engine.request import Sampling, merged
 from spectre_ray.engine.sampler import sample
@@ -23,7 +26,7 @@ from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from tests.support.checkpoints import FAMILIES, write_checkpoint
-from tests.support.gpu import DEVICE, GIB, FakeGpu, gpu_engine
+from tests.support.gpu import DEVICE, GIB, FakeGpu, fast_ops, gpu_engine
 from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, plain
 
 SAMPLINGS = [
@@ -36,15 +39,11 @@ SAMPLINGS = [
     Sampling(2.0, top_k=9, top_p=0.6, min_p=0.05, seed=5),
     Sampling(1.0, top_k=10**6, seed=6),
     Sampling(logit_bias={7: 100}),
-    Sampling(min_tokens=50, end_tokens=frozenset(range(200))),
+    Sampling(min_tokens=11, end_tokens=frozenset(range(200))),
+    Sampling(1.0, 0.9, seed=7, repetition_penalty=3, logit_bias={1: 4, 9999: 1}),
+    Sampling(presence_penalty=1, frequency_penalty=1.5, answer_start=9),
+    Sampling(frequency_penalty=-0.3, repetition_penalty=1.2, answer_start=2),
 ]
-
-
-@pytest.fixture
-def reference_kernels(monkeypatch):
-    """Where the test is not of Triton, whose interpreter is slow."""
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(ops, "TRITON", REFERENCE)
 
 
 class HostReads(TorchFunctionMode):
@@ -52,21 +51,41 @@ class HostReads(TorchFunctionMode):
 
     def __init__(self, gpu):
         super().__init__()
-        self.calls, self.waits_so_far, self._gpu = [], gpu.waits, gpu
+        self.calls, self.fetched, self.waits_so_far, self._gpu = [], 0, gpu.waits, gpu
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         name, index = function.__name__, arguments[1] if len(arguments) > 1 else None
         is_masked = name.endswith("etitem__") and getattr(index, "dtype", None) == torch.bool
         is_read = name in ("tolist", "item", "numpy", "nonzero", "__bool__", "__int__", "__float__")
-        is_ours = "spectre_ray" in sys._getframe(1).f_globals["__name__"]  # not the interpreter's
-        if (is_masked or is_read) and is_ours and self._gpu.waits == self.waits_so_far:
+        caller = sys._getframe(1).f_globals["__name__"]
+        is_ours = "spectre_ray" in caller  # not the interpreter's
+        is_upload = caller.endswith("torch_backend")  # which fills a tensor on the host
+        if (
+            (is_masked or is_read)
+            and is_ours
+            and not is_upload
+            and self._gpu.waits == self.waits_so_far
+        ):
             self.calls.append(name)
+        if name == "to" and isinstance(index, str) and index == "cpu":
+            self.fetched += arguments[0].numel()
         return function(*arguments, **options or {})
+
+
+@contextmanager
+def no_waiting():
+    """On a real GPU, torch itself can tell."""
+    set_mode = torch.cuda.set_sync_debug_mode if DEVICE.type == "cuda" else lambda mode: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
 
 
 def test_the_reads_of_a_stand_in_are_noticed(monkeypatch, tiny):
     monkeypatch.setitem(sys.modules, ops.__name__, None)
-    engine = gpu_engine(tiny, gpu := FakeGpu())
+    engine = gpu_engine(tiny, gpu := FakeGpu(), allow_slow_kernels=True)
 
     with HostReads(gpu) as reads:
         plain(engine, make_request(max_tokens=1))
@@ -113,14 +132,25 @@ def test_triton_and_graphs_give_a_cpus_answer_with_one_wait_a_pass_or_chain(monk
 def picked_both_ways(operations, slots, plan, logits):
     """On a GPU and on the host, from the same logits."""
     on_device = torch.tensor(logits, device=DEVICE)
-    passes = SimpleNamespace(vocab_size=logits.shape[1], run=lambda batch, int8: on_device)
-    runner = GpuRunner(passes, FakeGpu(), operations)
+    model = SimpleNamespace(
+        vocab_size=logits.shape[1],
+        new_cache=lambda blocks: [],
+        forward=lambda batch, cache: on_device,
+    )
+    runner = GpuRunner(Passes(model, 1, ops=operations), FakeGpu())
     return runner.launch(slots, plan)(), sample(slots, plan, logits)
 
 
 def new_tokens(picks, table=None):
     table = picks.tokens if table is None else table
     return [row[:count].tolist() for row, count in zip(table, picks.counts, strict=True)]
+
+
+def flat_scores(picks):
+    scores = [score for row in sorted(picks.scores) for score in picks.scores[row]]
+    return [
+        x for score in scores for each in (score, *score.top) for x in (each.token, each.logprob)
+    ]
 
 
 def decoding(samplings, requests):
@@ -160,7 +190,7 @@ def test_every_kind_of_request_is_verified_as_on_the_host(operations):
 
     assert set(expected.counts) >= {0, 1, 2, 4}
     assert new_tokens(actual) == new_tokens(expected)
-    assert actual.scores == expected.scores
+    assert flat_scores(actual) == pytest.approx(flat_scores(expected), abs=1e-5)
     assert actual.scores.keys() == {scored}
 
 
@@ -176,18 +206,86 @@ def test_every_kind_of_session_drafts_as_on_the_host(operations):
 
     assert new_tokens(actual) == new_tokens(expected)
     assert actual.confidences == pytest.approx(expected.confidences, rel=1e-3)
-    assert all(map(np.array_equal, actual.proposals, expected.proposals))
+    ours, theirs = (
+        np.bincount(tokens[-1, 0], chances[-1, 0], 259)
+        for tokens, chances in (actual.proposals, expected.proposals)
+    )
+    assert ours == pytest.approx(theirs, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_large_mixed_batch_is_verified_as_on_the_host(seed):
+    """With drafts that are often right, so that the rules apply deep into them."""
+    random, count, vocab_size = np.random.default_rng(seed), 70, 40
+    samplings = [
+        replace(SAMPLINGS[kind], seed=row, end_tokens=frozenset({0, 1}))
+        for row, kind in enumerate(random.integers(len(SAMPLINGS), size=count))
+    ]
+    slots, plan = decoding(samplings, count)
+    slots.tokens[:count] = random.integers(3, size=slots.tokens[:count].shape)
+    slots.tokens[:count:9, 10] = vocab_size + 5
+    slots.logprobs[:count] = random.choice([None, None, 0, 3], count).tolist()
+    picks = random.integers(1, 7, count)
+    chances = random.dirichlet(np.ones(32), (count, 5))
+    proposals = Proposals(
+        np.broadcast_to(np.arange(32, dtype=np.int32) ** 2, chances.shape), chances
+    )
+    masks = {row: [b"\x07" + random.bytes(row % 7)] * picks[row] for row in range(1, count, 9)}
+    plan = plan._replace(counts=picks, picks=picks, logits=picks, masks=masks)
+    plan = plan._replace(drafted=picks // 2, proposals=proposals if seed % 2 else None)
+    logits = random.standard_normal((picks.sum(), vocab_size), np.float32)
+    drafts = slots.read(plan.slots, plan.pick_starts, picks).clip(max=vocab_size - 1)
+    logits[np.arange(len(logits)), drafts] += 5
+
+    actual, expected = picked_both_ways(fast_ops(), slots, plan, logits)
+
+    assert set(expected.counts) >= {1, 2, 3, 4, 5}
+    assert new_tokens(actual) == new_tokens(expected)
+    assert flat_scores(actual) == pytest.approx(flat_scores(expected), abs=1e-5)
+
+
+@pytest.mark.usefixtures("reference_kernels")
+def test_a_prompt_is_scored_as_on_a_cpu(tiny):
+    request = make_request(0, 3, 30, logprobs=2, score_prompt=True)
+    ours, cpus = (
+        plain(e, request).scores for e in (gpu_engine(tiny, FakeGpu()), make_engine(tiny))
+    )
+
+    assert len(ours) == len(request.prompt) + 3
+    assert [each.token for each in ours] == [each.token for each in cpus]
+    assert [s.logprob for s in ours[1:]] == pytest.approx([s.logprob for s in cpus[1:]], abs=1e-3)
+
+
+def test_no_kind_of_request_brings_logits_to_the_host_or_waits_for_the_device():
+    slots, plan = decoding(SAMPLINGS, len(SAMPLINGS))
+    slots.logprobs[0], slots.proposes[2] = 2, True
+    proposals = Proposals.empty(len(SAMPLINGS), 1)
+    plan = plan._replace(counts=2 * plan.counts, picks=2 * plan.picks, logits=2 * plan.picks)
+    plan = plan._replace(masks={3: [b"\x10"]}, drafted=1 * (plan.slots == 1), proposals=proposals)
+    logits = torch.randn(plan.picks.sum(), 4000, device=DEVICE)
+    model = SimpleNamespace(
+        vocab_size=4000, new_cache=lambda blocks: [], forward=lambda *_, cache: logits
+    )
+    runner = GpuRunner(Passes(model, 1, ops=ops.TRITON), gpu := FakeGpu())
+
+    with HostReads(gpu) as reads:
+        with no_waiting():
+            finish = runner.launch(slots, plan)
+        assert finish().counts.all()
+
+    assert reads.calls == []
+    assert 0 < reads.fetched < 1000
 
 
 # A slot, how it samples, its tokens, those of them that it runs first, and its steps. Slots from 7
 # are sessions'. Some rows cross into a new block, and one is in mid-prompt.
 CHAINED = [
     (0, Sampling(), 30, 1, 4),
-    (3, SAMPLINGS[1], 5, 1, 2),
+    (3, SAMPLINGS[10], 5, 1, 2),
     (7, Sampling(), 6, 1, 1),
     (8, SAMPLINGS[6], 31, 2, 5),
     (9, Sampling(), 9, 0, 1),
-    (10, SAMPLINGS[3], 4, 1, 3),
+    (10, Sampling(frequency_penalty=-2, logit_bias={7: 1}, answer_start=4), 4, 1, 5),
 ]
 
 
@@ -239,20 +337,22 @@ def test_a_chain_gives_what_single_steps_do_with_one_wait(
     picks = engine.runner.launch(engine.slots, plan)()
 
     assert (gpu.waits, gpu.replays) == (1, replays)
-    assert picks.counts.tolist() == [4, 2, 1, 5, 0, 3]
+    assert picks.counts.tolist() == [4, 2, 1, 5, 0, 5]
     tokens, confidences = step_by_step(engine, plan)
     assert new_tokens(picks) == tokens
     for ours, theirs in zip(new_tokens(picks, picks.confidences), confidences, strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3)
 
 
-def test_a_row_that_the_host_must_pick_for_or_a_split_model_rules_out_a_chain():
-    def can_chain(sampling, is_whole=True):
-        runner = GpuRunner(SimpleNamespace(is_whole=is_whole), FakeGpu(), REFERENCE)
-        return runner.can_chain(*decoding([Sampling(), sampling], requests=1))
+def test_only_a_grammar_a_proposal_or_a_split_model_rules_out_a_chain():
+    slots, plan = decoding(SAMPLINGS, requests=1)
+    whole, split = (GpuRunner(SimpleNamespace(is_whole=each), FakeGpu()) for each in (True, False))
 
-    assert [can_chain(each) for each in SAMPLINGS] == [True] * 8 + [False] * 2
-    assert not can_chain(Sampling(), is_whole=False)
+    assert whole.can_chain(slots, plan)
+    assert not split.can_chain(slots, plan)
+    assert not whole.can_chain(slots, plan._replace(masks={0: [b"\x10"]}))
+    slots.proposes[1] = True
+    assert not whole.can_chain(slots, plan)
 
 
 @pytest.mark.usefixtures("reference_kernels")
@@ -272,70 +372,6 @@ def test_a_drafters_own_user_rides_in_its_chains_and_no_answer_changes(tiny):
         assert fleet.answer(request.id).tokens == plain(make_engine(tiny), request).tokens
     usage = fleet.answer(remote.id).usage
     assert usage.accepted == usage.drafted > 15
-
-
-def wrong(*arguments):
-    return REFERENCE.attend(*arguments) * 1.01
-
-
-def uncompilable(*arguments):
-    raise RuntimeError("out of\nregisters")
-
-
-def uncaching(qkv, heads, cache, batch):
-    return REFERENCE.rotate_and_cache(qkv, heads, cache, batch._replace(slots=batch.slots * 0 - 1))
-
-
-@pytest.mark.usefixtures("reference_kernels")
-@pytest.mark.parametrize(
-    ("name", "kernel", "cause", "has_graphs"),
-    [
-        ("attend", wrong, "not close", False),
-        ("rotate_and_cache", uncaching, "not close", False),
-        ("gate", uncompilable, "RuntimeError: out of registers", True),
-    ],
-)
-def test_a_faulty_kernel_is_replaced_and_reported(
-    monkeypatch, caplog, tiny, name, kernel, cause, has_graphs
-):
-    monkeypatch.setattr(ops, "TRITON", ops.TRITON._replace(**{name: kernel}))
-    engine, request = gpu_engine(tiny, FakeGpu()), make_request(max_tokens=8)
-
-    assert cause in engine.fallbacks[name]
-    assert engine.fallbacks.keys() == ({name} if has_graphs else {name, "graphs"})
-    assert f"plain torch in place of {name}" in caplog.text
-    assert plain(engine, request).tokens == plain(make_engine(tiny), request).tokens
-
-
-@pytest.mark.usefixtures("reference_kernels")
-@pytest.mark.parametrize(
-    "record", [uncompilable, lambda work: lambda: None], ids=["fails", "is idle"]
-)
-def test_a_faulty_graph_is_not_used(tiny, record):
-    gpu, request = FakeGpu(), make_request(max_tokens=8)
-    gpu.recorder = lambda: record
-    engine = gpu_engine(tiny, gpu)
-
-    assert engine.fallbacks.keys() == {"graphs"}
-    assert plain(engine, request).tokens == plain(make_engine(tiny), request).tokens
-
-
-def test_without_triton_everything_falls_back(monkeypatch, tiny):
-    monkeypatch.setitem(sys.modules, ops.__name__, None)
-    engine = gpu_engine(tiny, FakeGpu())
-
-    assert engine.fallbacks.keys() == {*REFERENCE._fields, "graphs"}
-    assert plain(engine, make_request(max_tokens=1)).tokens
-
-
-@pytest.mark.usefixtures("reference_kernels")
-def test_an_operator_can_ban_a_kernel_by_name(monkeypatch, tiny):
-    monkeypatch.setenv("SPECTRE_TORCH_PATH", "pick, graphs")
-    assert gpu_engine(tiny, FakeGpu()).fallbacks.keys() == {"pick", "graphs"}
-
-    monkeypatch.setenv("SPECTRE_TORCH_PATH", "atend")
-    with pytest.raises(ValueError, match=r"has 'atend'; use .*attend"):
-        gpu_engine(tiny, FakeGpu())
 
 
 @pytest.mark.usefixtures("reference_kernels")

@@ -11,6 +11,7 @@ from triton.runtime import JITFunction, driver
 
 from spectre_ray.kernels.gpu.ops import TRITON
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
+from spectre_ray.kernels.interface import Fp8Scheme
 
 LEAST_SHARED_MEMORY = 99 << 10  # of any GPU from sm_80 on
 
@@ -41,7 +42,9 @@ def main(capability, dtype="bfloat16", head_dim=128):
         print(kernel.name, kernel.metadata.shared)
 
     JITFunction.run = compile_only
-    model = Proportions(5120, 64, 8, int(head_dim), 151_936, True, True, True, True, 128, 8)
+    torch._scaled_mm = lambda x, *_, **__: x  # which is no kernel of ours
+    fp8 = Fp8Scheme(is_grouped=True, rounds_activations=True) if int(capability) >= 89 else None
+    model = Proportions(5120, 64, 8, int(head_dim), 151_936, True, True, True, True, fp8, 128, 8)
     samples = Samples(model, torch.device("cpu"), getattr(torch, dtype))
     for name, operation in TRITON._asdict().items():
         for arguments in getattr(samples, name)():

@@ -1,6 +1,7 @@
 """A pass that is padded into a graph's buffers gives what it gives by itself."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,13 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spectre_ray.engine.setup import GPU_FREE_TOKENS
 from spectre_ray.kernels.batch import Batch, Extent, Run
-from spectre_ray.kernels.gpu.graphs import Graphs
-from spectre_ray.kernels.torch_backend import TorchKernels
+from spectre_ray.kernels.gpu.graphs import BUCKETS, Graphs
+from spectre_ray.kernels.torch_backend import TorchKernels, upload
 from tests.kernels.passes import load
-from tests.support.gpu import DEVICE, FakeGpu
-
-pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="the reference cannot be recorded")
+from tests.support.gpu import DEVICE, FakeGpu, fast_ops
 
 LARGEST = Extent(tokens=40, sequences=4, blocks=3, scored=40)
 
@@ -28,7 +28,7 @@ def recorded(forward, gpu):
 
 @pytest.fixture(scope="module")
 def model(tiny):
-    return load(tiny, TorchKernels())
+    return load(tiny, TorchKernels(DEVICE, ops=fast_ops()))
 
 
 def test_passes_of_every_size_leave_the_logits_and_the_cache_of_unpadded_ones(model):
@@ -71,6 +71,25 @@ def test_a_pass_too_large_for_any_graph_runs_without_one(model, runs):
 
     torch.testing.assert_close(recorded(forward, gpu)(Batch.of(runs)), forward(Batch.of(runs)))
     assert gpu.replays == 0
+
+
+def test_a_pass_copies_only_as_much_of_its_block_tables_as_it_has(model, monkeypatch):
+    forward, sent = partial(model.forward, cache=model.new_cache(3)), []
+    graphs = Graphs(forward, FakeGpu(), LARGEST._replace(blocks=1000))
+    graphs.rehearse()
+    graphs.record()
+    monkeypatch.setattr(
+        "spectre_ray.kernels.gpu.graphs.upload",
+        lambda device, flat: sent.append(len(flat)) or upload(device, flat),
+    )
+    batch = Batch.of([Run([5] * 33, 0, [2, 1]), Run([7], 0, [0])])
+
+    torch.testing.assert_close(graphs(batch), forward(batch), atol=1e-4, rtol=0)
+    assert sent[0] < 250
+
+
+def test_padding_adds_little_to_a_pass_that_is_bound_by_arithmetic():
+    assert max(b / (a + 1) for a, b in pairwise(BUCKETS) if a >= GPU_FREE_TOKENS) < 1.09
 
 
 def test_rehearsing_writes_nothing_to_the_cache(model):

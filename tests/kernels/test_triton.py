@@ -1,5 +1,5 @@
-"""Each Triton operation matches the reference. The interpreter's bf16 products are wrong, so these
-are in fp16 and fp32."""
+"""Each fast operation matches the reference. The interpreter's bf16 products are wrong, so with no
+GPU these are in fp16 and fp32."""
 
 import os
 import subprocess
@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from spectre_ray.kernels.gpu import attention
+from spectre_ray.kernels.gpu import attention, library
 from spectre_ray.kernels.gpu.checks import compare
 from spectre_ray.kernels.gpu.ops import TRITON
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
+from spectre_ray.kernels.interface import Fp8Scheme
 from spectre_ray.kernels.noise import gumbel_argmax, lead
 from spectre_ray.kernels.reference import REFERENCE, Draws, Ops
-from tests.support.gpu import DEVICE
+from tests.support.gpu import DEVICE, stand_in_for_cuda_libraries
 
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 EVEN = Proportions(64, 4, 2, 32, 4096, int8=True, experts=8, top_k=2)
@@ -41,9 +42,47 @@ def assert_matches(name, cases):
 @pytest.mark.parametrize(
     ("model", "dtype"), [(EVEN, HALF), (ODD, torch.float32)], ids=["even", "odd"]
 )
-@pytest.mark.parametrize("name", Ops._fields)
+@pytest.mark.parametrize("name", [name for name in Ops._fields if name != "fp8_linear"])
 def test_an_operation_matches_on_its_start_up_samples(name, model, dtype):
     assert_matches(name, getattr(Samples(model, DEVICE, dtype), name)())
+
+
+@pytest.mark.parametrize("is_grouped", [False, True], ids=["by rows", "by blocks"])
+@pytest.mark.parametrize("name", ["fp8_linear", "int8_linear", "mix_experts"])
+def test_fp8_weights_give_what_widened_ones_do(monkeypatch, name, is_grouped):
+    stand_in_for_cuda_libraries(monkeypatch)
+    model = replace(EVEN, int8=False, experts=3, fp8=Fp8Scheme(is_grouped, name == "fp8_linear"))
+    cases = getattr(Samples(model, DEVICE, HALF), name)()
+
+    assert_matches(name, (case for case in cases if case[-1].scales is not None))
+
+
+@pytest.mark.parametrize("is_grouped", [False, True], ids=["by rows", "by blocks"])
+def test_rounding_activations_to_fp8_costs_little_and_keeps_rows_apart(monkeypatch, is_grouped):
+    stand_in_for_cuda_libraries(monkeypatch)
+    model = replace(EVEN, fp8=Fp8Scheme(is_grouped, rounds_activations=True))
+    x, weight = next(Samples(model, DEVICE, HALF).fp8_linear())
+    x = x.normal_() * torch.tensor([[1], [300], [0]], device=DEVICE)
+
+    actual, expected = TRITON.fp8_linear(x, weight), REFERENCE.fp8_linear(x, weight)
+
+    assert (actual - expected)[0].float().norm() < 0.08 * expected[0].float().norm()
+    assert torch.equal(actual[:1], TRITON.fp8_linear(x[:1], weight))
+    assert not actual[2].any()
+
+
+@pytest.mark.parametrize("runs", RUNS)
+def test_torchs_attention_matches_on_ragged_batches(monkeypatch, runs):
+    stand_in_for_cuda_libraries(monkeypatch)
+    monkeypatch.setattr(library, "_KEYS_AT_ONCE", 64)
+
+    for arguments in Samples(EVEN, DEVICE, HALF).attend(RUNS[runs]):
+        compare(library.attend, REFERENCE.attend, arguments)
+
+
+def test_torchs_grouped_product_matches():
+    for arguments in Samples(replace(EVEN, int8=False), DEVICE, HALF).mix_experts():
+        compare(library.mix_experts, REFERENCE.mix_experts, arguments)
 
 
 @pytest.mark.parametrize("runs", RUNS)
@@ -55,7 +94,7 @@ def test_ragged_batches_are_cached_and_attended_to(runs):
 
 
 def test_a_tile_finds_its_sequence_among_more_than_are_searched_at_once(monkeypatch):
-    monkeypatch.setattr(attention, "_SEQUENCES_AT_ONCE", 2)
+    monkeypatch.setattr(attention, "_USUAL_SEQUENCES", 2)
 
     assert_matches("attend", Samples(ODD, DEVICE, torch.float32).attend([(3, 1), (0, 9)] * 3))
 
@@ -96,7 +135,7 @@ def test_a_gpu_draws_the_same_noise_as_a_cpu(ops):
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
 def test_logits_that_are_not_numbers_still_give_a_token():
-    logits, draws = next(Samples(ODD, DEVICE, torch.float16).pick())
+    logits, draws, _ = next(Samples(ODD, DEVICE, torch.float16).pick())
     tokens, _ = TRITON.pick(logits.fill_(torch.nan), draws)
 
     assert all(0 <= token < ODD.vocab_size for token in tokens[draws.starts[:-1]].tolist())
@@ -115,4 +154,6 @@ def test_every_kernel_compiles_ahead_of_time(capability, tmp_path, pytestconfig)
     assert compiled == {
         *("_normalise", "_gate", "_rotate_and_cache", "_attend", "_merge", "_int8_linear"),
         *("_route", "_group", "_grouped_linear", "_pick_in_chunk", "_verify"),
+        "_penalise",
+        *["_to_fp8"] * (capability >= 89),
     }

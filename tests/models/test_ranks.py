@@ -28,9 +28,6 @@ class Threads(Ranks):
     def all_reduce(self, x):
         return sum(self._gather(x))
 
-    def all_gather(self, x):
-        return np.concatenate(self._gather(x), axis=1)
-
     def _gather(self, x):
         self._table[self.index] = x
         self._barrier.wait()
@@ -48,7 +45,7 @@ class CountedWeights(StoredWeights):
 
 
 def on_ranks(folder, count, backend):
-    """Each rank's logits, and the share of the weights that it read."""
+    """The ranks' logits side by side, and the largest share of the weights that one read."""
     table, barrier = [None] * count, threading.Barrier(count, timeout=200)
 
     def run(index):
@@ -60,7 +57,10 @@ def on_ranks(folder, count, backend):
         ), weights.values / shape.parameters
 
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(run, range(count)))
+        columns, shares = zip(*pool.map(run, range(count)), strict=True)
+    logits, padding = np.split(np.concatenate(columns, axis=1), [259], axis=1)
+    assert np.isneginf(padding).all()
+    return logits, max(shares)
 
 
 @pytest.mark.parametrize("backend", [CpuKernels, TorchKernels])
@@ -70,16 +70,17 @@ def test_ranks_read_only_their_share_and_agree_with_one(tmp_path, family, count,
     folder = write_checkpoint(tmp_path, tie_word_embeddings=family == "qwen2", **FAMILIES[family])
     expected = np.concatenate(logits_of(load(folder, CpuKernels()), SEQUENCES))
 
-    for logits, share in on_ranks(folder, count, backend):
-        np.testing.assert_allclose(logits, expected, atol=5e-4)
-        assert share < 1.35 / count
+    logits, share = on_ranks(folder, count, backend)
+
+    np.testing.assert_allclose(logits, expected, atol=5e-4)
+    assert share < 1.35 / count
 
 
 def test_a_rank_may_be_left_with_none_of_the_vocabulary(tmp_path):
     folder = write_checkpoint(tmp_path, num_attention_heads=8, dtype=torch.float32)
     expected = np.concatenate(logits_of(load(folder, TorchKernels()), SEQUENCES))
 
-    np.testing.assert_allclose(on_ranks(folder, 8, TorchKernels)[-1][0], expected, atol=5e-4)
+    np.testing.assert_allclose(on_ranks(folder, 8, TorchKernels)[0], expected, atol=5e-4)
 
 
 def test_heads_that_do_not_split_are_refused_with_the_counts_that_do(tmp_path):

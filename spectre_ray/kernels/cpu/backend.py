@@ -18,25 +18,36 @@ from spectre_ray.kernels.cpu.blocks import (
 from spectre_ray.kernels.cpu.matmul import PANEL, matmul
 from spectre_ray.kernels.cpu.packing import Arena, Panels, lazy_zeros, pack, pack_int8, unpack_rows
 from spectre_ray.kernels.cpu.threads import ThreadPool
-from spectre_ray.kernels.interface import Attention, Experts, Floats, Heads, LayerCache, Mlp, Norm
+from spectre_ray.kernels.interface import (
+    Attention,
+    Experts,
+    Floats,
+    Heads,
+    LayerCache,
+    Mlp,
+    Norm,
+    Weight,
+)
 
 # An empty array in place of None, so that one compiled block serves every family.
 _NO_BIAS, _NO_NORM, _NO_ROPE = (np.empty((0,) * rank, np.float32) for rank in (1, 2, 3))
 
 
 class CpuKernels:
-    device, dtype = torch.device("cpu"), torch.float32
+    device, dtype, has_fp8 = torch.device("cpu"), torch.float32, False
 
     def __init__(self, threads: int = 1) -> None:
         self._pool = ThreadPool(threads)
         self._arena = Arena()
 
-    def matrix(self, weight: Tensor, int8: bool = False) -> Panels:
+    def matrix(self, weight: Weight, int8: bool = False) -> Panels:
+        assert isinstance(weight, Tensor)
         return (pack_int8 if int8 else pack)(weight, self._arena.take)
 
-    def matrices(self, weights: Iterable[Tensor], count: int, int8: bool = False) -> Panels:
+    def matrices(self, weights: Iterable[Weight], count: int, int8: bool = False) -> Panels:
         stack = None
         for index, weight in enumerate(weights):
+            assert isinstance(weight, Tensor)
             panels = (pack_int8 if int8 else pack)(weight, np.empty)
             if stack is None:
                 stack = self._arena.take((count, *panels.shape), panels.dtype)

@@ -1,15 +1,16 @@
-"""Lets a Triton operation be used only once it has matched the reference on this very device."""
+"""Chooses each operation's fastest implementation that matches the reference on this device."""
 
 import logging
 import os
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from spectre_ray.kernels.gpu import library
 from spectre_ray.kernels.gpu.samples import Arguments, Samples
 from spectre_ray.kernels.interface import LayerCache
 from spectre_ray.kernels.reference import REFERENCE, Ops
@@ -17,42 +18,85 @@ from spectre_ray.kernels.reference import REFERENCE, Ops
 logger = logging.getLogger(__name__)
 
 GRAPHS = "graphs"
+BANNED = "SPECTRE_TORCH_PATH names it"
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _CAUSE_CHARS = 300
+_SLOW_IN_PLAIN_TORCH = {"int8_linear", "fp8_linear", "attend", "mix_experts", "penalise"}
+
+
+class Implementation(NamedTuple):
+    title: str
+    load: Callable[[], Any]
+    needs_triton: bool = True
+
+
+def implementations(name: str) -> list[Implementation]:
+    """The fastest first. Plain torch stands behind them all."""
+    own = partial(_triton, name)
+    if name == "fp8_linear":
+        widening = Implementation("Triton", partial(_triton, "int8_linear"))
+        return [Implementation("torch's FP8 product", own), widening]
+    second = {
+        "attend": Implementation("torch's FlashAttention", lambda: library.attend, False),
+        "mix_experts": Implementation(
+            "torch's grouped product", lambda: library.mix_experts, False
+        ),
+    }
+    return [Implementation("Triton", own), *([second[name]] if name in second else [])]
 
 
 class Vetting:
-    """Records what was tried and what fell back to torch. All ranks reach the same verdicts."""
+    """Records what was tried and what took its place. All ranks reach the same verdicts."""
 
     def __init__(self, least_of_ranks: Callable[[int], int] = lambda value: value) -> None:
-        self.fallbacks: dict[str, str] = {}  # the cause for each
+        self.fallbacks: dict[str, str] = {}  # what runs in place of each part, and why
+        self.slow: list[str] = []  # those of them that make a replica many times slower
         self._least_of_ranks = least_of_ranks
-        self._banned = set(os.environ.get("SPECTRE_TORCH_PATH", "").replace(",", " ").split())
-        if unknown := self._banned - {*Ops._fields, GRAPHS}:
+        named = set(os.environ.get("SPECTRE_TORCH_PATH", "").replace(",", " ").split())
+        if unknown := named - {*Ops._fields, GRAPHS}:
             raise ValueError(
                 f"SPECTRE_TORCH_PATH has {min(unknown)!r}; use {', '.join(Ops._fields)} or {GRAPHS}"
             )
+        self.banned = {n for n in (*Ops._fields, GRAPHS) if not least_of_ranks(n not in named)}
 
-    def passes(
-        self, name: str, check: Callable[[], object], survivable: type[Exception] = Exception
-    ) -> bool:
-        is_allowed = self._least_of_ranks(name not in self._banned)
-        cause = _failure_of(check, survivable) if is_allowed else "SPECTRE_TORCH_PATH names it"
-        if self._least_of_ranks(not cause):
-            return True
-        self.fallbacks[name] = cause = cause or "it failed on another rank"
-        logger.warning("Using plain torch in place of %s: %s", name, cause)
-        return False
+    def failure_of(
+        self, check: Callable[[], object], survivable: type[Exception] = Exception
+    ) -> str | None:
+        cause = failure_of(check, survivable)
+        return None if self._least_of_ranks(not cause) else cause or "it failed on another rank"
+
+    def fall_back(self, name: str, instead: str, cause: str, is_slow: bool) -> None:
+        self.fallbacks[name] = f"{instead}, because {cause}"
+        self.slow += [name] * is_slow
+        logger.warning("In place of %s: %s", name, self.fallbacks[name])
 
 
 def vetted_ops(samples: Samples, vetting: Vetting) -> Ops:
-    def check(name: str) -> None:
-        operation = _triton(name)
-        for arguments in getattr(samples, name)():
-            compare(operation, getattr(REFERENCE, name), arguments)
+    """Of those that the model uses."""
+    cases = {name: list(getattr(samples, name)()) for name in Ops._fields}
+    return Ops(**{name: _choose(name, each, vetting) for name, each in cases.items() if each})
 
-    sound = [name for name in Ops._fields if vetting.passes(name, partial(check, name))]
-    return Ops(**{name: _triton(name) for name in sound})
+
+def _choose(name: str, cases: list[Arguments], vetting: Vetting) -> Any:
+    causes: list[str] = []
+    for each in implementations(name):
+        if each.needs_triton and name in vetting.banned:
+            causes = [BANNED]
+        elif cause := vetting.failure_of(partial(check, name, each, cases)):
+            causes.append(f"{each.title} failed ({cause})")
+        else:
+            if causes:
+                vetting.fall_back(name, each.title, " and ".join(causes), is_slow=False)
+            return each.load()
+    is_slow = name in _SLOW_IN_PLAIN_TORCH and name not in vetting.banned
+    vetting.fall_back(name, "plain torch", " and ".join(causes), is_slow)
+    return getattr(REFERENCE, name)
+
+
+def check(name: str, implementation: Implementation, cases: list[Arguments]) -> None:
+    operation = implementation.load()
+    for arguments in cases:
+        compare(operation, getattr(REFERENCE, name), arguments)
 
 
 def compare(
@@ -78,7 +122,7 @@ def _triton(name: str) -> Any:
     return getattr(TRITON, name)
 
 
-def _failure_of(check: Callable[[], object], survivable: type[Exception]) -> str | None:
+def failure_of(check: Callable[[], object], survivable: type[Exception] = Exception) -> str | None:
     try:
         check()
     except survivable as error:  # from Triton's compiler, the driver, or a comparison

@@ -26,9 +26,17 @@ class Gpu:
         if not has_peers and "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         if not torch.cuda.is_available():
-            raise NoGpuError(f"torch {torch.__version__} finds no GPU here")
+            needs = ", and needs driver 580 or later" * (torch.version.cuda or "").startswith("13.")
+            raise NoGpuError(f"torch {torch.__version__} finds no GPU here{needs}")
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(self.device)
+        self.has_fp8 = torch.cuda.get_device_capability(self.device) >= (8, 9)  # Ada, or newer
+
+    @property
+    def bandwidth(self) -> float:
+        """As it is rated, in bytes a second."""
+        card = torch.cuda.get_device_properties(self.device)
+        return float(2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8)
 
     def memory(self) -> Memory:
         torch.cuda.empty_cache()

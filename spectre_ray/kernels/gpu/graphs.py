@@ -13,10 +13,10 @@ from torch import Tensor
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Extent, Run
 from spectre_ray.kernels.gpu.device import Gpu
-from spectre_ray.kernels.torch_backend import pinned, staged
+from spectre_ray.kernels.torch_backend import staged, upload
 
-# Up to some 200 tokens a pass is bound by reading the weights, and padding is nearly free.
-BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, *range(192, 1025, 64))
+# From some 200 tokens on a pass is bound by arithmetic, and there padding adds a twelfth at most.
+BUCKETS = (1, 2, 4, 8, *range(16, 384, 16), *range(384, 768, 32), *range(768, 1025, 64))
 _MOST_ERROR = 0.1  # NCCL may round differently in a graph. Stale logits are off by all they have.
 
 
@@ -32,6 +32,7 @@ class Graphs:
         ]
         length = self._extents[-1].offsets[-1]
         self._input = torch.zeros(length, dtype=torch.int32, device=gpu.device)
+        self._views = {extent: Batch.view(self._input, extent) for extent in self._extents}
         self._output = torch.empty(0)
         self._replays: dict[Extent, Callable[[], None]] = {}
 
@@ -51,7 +52,7 @@ class Graphs:
         """Compiles the kernels for every size, which must not happen while recording."""
         for extent in reversed(self._extents):
             self._load(Batch.of([Run([], 0, [0])]), extent)
-            logits = self._forward(Batch.view(self._input, extent))
+            logits = self._forward(self._views[extent])
             if not len(self._output):
                 self._output = torch.empty_like(logits)
 
@@ -73,7 +74,7 @@ class Graphs:
             self._output.fill_(torch.nan)
             self._load(Batch.of(runs), extent)
             self._replays[extent]()
-            expected = self._forward(Batch.view(self._input, extent))
+            expected = self._forward(self._views[extent])
             actual, expected = (each[: count * length].float() for each in (self._output, expected))
             errors[extent.tokens] = float((actual - expected).norm() / expected.norm())
         for size, error in errors.items():  # only now, or a rank would leave the others mid-pass
@@ -87,8 +88,12 @@ class Graphs:
         return None
 
     def _load(self, batch: Batch, extent: Extent) -> None:
-        flat = pinned(batch.flatten(extent), self._gpu.device)
-        self._input[: len(flat)].copy_(flat, non_blocking=True)
+        """Only as wide a table as the batch has. What lies beside it in the buffer is not read."""
+        narrow = extent._replace(blocks=batch.extent.blocks)
+        (flat,), tables_at = upload(self._gpu.device, batch.flatten(narrow)), extent.offsets[-2]
+        self._input[:tables_at] = flat[:tables_at]
+        tables = self._views[extent].block_tables[:, : narrow.blocks]
+        tables.copy_(flat[tables_at : tables_at + tables.numel()].view(tables.shape))
 
     def _run(self, extent: Extent) -> None:
-        self._output[: extent.scored] = self._forward(Batch.view(self._input, extent))
+        self._output[: extent.scored] = self._forward(self._views[extent])

@@ -1,4 +1,6 @@
-"""The products that cuBLAS does not have: by int8 weights, and by each token's own experts."""
+"""The products that cuBLAS does not have: by 8-bit weights, and by each token's own experts."""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -6,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spectre_ray.kernels.gpu.rows import gate
+from spectre_ray.kernels.interface import FP8_GROUP
 from spectre_ray.kernels.reference import Matrix
 
 _CHOICES_AT_ONCE = 1024
@@ -17,26 +20,49 @@ def _tile(
     is_row: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
-    column: tl.tensor,  # [columns], counted over all the experts
-    is_column: tl.tensor,
+    expert: tl.tensor,
+    column: tl.tensor,
+    outputs: int,
     inputs: int,
+    GROUP: tl.constexpr,  # of inputs under one scale; 0 is all
     BLOCK_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.zeros([x.shape[0], column.shape[0]], tl.float32)
+    """As [columns, rows]: a tensor core takes only its first operand from registers, which is
+    where 8-bit weights are widened."""
+    total, is_column = tl.zeros([column.shape[0], x.shape[0]], tl.float32), column < outputs
+    own = weights + (expert * outputs + column[:, None]) * inputs
     for base in range(0, inputs, BLOCK_INPUTS):
-        k = base + tl.arange(0, BLOCK_INPUTS)
-        a = tl.load(x[:, None] + k[None, :], is_row[:, None] & (k < inputs)[None, :], other=0.0)
-        is_weight = (k < inputs)[:, None] & is_column[None, :]
-        b = tl.load(weights + column[None, :] * inputs + k[:, None], is_weight, other=0)
-        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
-    if scales is not None:
-        total *= tl.load(scales + column, is_column, other=0.0)[None, :]
+        k = base + tl.arange(0, BLOCK_INPUTS)[None, :]
+        a = tl.load(x[:, None] + k, is_row[:, None] & (k < inputs), other=0.0)
+        w = tl.load(own + k, is_column[:, None] & (k < inputs), other=0.0).to(a.dtype)
+        if GROUP:
+            group = scales + (expert * inputs + base) // GROUP * outputs
+            product = tl.dot(w, tl.trans(a), input_precision="ieee")
+            total += product * tl.load(group + column, is_column, other=0.0)[:, None]
+        else:
+            total = tl.dot(w, tl.trans(a), total, input_precision="ieee")
+    if scales is not None and not GROUP:
+        total *= tl.load(scales + expert * outputs + column, is_column, other=0.0)[:, None]
     return total
 
 
-def _blocks(rows: int, x: Tensor) -> tuple[int, int, int]:
-    """Rows, outputs and inputs. Few rows get narrow tiles, so that more programs read weights."""
-    return (16, 32, 512 // x.itemsize) if rows <= 16 else (64, 128, 128 // x.itemsize)
+class _Tiling(NamedTuple):
+    """A launch's options."""
+
+    GROUP: int
+    BLOCK_ROWS: int
+    BLOCK_OUTPUTS: int
+    BLOCK_INPUTS: int
+    num_warps: int
+    num_stages: int
+
+
+def _tiling(rows: int, x: Tensor, weight: Matrix) -> _Tiling:
+    """Few rows get narrow tiles, so that more programs read weights."""
+    group = FP8_GROUP if weight.scales is not None and weight.scales.shape[-2] > 1 else 0
+    height, width, depth, *launch = (16, 32, 512, 2, 4) if rows <= 16 else (64, 128, 128, 4, 3)
+    depth //= x.itemsize
+    return _Tiling(group, height, width, min(depth, group or depth), *launch)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -48,26 +74,26 @@ def _int8_linear(
     rows: int,
     outputs: int,
     inputs: int,
+    GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    is_row, is_column = row < rows, column < outputs
     total = _tile(
-        x + row * inputs, is_row, weights, scales, column, is_column, inputs, BLOCK_INPUTS
-    )
-    tl.store(
-        out + row[:, None] * outputs + column[None, :], total, is_row[:, None] & is_column[None, :]
-    )
+        x + row * inputs, row < rows, weights, scales, 0, column, outputs, inputs,
+        GROUP, BLOCK_INPUTS,
+    )  # fmt: skip
+    inside = (row < rows)[None, :] & (column < outputs)[:, None]
+    tl.store(out + row[None, :] * outputs + column[:, None], total, inside)
 
 
 def int8_linear(x: Tensor, weight: Matrix) -> Tensor:
-    (outputs, inputs), blocks = weight.values.shape, _blocks(len(x), x)
+    (outputs, inputs), tiling = weight.values.shape, _tiling(len(x), x, weight)
     out = x.new_empty(len(x), outputs)
-    grid = triton.cdiv(len(x), blocks[0]), triton.cdiv(outputs, blocks[1])
-    _int8_linear[grid](x, *weight, out, len(x), outputs, inputs, *blocks)
+    grid = triton.cdiv(len(x), tiling.BLOCK_ROWS), triton.cdiv(outputs, tiling.BLOCK_OUTPUTS)
+    _int8_linear[grid](x, *weight, out, len(x), outputs, inputs, **tiling._asdict())
     return out
 
 
@@ -131,21 +157,23 @@ def _grouped_linear(
     outputs: int,
     inputs: int,
     CHOICES_PER_ROW: tl.constexpr,  # of x
+    GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    expert, is_column = tl.program_id(1).to(tl.int64), column < outputs
-    count, stacked = tl.load(counts + expert), expert * outputs + column
+    expert = tl.program_id(1).to(tl.int64)
+    count = tl.load(counts + expert)
     for base in range(0, count, BLOCK_ROWS):
         index = base + tl.arange(0, BLOCK_ROWS)
-        is_row = index < count
-        choice = tl.load(members + expert * total + index, is_row, other=0).to(tl.int64)
-        rows = x + choice // CHOICES_PER_ROW * inputs
-        product = _tile(rows, is_row, weights, scales, stacked, is_column, inputs, BLOCK_INPUTS)
-        target = out + choice[:, None] * outputs + column[None, :]
-        tl.store(target, product, is_row[:, None] & is_column[None, :])
+        choice = tl.load(members + expert * total + index, index < count, other=0).to(tl.int64)
+        product = _tile(
+            x + choice // CHOICES_PER_ROW * inputs, index < count, weights, scales, expert, column,
+            outputs, inputs, GROUP, BLOCK_INPUTS,
+        )  # fmt: skip
+        inside = (index < count)[None, :] & (column < outputs)[:, None]
+        tl.store(out + choice[None, :] * outputs + column[:, None], product, inside)
 
 
 def mix_experts(
@@ -154,14 +182,14 @@ def mix_experts(
     experts, total, top_k = len(down.values), choices.numel(), choices.shape[1]
     members, counts = choices.new_empty(experts, total), choices.new_empty(experts)
     _group[(experts,)](choices, members, counts, total, _CHOICES_AT_ONCE)
-    blocks = _blocks(total // experts, x)
 
     def project(rows: Tensor, weight: Matrix, choices_per_row: int) -> Tensor:
         _, outputs, inputs = weight.values.shape
-        out = x.new_empty(total, outputs)
-        _grouped_linear[triton.cdiv(outputs, blocks[1]), experts](
-            rows, *weight, out, members, counts, total, outputs, inputs, choices_per_row, *blocks
-        )
+        out, tiling = x.new_empty(total, outputs), _tiling(total // experts, x, weight)
+        _grouped_linear[triton.cdiv(outputs, tiling.BLOCK_OUTPUTS), experts](
+            rows, *weight, out, members, counts, total, outputs, inputs, choices_per_row,
+            **tiling._asdict(),
+        )  # fmt: skip
         return out
 
     results = project(gate(project(x, gate_up, top_k)), down, 1).view(len(x), top_k, x.shape[1])

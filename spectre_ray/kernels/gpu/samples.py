@@ -1,7 +1,7 @@
 """Small inputs for each operation, in a model's own proportions, that reach all its variants."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Extent, Run
-from spectre_ray.kernels.interface import Heads, LayerCache, Norm
-from spectre_ray.kernels.reference import Draws, route
+from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Fp8Scheme, Heads, LayerCache, Norm, Weight
+from spectre_ray.kernels.reference import WHOLE, Draws, Penalties, route
 from spectre_ray.kernels.torch_backend import TorchKernels
 
 Arguments = tuple[Any, ...]
 
 _SHORT_RUNS = [(0, 1), (31, 1), (32, 1), (0, 0), (30, 5), (3, 70)]  # (start, tokens)
 _LONG_RUNS = [(300, 5), (127, 1)]  # which are split
+_MANY_RUNS = [(0, 0)] * 300 + [(40, 2)]  # more than a graph has
 _WIDTH = 144  # where a model's own would be too large, and would compile to the same
 
 
@@ -31,6 +32,7 @@ class Proportions:
     head_norm: bool = False
     rope: bool = True
     int8: bool = False
+    fp8: Fp8Scheme | None = None
     experts: int = 0
     top_k: int = 0
     rescales: bool = True
@@ -51,12 +53,22 @@ class Samples:
         yield (self._random(3, 2 * 1040) * 4,)
 
     def int8_linear(self) -> Iterator[Arguments]:
-        inputs = self._model.hidden_size
-        for rows in (3, 70) * self._model.int8:
-            yield (
-                self._random(rows, inputs),
-                self._kernels.matrix(self._weight(_WIDTH, inputs), True),
-            )
+        inputs, fp8 = self._model.hidden_size, self._model.fp8
+        for rows in (3, 70):
+            if self._model.int8:
+                weight = self._kernels.matrix(self._weight(_WIDTH, inputs), True)
+                yield self._random(rows, inputs), weight
+            if fp8 and not fp8.rounds_activations:
+                weight = self._kernels.matrix(self._fp8(_WIDTH, 5 * FP8_GROUP))
+                yield self._random(rows, 5 * FP8_GROUP), weight
+
+    def fp8_linear(self) -> Iterator[Arguments]:
+        """FP8 holds these activations exactly, so that rounding them to it changes nothing."""
+        for rows in (3, 70) * bool(self._model.fp8 and self._model.fp8.rounds_activations):
+            x = (self._constant(rows, 5 * FP8_GROUP) * 64).to(torch.float8_e4m3fn).float()
+            x[:, ::FP8_GROUP] = torch.finfo(torch.float8_e4m3fn).max
+            x *= 2.0 ** -(6 + torch.arange(rows, device=x.device) % 3)[:, None]
+            yield x.to(self._kernels.dtype), self._kernels.matrix(self._fp8(_WIDTH, x.shape[1]))
 
     def rotate_and_cache(
         self, runs: Sequence[tuple[int, int]] = _SHORT_RUNS
@@ -73,7 +85,7 @@ class Samples:
         yield self._random(len(batch.tokens), width), heads, cache, batch
 
     def attend(self, *batches: Sequence[tuple[int, int]]) -> Iterator[Arguments]:
-        for runs in batches or (_SHORT_RUNS, _LONG_RUNS):
+        for runs in batches or (_SHORT_RUNS, _LONG_RUNS, _MANY_RUNS):
             cache, batch = self._paged(runs)
             queries = self._random(len(batch.tokens), self._model.heads, self._model.head_dim)
             for window in (0, 2 * max(map(sum, runs)) // 3):
@@ -88,14 +100,29 @@ class Samples:
         if not (top_k := self._model.top_k):
             return
         experts = top_k + 2
-        for int8 in {False, self._model.int8}:
+        kinds: list[tuple[Callable[[int, int], Weight], bool]] = [(self._weight, False)]
+        kinds += [(self._weight, True)] * self._model.int8 + [(self._fp8, False)] * bool(
+            self._model.fp8
+        )
+        for make, int8 in kinds:
+            hidden, width = (2 * FP8_GROUP,) * 2 if make == self._fp8 else (_WIDTH, 48)
             gate_up, down = (
-                self._kernels.matrices((self._weight(*size) for _ in range(experts)), experts, int8)
-                for size in ((2 * 48, _WIDTH), (_WIDTH, 48))
+                self._kernels.matrices((make(*size) for _ in range(experts)), experts, int8)
+                for size in ((2 * width, hidden), (hidden, width))
             )
             for rows in (1, 70):
                 choices = route(self._random(rows, experts), top_k, rescales=True)
-                yield self._random(rows, _WIDTH), *choices, gate_up, down
+                yield self._random(rows, hidden), *choices, gate_up, down
+
+    def penalise(self) -> Iterator[Arguments]:
+        """Tokens that repeat, some past the vocabulary, and a row with nothing to count."""
+        vocab_size, device = self._model.vocab_size, self._kernels.device
+        history = torch.randint(-30, 3, (2500,), generator=self._generator).add(vocab_size).abs()
+        history[::2] = torch.randint(vocab_size, (1250,), generator=self._generator)
+        spans = torch.tensor([[0, 2300, 2500], [7, 7, 7], [9, 9, 60]])
+        sizes = torch.tensor([[1.3, 0.5, 0.25], [2, 2, 2], [1, -1, 0.1]])
+        tables = (each.to(device) for each in (history.int(), spans.int(), sizes))
+        yield self._random(3, vocab_size) * 3, Penalties(*tables)
 
     def pick(self) -> Iterator[Arguments]:
         """Drafts that are accepted and rejected, and then samples with and without a floor."""
@@ -109,14 +136,19 @@ class Samples:
             ([best[0], best[1] + 1, best[2], -1, -1, -1], torch.int32),
             ([0, 4, 5, 6], torch.int32),
         ]
-        yield logits, Draws(*(torch.tensor(c, dtype=kind, device=device) for c, kind in columns))
+        draws = Draws(*(torch.tensor(c, dtype=kind, device=device) for c, kind in columns))
+        yield logits, draws, WHOLE
+        yield logits.float(), draws, WHOLE  # as they are once adjusted
 
     def _paged(self, runs: Sequence[tuple[int, int]]) -> tuple[LayerCache, Batch]:
         """A full cache, and a padded batch whose blocks are scattered over it."""
         width = max(map(sum, runs)) // BLOCK_TOKENS + 1
-        blocks = torch.randperm(len(runs) * width, generator=self._generator).view(-1, width)
-        tables = zip(runs, blocks.tolist(), strict=True)
-        batch = Batch.of([Run([0] * count, start, table) for (start, count), table in tables])
+        filled = max(1, sum(count > 0 for _, count in runs))
+        blocks = torch.randperm(filled * width, generator=self._generator).view(-1, width)
+        tables = iter(blocks.tolist())
+        batch = Batch.of(
+            [Run([0] * n, start, next(tables) if n else [0] * width) for start, n in runs]
+        )
         extent = Extent(len(batch.tokens) + 2, len(runs) + 1, width, len(batch.scored))
         flat = torch.from_numpy(batch.flatten(extent)).to(self._kernels.device)
         shape = blocks.numel() * BLOCK_TOKENS, self._model.kv_heads, self._model.head_dim
@@ -130,3 +162,8 @@ class Samples:
 
     def _weight(self, outputs: int, inputs: int) -> Tensor:
         return self._random(outputs, inputs) / math.sqrt(inputs)
+
+    def _fp8(self, outputs: int, inputs: int) -> Fp8:
+        groups = inputs // FP8_GROUP if self._model.fp8 and self._model.fp8.is_grouped else 1
+        scales = self._constant(outputs, groups).sigmoid() / math.sqrt(inputs)
+        return Fp8(self._constant(outputs, inputs).to(torch.float8_e4m3fn), scales)
