@@ -13,7 +13,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --constraint constraints.txt --index-url "$TORCH_INDEX" torch
 
 FROM base AS cuda
-# Triton compiles its launcher at run time. CUDA's libraries come with torch.
+# Triton compiles its launcher at run time. CUDA 13 comes with torch, and needs driver 580 or later.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

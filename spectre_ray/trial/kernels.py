@@ -88,8 +88,7 @@ def time_kernels(shape: Architecture, gpu: Gpu, dtype: torch.dtype) -> None:
 def _attention(
     shape: Architecture, dtype: torch.dtype
 ) -> Iterator[tuple[str, list[_Work], list[_Work]]]:
-    from spectre_ray.kernels.gpu.attention import attend
-
+    attend = implementations("attend")[0].load()
     blocks = max(rows * blocks_for(context) for rows, _, context in _BATCHES)
     size = 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim
     caches = [LayerCache(*torch.randn(size, dtype=dtype)) for _ in range(_LAYERS)]
@@ -112,8 +111,7 @@ def _attention(
 
 
 def _experts(dtype: torch.dtype) -> Iterator[tuple[str, list[_Work], list[_Work]]]:
-    from spectre_ray.kernels.gpu.matmul import mix_experts
-
+    mix_experts = implementations("mix_experts")[0].load()
     sizes = (2 * _WIDTH, _HIDDEN), (_HIDDEN, _WIDTH)
     weights = [Matrix(torch.randn(_EXPERTS, *size, dtype=dtype).mul_(0.02)) for size in sizes]
     for tokens in (1, 128, 2048):

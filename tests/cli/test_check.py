@@ -89,6 +89,32 @@ def test_it_shows_each_ranks_memory_and_who_can_draft(check):
     assert "small can borrow no other model" in result.stdout
 
 
+@pytest.mark.parametrize(
+    ("options", "keys", "said"),
+    [
+        ("--gpu-gib 79.2", {}, "runs 9, in 36,736 tokens of KV on a GPU of 79.2 GiB"),
+        ("", {"accelerator_type": "H200"}, "runs 67, in 269,632 tokens of KV on a GPU of 141 GiB"),
+        ("", {"accelerator_type": "H200", "max_running_requests": 8}, "runs 8, which is its max"),
+        ("", {"kv_cache_gib": 2}, "runs 2, in 8,192 tokens of KV\n"),
+        ("", {"max_model_len": 3000}, "runs none, as it takes at most 3,000 tokens"),
+        ("", {}, "runs as many as its GPU has room for; give that with --gpu-gib"),
+    ],
+)
+def test_it_counts_the_requests_of_a_length_that_fit(check, options, keys, said):
+    result = check("--gpus", "3", "--request-tokens", "4000", *options.split(), **keys)
+
+    assert f"[big] {said}" in result.stdout
+
+
+@pytest.mark.parametrize(("kind", "gib"), [("H100", "32.9"), ("A100", "61.0")])
+def test_fp8_weights_count_as_one_byte_on_a_gpu_that_has_fp8(tmp_path, kind, gib):
+    config = QWEN3.target | {"quantization_config": {"quant_method": "fp8"}}
+    model = hollow(tmp_path / "big", config) | {"accelerator_type": kind}
+    path = write_applications(tmp_path, fleet={"models": [model]})
+
+    assert re.search(f"1 {kind} +{gib} ", CliRunner().invoke(app, ["check", path]).stdout)
+
+
 def test_it_warns_of_more_ranks_than_cores(check, monkeypatch):
     monkeypatch.setattr("spectre_ray.config.machine.usable_cores", lambda: 4)
 

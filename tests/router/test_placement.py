@@ -234,6 +234,12 @@ def test_gpu_figures_stop_a_loan_from_starting_but_never_end_one(load, reason):
     assert pairs(["1.7b", "135m"], {"135m": load}, [PAIR]) == {PAIR}
 
 
+def test_a_gpu_that_only_a_tails_own_light_user_keeps_busy_is_lent():
+    load = Load(1, gpu_utilization=0.9, busy_share=0.95)
+
+    assert pairs(["1.7b", "135m"], {"135m": load}) == {PAIR}
+
+
 @pytest.mark.parametrize("hot", ["1.7b-a", "1.7b-b"])
 def test_of_two_equal_queues_the_one_on_the_busier_gpu_wins(hot):
     loads = {"1.7b-a": 4, "1.7b-b": 4} | {hot: Load(4, gpu_utilization=0.9)}
