@@ -15,6 +15,7 @@ from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.request import Request
 from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.interface import EXACT, Quantization
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.trial.pair import Pair
@@ -30,15 +31,19 @@ class Decoded(NamedTuple):
 
 
 class Models:
-    def __init__(self, threads: int = 2) -> None:
+    def __init__(self, threads: int = 2, target: Quantization = EXACT) -> None:
         large, small = (
             Checkpoint.fetch(f"HuggingFaceTB/SmolLM2-{size}-Instruct", None, weights=True)
             for size in ("1.7B", "135M")
         )
         kernels, window = CpuKernels(threads), LIMITS.max_model_len
         self._large, self._small, self._int8_copy = (
-            load_model(checkpoint, kernels, int8, max_positions=window)
-            for checkpoint, int8 in ((large, False), (small, False), (small, True))
+            load_model(checkpoint, kernels, rounding, max_positions=window)
+            for checkpoint, rounding in (
+                (large, target),
+                (small, EXACT),
+                (small, Quantization.W8A8),
+            )
         )
         self._checkpoint, self._tokenizer = large, large.tokenizer()
 

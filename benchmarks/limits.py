@@ -1,6 +1,6 @@
 """Sets a pass beside the machine's limits: its memory bandwidth and its multipliers.
 
-    python -m benchmarks.limits [MODEL] [--int8] [--threads N]        (with no fleet running)
+    python -m benchmarks.limits [MODEL] [--quantization Q] [--threads N]   (with no fleet running)
 
 Every figure is a median over turns in which all the cases run, one after another.
 """
@@ -26,7 +26,7 @@ from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.cpu.matmul import PANEL, TILE_ROWS, multiply
 from spectre_ray.kernels.cpu.packing import Arena
 from spectre_ray.kernels.cpu.simd import LANES, at, lane_sum, load, splat
-from spectre_ray.kernels.interface import Floats
+from spectre_ray.kernels.interface import EXACT, Floats, Quantization
 from spectre_ray.models.checkpoint import Checkpoint
 
 SHORT, LONG = 100, 2000  # tokens of context
@@ -83,14 +83,14 @@ def machine_cases(threads: int) -> dict[str, Callable[[], object]]:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--quantization", type=Quantization, default=EXACT)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=9)
     options = parser.parse_args()
 
     checkpoint = Checkpoint.fetch(options.model, None, weights=True)
     model = load_model(
-        checkpoint, CpuKernels(options.threads), options.int8, max_positions=LONG + 100
+        checkpoint, CpuKernels(options.threads), options.quantization, max_positions=LONG + 100
     )
     runner, slots = CpuRunner(Passes(model, blocks_for(LONG + 100))), lone_sequence(LONG + 100)
     warm_up(runner)
@@ -126,7 +126,10 @@ def main() -> None:
     print("tokens  context      ms  over 1 token  of memory  of multipliers")
     for tokens, context in shapes:
         pass_s, one_s = seconds[str((tokens, context))], seconds[str((1, SHORT))]
-        read = weights * (2 - options.int8) + context * 4 * checkpoint.outline.kv_values_per_token()
+        read = (
+            weights * options.quantization.itemsize(2)
+            + context * 4 * checkpoint.outline.kv_values_per_token()
+        )
         print(
             f"{tokens:6} {context:8} {1000 * pass_s:7.1f} {pass_s / one_s:13.2f} "
             f"{read / pass_s / bandwidth:10.0%} {weights * tokens / pass_s / peak:15.0%}"

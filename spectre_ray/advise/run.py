@@ -20,6 +20,7 @@ from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.plan import Shape
 from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.interface import EXACT, Quantization
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.sim.rehearsal import Replica, Rig
@@ -150,8 +151,10 @@ def _run_drafters(
     models, advance = {}, stage("Loading the drafters")
     for name in names:
         checkpoint = open_model("--drafter", name, weights=True)
-        int8 = not (assumed and assumed.drafters[name].on_gpu)
-        model = load_model(checkpoint, kernels, int8, max_positions=max(longest, CONTEXT_TOKENS))
+        rounding = EXACT if assumed and assumed.drafters[name].on_gpu else Quantization.W8A8
+        model = load_model(
+            checkpoint, kernels, rounding, max_positions=max(longest, CONTEXT_TOKENS)
+        )
         models[name] = model, checkpoint.outline
         advance(1 / len(names))
     assumed = assumed or measured(

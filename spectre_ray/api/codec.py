@@ -71,6 +71,7 @@ class Codec:
             speculation=job.speculation,
             cache_salt=job.cache_salt,
             resume=job.resume,
+            prediction=prompts.encode_start(job.prediction) if job.prediction else [],
             logprobs=job.logprobs,
             score_prompt=job.echo and job.logprobs is not None and not job.resume,
             grammar=grammar,
@@ -96,7 +97,7 @@ class Codec:
 def _is_short(job: Job) -> bool:
     """A job with a schema, tools, tool calls or a template's variables never is."""
     prompt = job.prompt
-    if job.schema is not None:
+    if job.schema is not None or len(job.prediction) > _SHORT_CHARACTERS:
         return False
     if not isinstance(prompt, Chat):
         return len(prompt) <= (_SHORT_CHARACTERS if isinstance(prompt, str) else _SHORT_IDS)

@@ -40,6 +40,7 @@ class Job(Struct, frozen=True):
     logprobs: int | None = None
     echo: bool = False
     schema: Json | None = None
+    prediction: str = ""
     token_sources: bool = False
     resume: list[int] = []
     weights: str = ""  # of the replica that last took it

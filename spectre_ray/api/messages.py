@@ -34,6 +34,18 @@ class TextPart(Body):
     text: str
 
 
+Content = Annotated[
+    list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)
+]
+
+
+class Prediction(Body):
+    checks_spelling = True
+
+    type: Literal["content"] = "content"
+    content: Content
+
+
 class Call(Body):
     name: Name
     arguments: str = "{}"
@@ -57,9 +69,7 @@ class Message(Body):
     refused = refusals.MESSAGE
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)
-    ] = []
+    content: Content = []
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], max_length=128, fail_fast=True)

@@ -8,6 +8,7 @@ from spectre_ray.api.markers import ChatEncoder
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.models.checkpoint import Checkpoint
 
+_MOST_CHARACTERS_A_TOKEN = 8  # on average over a long text
 _MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
@@ -37,6 +38,12 @@ class PromptEncoder:
             return list(batch[0].ids)
         self.check_ids(prompt, "prompt")
         return prompt
+
+    def encode_start(self, text: str) -> list[int]:
+        """As much of a text as the model's window could hold."""
+        start = text[: _MOST_CHARACTERS_A_TOKEN * self._max_model_len]
+        encoded = self.tokenizer.encode_batch_fast([start], add_special_tokens=False)[0]
+        return list(encoded.ids[: self._max_model_len])
 
     def decode(self, tokens: list[int]) -> str:
         self.check_ids(tokens, "tokens")

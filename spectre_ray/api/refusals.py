@@ -151,7 +151,7 @@ CHAT: Refusals = {
     **_lacking("include_reasoning", True),
     **_lacking("modalities", ["text"]),
     **_lacking("verbosity", "medium"),
-    **_lacking("audio prediction store", False),
+    **_lacking("audio store", False),
     "web_search_options": Refusal("leave it out", harmless=()),  # an empty one turns search on
 }
 

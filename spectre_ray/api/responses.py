@@ -102,12 +102,18 @@ class Writer:
         usages, prompts = self._usages, self._usages[:: self._request.n]  # a prompt counts once
         prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
         completion_tokens = sum(usage.completion_tokens for usage in usages)
+        accepted = sum(usage.predicted_accepted for usage in usages)
+        predicted = {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": sum(usage.predicted for usage in usages) - accepted,
+        }
         return {
             "usage": {
                 "prompt_tokens": prompt_tokens,
                 "completion_tokens": completion_tokens,
                 "total_tokens": prompt_tokens + completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+                **({"completion_tokens_details": predicted} if self._request.prediction else {}),
             },
             "speculation": {
                 name: sum(getattr(usage, name) for usage in usages) for name in SPECULATION_COUNTS

@@ -116,8 +116,9 @@ def _check_losses(count: int, cause: str = "") -> None:
 
 
 def _continued(earlier: Usage, usage: Usage) -> Usage:
+    counts = (*SPECULATION_COUNTS, "predicted", "predicted_accepted")
     return replace(
         usage,
         cached_tokens=earlier.cached_tokens if earlier.completion_tokens else usage.cached_tokens,
-        **{name: getattr(earlier, name) + getattr(usage, name) for name in SPECULATION_COUNTS},
+        **{name: getattr(earlier, name) + getattr(usage, name) for name in counts},
     )

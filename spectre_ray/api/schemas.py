@@ -32,7 +32,14 @@ from spectre_ray.api.fields import (
 )
 from spectre_ray.api.job import Chat, Job, Json, Prompt, Tools
 from spectre_ray.api.keywords import schema_fault
-from spectre_ray.api.messages import Message, NamedTool, Tool, check_arguments, few_parts
+from spectre_ray.api.messages import (
+    Message,
+    NamedTool,
+    Prediction,
+    Tool,
+    check_arguments,
+    few_parts,
+)
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 
@@ -128,6 +135,7 @@ class GenerationRequest(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     speculation: bool = True
+    prediction: Prediction | None = None
     token_sources: bool = False
     cache_salt: str = Field("", max_length=1024)
 
@@ -160,6 +168,9 @@ class GenerationRequest(Body):
         sampling = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
         if self.top_k == -1:
             sampling["top_k"] = 0
+        predicted = (
+            "".join(part.text for part in self.prediction.content) if self.prediction else ""
+        )
         return [
             Job(
                 prompt=prompt,
@@ -168,6 +179,7 @@ class GenerationRequest(Body):
                 stop=tuple(self.stop),
                 ignore_eos=self.ignore_eos,
                 speculation=self.speculation,
+                prediction=predicted,
                 token_sources=self.token_sources,
                 cache_salt=hashlib.sha256(caller + self.cache_salt.encode()).digest(),
                 stream=self.stream,

@@ -24,6 +24,7 @@ from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
 from spectre_ray.engine.slots import MAX_REQUESTS
+from spectre_ray.kernels.interface import EXACT, Quantization
 from spectre_ray.router.reports import MAX_TARGETS, LatencyTarget, Profile
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 from spectre_ray.worker.commands import CHANNEL_PORTS
@@ -271,7 +272,7 @@ class ModelConfig(Tuning):
     device: Annotated[Literal["auto", "cpu", "cuda", "emulated"], Word] = "auto"
     emulate: EmulateConfig | None = None
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
-    quantization: Annotated[Literal["none", "int8"], Word] = "none"
+    quantization: Annotated[Quantization, Word] = EXACT
     tensor_parallel: Whole = Field(1, ge=1, le=64)
     num_gpus: Number | None = Field(None, ge=0.01)
     accelerator_type: str | None = Field(None, min_length=1)
@@ -285,6 +286,7 @@ class ModelConfig(Tuning):
     max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
     max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
+    remembered_tokens: Whole = Field(250_000, ge=0, le=2_000_000)
 
     @property
     def most_replicas(self) -> int:
@@ -305,7 +307,8 @@ class ModelConfig(Tuning):
         return self.device == "cuda" or bool(self.num_gpus or self.accelerator_type)
 
     def has_gpu(self, cluster_gpus: int) -> bool:
-        return self.wants_gpu or (self.device == "auto" and cluster_gpus > 0)
+        may = self.device == "auto" and not self.quantization.needs_cpu
+        return self.wants_gpu or (may and cluster_gpus > 0)
 
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
         return batch_limits(on_gpu, self.max_running_requests, self.max_batch_tokens)
@@ -314,6 +317,8 @@ class ModelConfig(Tuning):
     def _is_consistent(self) -> Self:
         if self.device == "cpu" and self.wants_gpu:
             raise ValueError("num_gpus and accelerator_type are for a GPU, and device is cpu")
+        if self.quantization.needs_cpu and (self.wants_gpu or self.emulate):
+            raise ValueError(f"quantization {self.quantization} runs only on a CPU; use int8")
         if (self.num_gpus or 1) > 1:
             raise ValueError(
                 "num_gpus is each rank's share of one GPU; for more, use tensor_parallel"
@@ -333,6 +338,7 @@ class ModelConfig(Tuning):
         if self.kv_cache_gib:
             raise ValueError("kv_cache_gib is for real memory; use emulate.kv_tokens")
         unused = ["num_gpus", "accelerator_type", "allow_slow_kernels", "dtype", "threads"]
+        unused += ["remembered_tokens"]
         if self.emulate.pass_ms is not None:
             unused += ["tensor_parallel", "quantization"]
         given = [k for k in unused if getattr(self, k) != ModelConfig.model_fields[k].default]

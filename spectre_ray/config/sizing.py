@@ -32,8 +32,8 @@ from spectre_ray.engine.setup import (
 )
 from spectre_ray.engine.slots import MAX_SESSIONS, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
-from spectre_ray.kernels.interface import FP8_GROUP
-from spectre_ray.models.architecture import Architecture
+from spectre_ray.kernels.interface import EXACT, FP8_GROUP, Quantization
+from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.quantization import is_fp8
@@ -89,7 +89,7 @@ class Footprint:
     @property
     def int8_copy(self) -> bool:
         """Unless its config says: if it is small, and reading weights is what takes time."""
-        if self.config.quantization == "int8" or self.emulation:
+        if self.config.quantization is not EXACT or self.emulation:
             return False
         if self.config.drafting.int8 is not None:
             return self.config.drafting.int8
@@ -97,8 +97,8 @@ class Footprint:
 
     @property
     def rank_weight_bytes(self) -> int:
-        """An int8 copy is at most half the size of its weights."""
-        copy_bytes = self.int8_copy * self.weight_bytes // 2
+        """An int8 copy is at most that of 16-bit weights."""
+        copy_bytes = self.int8_copy * int(self.weight_bytes * Quantization.W8A8.itemsize(2) / 2)
         return (
             self.weight_bytes - self.fp8_saving_bytes + copy_bytes
         ) // self.config.tensor_parallel
@@ -140,16 +140,17 @@ class Footprint:
             tokens = max(_FEWEST_TOKENS, int(min(ample, room)))
             tokens = min(tokens, _MOST_WINDOWS * window, _MOST_BYTES // self.token_bytes)
             blocks = blocks_for(max(tokens, config.max_model_len or 1))
-        return Limits(
-            min(window, blocks * BLOCK_TOKENS), blocks, running, batch_tokens, free_tokens(on_gpu)
-        )
+        # A script repeats only where a request does, which says nothing of real answers.
+        remembered = 0 if self.emulation else config.remembered_tokens
+        window = min(window, blocks * BLOCK_TOKENS)
+        return Limits(window, blocks, running, batch_tokens, free_tokens(on_gpu), remembered)
 
     def setup(self, cores: int) -> Setup:
         config = self.config
         return Setup(
             device=Device.CUDA if self.gpu_share else Device.CPU,
             dtype=None if config.dtype == "auto" else Dtype(config.dtype),
-            int8=config.quantization == "int8",
+            quantization=config.quantization,
             int8_copy=self.int8_copy,
             threads=config.threads or max(1, cores // config.tensor_parallel),
             gpu_share=self.gpu_share,
@@ -333,19 +334,26 @@ def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
 
 
 def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
-    itemsize = 1 if model.quantization == "int8" else _dtype(model, checkpoint).itemsize
-    return checkpoint.outline.parameters * itemsize
+    outline, rounding = checkpoint.outline, model.quantization
+    usual, of_tables = (
+        q.itemsize(_dtype(model, checkpoint).itemsize) for q in (rounding, rounding.of_tables)
+    )
+    return int(outline.parameters * usual + _table_values(outline) * (of_tables - usual))
+
+
+def _table_values(outline: Outline) -> int:
+    """Of the embedding and the output layer. Through transformers they are never shared."""
+    is_tied = isinstance(outline, Architecture) and outline.tied_embeddings
+    return (2 - is_tied) * outline.vocab_size * outline.hidden_size
 
 
 def _fp8_saving_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
     """The tables of the vocabulary are widened, and the rest has up to a scale for each group."""
     outline, is_kept = checkpoint.outline, may_have_fp8(model.accelerator_type)
-    if not (is_kept and is_fp8(checkpoint.config) and model.quantization == "none"):
+    if not (is_kept and is_fp8(checkpoint.config) and model.quantization is EXACT):
         return 0
-    assert isinstance(outline, Architecture)
-    tables = (2 - outline.tied_embeddings) * outline.vocab_size * outline.hidden_size
     saving = _dtype(model, checkpoint).itemsize - 1 - 4 / FP8_GROUP
-    return int((outline.parameters - tables) * saving)
+    return int((outline.parameters - _table_values(outline)) * saving)
 
 
 def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> Footprint:

@@ -6,6 +6,7 @@ a useless drafter is found out in a few tokens, and one hard request does not sp
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,23 @@ from spectre_ray.engine.slots import Grades, Ints, Mask, Reals
 
 # Where learning starts, by grade: what SmolLM2-135M and copying achieve for SmolLM2-1.7B.
 DRAFTED_CHANCES = (0.25, 0.5, 0.63, 0.72, 0.87, 0.95, 0.98, 0.995)
-COPIED_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
+COPIED_CHANCES = (
+    *(0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9),
+    *(0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95),
+    *(0.15, 0.4, 0.6, 0.75, 0.85, 0.93, 0.98),
+)
 
 _AGEING = 0.004  # of a belief's first variance comes back with each token
 _MEMORY = 256
 _MOST_LOG_ODDS, _LONGEST_STEP = 8.0, 3.0
+
+
+class CopiedFrom(IntEnum):
+    """Each has a line of `COPIED_CHANCES`."""
+
+    OWN_TEXT = 0
+    EARLIER_ANSWER = 1
+    PREDICTION = 2
 
 
 class _Beliefs:

@@ -48,7 +48,7 @@ class RoundPlan(NamedTuple):
     drafting: Mapping[str, Drafting] = {}  # by lease id
     prices: Reals | None = None
     """In tokens, of each further place in the pass. With none, every draft is verified."""
-    copies: bool = False  # whether to draft from each request's own text too
+    copies: bool = False  # whether to draft by copying too
     mode: Mode | None = None  # if the policy names one
 
     @property

@@ -1,9 +1,12 @@
 """One model's requests, KV pool and runner. A turn is admit, plan, launch, finish and commit."""
 
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from spectre_ray.engine.blocks import BlockPool
@@ -13,9 +16,10 @@ from spectre_ray.engine.outbox import Outbox
 from spectre_ray.engine.plan import Picks, Plan, Runner
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.engine.scheduler import Scheduler
-from spectre_ray.engine.slots import Slots
+from spectre_ray.engine.slots import MAX_REQUESTS, Slots, Tokens
 
 _COMPILE_WAIT_S = 0.005
+_PROMPT_END_TOKENS, _ANSWER_TOKENS = 32, 8192  # that are remembered of one
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class Limits:
     max_running_requests: int = 32
     max_batch_tokens: int = 96
     free_tokens: int = 6  # about how many a pass runs in the time that it takes to read the weights
+    remembered_tokens: int = 0  # of earlier answers, to draft from
+
+
+class Answer(NamedTuple):
+    """One that has ended."""
+
+    cache_salt: bytes
+    prompt: Tokens  # its last few
+    tokens: Tokens
 
 
 class Engine:
@@ -44,6 +57,7 @@ class Engine:
         self._outbox = Outbox(self.slots)
         self.scheduler = Scheduler(self.slots, self.pool, self._outbox.retire)
         self.generations: dict[str, Generation] = {}  # until their last output is collected
+        self.answers: deque[Answer] = deque(maxlen=MAX_REQUESTS)  # until they are remembered
         self.compiler = GrammarCompiler(tokenizer, end_tokens)
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
@@ -102,6 +116,8 @@ class Engine:
         for output in outputs:
             if output.finish_reason and (ended := self.generations.pop(output.id, None)):
                 self._stopped.append(ended)
+                if self.limits.remembered_tokens and ended.request.speculation:
+                    self.answers.append(_answer_of(ended))
         return outputs
 
     def reap(self) -> None:
@@ -123,3 +139,9 @@ class Engine:
             else:
                 generation.grammar = future.result()
                 self.scheduler.waiting.append(generation)
+
+
+def _answer_of(ended: Generation) -> Answer:
+    request, start = ended.request, len(ended.request.prompt)
+    parts = request.prompt[-_PROMPT_END_TOKENS:], ended.tokens[start : start + _ANSWER_TOKENS]
+    return Answer(request.cache_salt, *(np.array(each, np.int32) for each in parts))

@@ -3,7 +3,6 @@
 import zlib
 from array import array
 from copy import copy
-from typing import get_args
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -12,8 +11,8 @@ from spectre_ray.engine.detokenizer import Detokenizer
 from spectre_ray.engine.grammar import Grammar
 from spectre_ray.engine.request import FinishReason, Output, Piece, Request, Score, Source, Usage
 
-SOURCES: tuple[Source, ...] = get_args(Source)
-DRAFTER, COPY = SOURCES.index("drafter"), SOURCES.index("copy")
+SOURCES: tuple[Source, ...] = ("target", "drafter", "copy", "copy")
+_, DRAFTER, COPY, PREDICTION = range(len(SOURCES))
 
 
 class Generation:
@@ -72,7 +71,8 @@ class Generation:
         kept = self.tokens[start:]
         sources = sources[: len(kept)]
         usage.accepted += sources.count(DRAFTER)
-        usage.copied_accepted += sources.count(COPY)
+        usage.predicted_accepted += (predicted := sources.count(PREDICTION))
+        usage.copied_accepted += sources.count(COPY) + predicted
         scores, self._scores = self._scores[: len(self._scores) - len(tokens) + len(kept)], []
         error = self.grammar.error if self.grammar else None
         pieces = []

@@ -16,7 +16,7 @@ from spectre_ray.kernels.batch import BLOCK_TOKENS, Extent
 from spectre_ray.kernels.gpu.checks import BANNED, GRAPHS, Vetting, vetted_ops
 from spectre_ray.kernels.gpu.device import Gpu, Memory
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
-from spectre_ray.kernels.interface import Fp8Scheme, Kernels
+from spectre_ray.kernels.interface import Fp8Scheme, Kernels, Quantization
 from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture, Outline
@@ -39,22 +39,24 @@ class Loaded(NamedTuple):
 def load_on_gpu(
     gpu: Gpu,
     outline: Outline,
-    build: Callable[[Kernels, bool], Model],
+    build: Callable[[Kernels, Quantization], Model],
     setup: Setup,
     limits: Limits,
     ranks: Ranks = ALONE,
     fp8: Fp8Scheme | None = None,
 ) -> Loaded:
-    """`build(kernels, int8)` reads the weights."""
+    """`build(kernels, quantization)` reads the weights."""
     assert setup.dtype
     dtype, vetting = getattr(torch, setup.dtype), Vetting(ranks.least)
-    fp8 = fp8 if gpu.has_fp8 and not setup.int8 else None
-    shape = replace(proportions(outline, ranks), int8=setup.int8 or setup.int8_copy, fp8=fp8)
+    is_int8 = setup.quantization is Quantization.INT8
+    fp8 = fp8 if gpu.has_fp8 and not is_int8 else None
+    shape = replace(proportions(outline, ranks), int8=is_int8 or setup.int8_copy, fp8=fp8)
     ops = vetted_ops(Samples(shape, gpu.device, dtype), vetting)
     _refuse_if_slow(vetting, setup)
     kernels = TorchKernels(gpu.device, dtype, ops, fp8)
     try:
-        model, copy = build(kernels, setup.int8), build(kernels, True) if setup.int8_copy else None
+        model = build(kernels, setup.quantization)
+        copy = build(kernels, Quantization.INT8) if setup.int8_copy else None
     except torch.OutOfMemoryError:
         raise ModelError(
             "its weights do not fit on the GPU; use tensor_parallel, or `quantization: int8`"
@@ -74,19 +76,10 @@ def load_on_gpu(
     passes = Passes(model, min(fitting, limits.kv_blocks), copy, ranks, ops)
 
     if isinstance(outline, Architecture):
-        layer_bytes = (
-            outline.parameters
-            // outline.layers
-            // ranks.count
-            * (1 if fp8 or setup.int8 else dtype.itemsize)
-        )
-        _record_graphs(
-            passes,
-            gpu,
-            limits,
-            vetting,
-            are_needed=bool(outline.mixture) or layer_bytes < _HEAVY_LAYER_BYTES,
-        )
+        itemsize = 1 if fp8 else setup.quantization.itemsize(dtype.itemsize)
+        layer_bytes = outline.parameters * itemsize / outline.layers / ranks.count
+        is_light = bool(outline.mixture) or layer_bytes < _HEAVY_LAYER_BYTES
+        _record_graphs(passes, gpu, limits, vetting, are_needed=is_light)
     else:
         vetting.fallbacks[GRAPHS] = "none, because the model runs through transformers"
     _refuse_if_slow(vetting, setup)

@@ -13,7 +13,7 @@ from spectre_ray.engine.setup import Device, Dtype, Rank, Setup
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.gpu.device import Gpu, NoGpuError
-from spectre_ray.kernels.interface import Kernels
+from spectre_ray.kernels.interface import EXACT, Kernels, Quantization
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.decoder import Decoder, Model
@@ -44,7 +44,7 @@ def follow(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank) -> 
 def load_model(
     checkpoint: Checkpoint,
     kernels: Kernels,
-    int8: bool = False,
+    quantization: Quantization = EXACT,
     *,
     max_positions: int,
     dtype: Dtype | None = None,
@@ -54,10 +54,12 @@ def load_model(
     outline.check_split(ranks.count)
     weights = StoredWeights(checkpoint, dtype, kernels.device)
     if isinstance(outline, Architecture):
-        return Decoder(outline, weights, kernels, max_positions, int8, ranks)
+        return Decoder(outline, weights, kernels, max_positions, quantization, ranks)
     from spectre_ray.models.foreign import ForeignModel  # transformers takes seconds
 
-    return ForeignModel(checkpoint.folder, outline, kernels, dtype or checkpoint.dtype, int8)
+    return ForeignModel(
+        checkpoint.folder, outline, kernels, dtype or checkpoint.dtype, quantization
+    )
 
 
 def _gpu(rank: Rank | None) -> Gpu:
@@ -77,6 +79,7 @@ def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | Non
     if not isinstance(backend, CpuKernels):
         setup = replace(setup, dtype=setup.dtype or Dtype(checkpoint.dtype))
         return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks, checkpoint.fp8)
-    model, copy = build(backend, setup.int8), build(backend, True) if setup.int8_copy else None
+    model = build(backend, setup.quantization)
+    copy = build(backend, Quantization.W8A8) if setup.int8_copy else None
     passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks)
     return Loaded(passes, CpuRunner(passes), {})

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from spectre_ray.engine.generation import COPY, DRAFTER, Generation
+from spectre_ray.engine.generation import COPY, DRAFTER, PREDICTION, Generation
 from spectre_ray.engine.plan import Picks, Plan
 from spectre_ray.engine.request import Output
 from spectre_ray.engine.slots import COLUMNS, Slots
@@ -14,7 +14,7 @@ class Outbox:
         self._slots = slots
         self._last: tuple[Plan, Picks] | None = None  # not yet entered in the arrays below
         self._sources = np.zeros((slots.requests, slots.tokens.shape[1]), np.uint8)
-        self._verified = np.zeros((slots.requests, 3), np.int64)  # rounds, drafted, copied
+        self._verified = np.zeros((slots.requests, 4), np.int64)  # as `flush` names them
         self._is_behind = np.zeros(slots.requests, np.bool_)
         self._due_at = np.zeros(slots.requests)
 
@@ -37,10 +37,11 @@ class Outbox:
         if slot is None or not self._is_behind[slot]:
             return
         if not generation.finish_reason:
-            rounds, drafted, copied = self._verified[slot].tolist()
+            rounds, drafted, copied, predicted = self._verified[slot].tolist()
             usage.rounds += rounds
             usage.drafted += drafted
             usage.copied += copied
+            usage.predicted += predicted
             new = slot, slice(len(generation.tokens), self._slots.length[slot])
             tokens, sources = self._slots.tokens[new].tolist(), self._sources[new].tolist()
             self.outputs.append(generation.take(tokens, sources))
@@ -58,9 +59,12 @@ class Outbox:
         rows, drafts, columns = plan.slots, plan.draft_counts, COLUMNS[: picks.tokens.shape[1]]
         self._is_behind[rows] |= picks.counts > 0
         is_accepted = columns < np.minimum(picks.counts - 1, drafts)[:, None]
-        sources = is_accepted * np.where(columns < plan.drafted[:, None], DRAFTER, COPY)
+        copied = drafts - plan.drafted
+        predicted = copied * (plan.is_predicted is not None and plan.is_predicted)
+        copy = np.where(predicted, PREDICTION, COPY)[:, None]
+        sources = is_accepted * np.where(columns < plan.drafted[:, None], DRAFTER, copy)
         picking = plan.picks > 0
         self._sources[rows[picking, None], plan.pick_starts[picking, None] + columns] = sources[
             picking
         ]
-        self._verified[rows] += np.array([drafts > 0, plan.drafted, drafts - plan.drafted]).T
+        self._verified[rows] += np.array([drafts > 0, plan.drafted, copied, predicted]).T

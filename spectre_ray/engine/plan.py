@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from spectre_ray.engine.request import Score
-from spectre_ray.engine.slots import Ints, Reals, Slots, Tokens, ranges
+from spectre_ray.engine.slots import Ints, Mask, Reals, Slots, Tokens, ranges
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch
 
 PROPOSAL_TOKENS = 32
@@ -61,6 +61,7 @@ class Plan(NamedTuple):
     steps: Ints  # a row's pick is fed back for this many passes in all; see `Runner.can_chain`
     masks: Mapping[int, list[bytes]] = {}  # what a row's grammar allows at each pick
     proposals: Proposals | None = None
+    is_predicted: Mask | None = None  # whether a row's copied tokens are from its `prediction`
     int8: bool = False  # only drafts come of it, so it may run on the int8 copy
     with_confidence: bool = False
 

@@ -56,6 +56,7 @@ class Request(Struct, frozen=True):
     speculation: bool = True
     cache_salt: bytes = b""  # requests share cached prefixes only if their salts are equal
     resume: list[Token] = []  # the answer so far, when another replica began it
+    prediction: list[Token] = []  # what its client expects the answer to be like
     logprobs: int | None = None  # how many alternatives to report with each token's own
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's Lark
@@ -74,8 +75,10 @@ class Usage(Struct):
     drafted: int = 0
     accepted: int = 0
     rounds: int = 0  # that verified a draft, of either kind
-    copied: int = 0  # from the request's own text; the two above are a drafter's
+    copied: int = 0  # from some text; the two above are a drafter's
     copied_accepted: int = 0
+    predicted: int = 0  # those of the copies that are from its prediction
+    predicted_accepted: int = 0
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from spectre_ray.engine.engine import Limits
 from spectre_ray.kernels.batch import BLOCK_TOKENS
+from spectre_ray.kernels.interface import EXACT, Quantization
 from spectre_ray.models.architecture import Outline
 
 GPU_FILL = 0.92
@@ -36,7 +37,7 @@ class Dtype(StrEnum):
 class Setup:
     device: Device = Device.CPU
     dtype: Dtype | None = None  # none is the checkpoint's
-    int8: bool = False
+    quantization: Quantization = EXACT
     int8_copy: bool = False  # a second set of weights, for drafting
     threads: int = 1
     gpu_share: float = 1.0

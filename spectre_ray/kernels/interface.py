@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -23,6 +24,29 @@ class KernelCacheError(Exception):
     """Compiled kernels cannot be saved. The message names the folder and the way out."""
 
 
+class Quantization(StrEnum):
+    """How weights are rounded as they load."""
+
+    NONE = "none"
+    INT8 = "int8"  # with a scale for each output, and widened in use
+    W8A8 = "w8a8"  # these two have a scale for every 32 weights, and meet int8 activations
+    W4A8 = "w4a8"
+
+    @property
+    def needs_cpu(self) -> bool:
+        return self in (Quantization.W8A8, Quantization.W4A8)
+
+    @property
+    def of_tables(self) -> "Quantization":
+        """An error in the embedding or the output layer is not evened out by any other."""
+        return Quantization.W8A8 if self is Quantization.W4A8 else self
+
+    def itemsize(self, unrounded: int) -> float:
+        """The bytes of a weight."""
+        return {"int8": 1, "w8a8": 34 / 32, "w4a8": 18 / 32}.get(self, unrounded)
+
+
+EXACT = Quantization.NONE
 FP8_GROUP = 128
 
 
@@ -100,10 +124,12 @@ class Kernels(Protocol):
     dtype: "torch.dtype"  # of activations and KV
     has_fp8: bool
 
-    def matrix(self, weight: Weight, int8: bool = False) -> Array:
-        """Stores an [outputs, inputs] weight, as it is or as `rounding.to_int8` rounds it."""
+    def matrix(self, weight: Weight, quantization: Quantization = EXACT) -> Array:
+        """Stores an [outputs, inputs] weight."""
 
-    def matrices(self, weights: Iterable[Weight], count: int, int8: bool = False) -> Array:
+    def matrices(
+        self, weights: Iterable[Weight], count: int, quantization: Quantization = EXACT
+    ) -> Array:
         """Stores `count` weights of one shape."""
 
     def constant(self, values: "Tensor") -> Array:

@@ -1,9 +1,18 @@
 """The tile shapes that fill each instruction set's vector registers."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import StrEnum
 
 import llvmlite.binding as llvm
+
+
+class Dot(StrEnum):
+    """How bytes are multiplied, the fastest first. All give the same sums."""
+
+    QUADS = "vnni"
+    PAIRS = "avx"
+    PORTABLE = "portable"
 
 
 @dataclass(frozen=True)
@@ -12,6 +21,7 @@ class Isa:
     lanes: int  # fp32 values in one register
     tile_rows: int  # each row takes two accumulators, which with the weights must not spill
     converts_fp16: bool = True
+    dot: Dot = Dot.PORTABLE
 
     @property
     def panel(self) -> int:
@@ -45,4 +55,15 @@ def _host_isa() -> Isa:
     return ISAS["generic"]
 
 
-HOST = _host_isa()
+def _with_dot(isa: Isa) -> Isa:
+    has = llvm.get_host_cpu_features().get if isa.name.startswith("avx") else lambda feature: False
+    quads, pairs = has("avx512vnni"), has("avx512bw")
+    if isa.name == "avx2":
+        quads, pairs = quads or has("avxvnni"), has("avx2")
+    usable = [dot for dot, is_there in zip(Dot, (quads, pairs, True), strict=True) if is_there]
+    if (name := os.environ.get("SPECTRE_CPU_DOT") or usable[0]) not in usable:
+        raise ValueError(f"SPECTRE_CPU_DOT is {name!r}; this processor has {', '.join(usable)}")
+    return replace(isa, dot=Dot(name))
+
+
+HOST = _with_dot(_host_isa())

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch
 from spectre_ray.kernels.interface import (
+    EXACT,
     Attention,
     Experts,
     Fp8,
@@ -21,6 +22,7 @@ from spectre_ray.kernels.interface import (
     LayerCache,
     Mlp,
     Norm,
+    Quantization,
     Weight,
 )
 from spectre_ray.kernels.reference import REFERENCE, Matrix, Ops
@@ -60,20 +62,23 @@ class TorchKernels:
         self.device, self.dtype, self.ops = torch.device(device), dtype, ops
         self.has_fp8, self._rounds_to_fp8 = bool(fp8), bool(fp8 and fp8.rounds_activations)
 
-    def matrix(self, weight: Weight, int8: bool = False) -> Matrix:
+    def matrix(self, weight: Weight, quantization: Quantization = EXACT) -> Matrix:
         if isinstance(weight, Fp8):
             parts = weight.values, weight.scales.T
             layout = torch.contiguous_format
             return Matrix(*(p.to(self.device, copy=True, memory_format=layout) for p in parts))
-        if int8:
+        assert not quantization.needs_cpu
+        if quantization is Quantization.INT8:
             steps, scales = to_int8(weight.to(self.device).contiguous())
             return Matrix(steps, scales[None])
         return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous())
 
-    def matrices(self, weights: Iterable[Weight], count: int, int8: bool = False) -> Matrix:
+    def matrices(
+        self, weights: Iterable[Weight], count: int, quantization: Quantization = EXACT
+    ) -> Matrix:
         stacks: list[Tensor] = []
         for index, weight in enumerate(weights):
-            parts = [part for part in self.matrix(weight, int8) if part is not None]
+            parts = [part for part in self.matrix(weight, quantization) if part is not None]
             stacks = stacks or [part.new_empty(count, *part.shape) for part in parts]
             for stack, part in zip(stacks, parts, strict=True):
                 stack[index] = part

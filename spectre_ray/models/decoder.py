@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from spectre_ray.kernels.batch import Batch
-from spectre_ray.kernels.interface import Array, Kernels, LayerCache, Mlp
+from spectre_ray.kernels.interface import EXACT, Array, Kernels, LayerCache, Mlp, Quantization
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.layers import Layers
 from spectre_ray.models.ranks import ALONE, Ranks
@@ -34,12 +34,12 @@ class Decoder:
         weights: Weights,
         kernels: Kernels,
         max_positions: int,
-        int8: bool = False,
+        quantization: Quantization = EXACT,
         ranks: Ranks = ALONE,
     ) -> None:
         self.vocab_size = shape.vocab_size
         self._shape, self._kernels, self._ranks = shape, kernels, ranks
-        layers = Layers(shape, weights, kernels, ranks, int8)
+        layers = Layers(shape, weights, kernels, ranks, quantization)
 
         # Ranks have equal runs of the vocabulary, and after it zeros, for the others' tokens.
         self._run = self._table_height = shape.vocab_size

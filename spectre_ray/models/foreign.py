@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from spectre_ray.kernels.batch import Batch, Run
-from spectre_ray.kernels.interface import Heads, Kernels, LayerCache
+from spectre_ray.kernels.interface import EXACT, Heads, Kernels, LayerCache, Quantization
 from spectre_ray.models.architecture import Outline
 from spectre_ray.models.fields import ModelError, first_line
 
@@ -61,13 +61,15 @@ AttentionInterface.register(_PAGED, _paged_attention)
 class _Projection(nn.Module):
     """In place of a linear layer. On a CPU it is faster, and does not depend on the batch."""
 
-    def __init__(self, layer: nn.Linear | Conv1D, kernels: Kernels, int8: bool) -> None:
+    def __init__(
+        self, layer: nn.Linear | Conv1D, kernels: Kernels, quantization: Quantization
+    ) -> None:
         super().__init__()
         weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
         self.bias = layer.bias
         self.weight = nn.Parameter(weight.new_empty(0))  # some models ask it for their dtype
         self._kernels, self._outputs = kernels, len(weight)
-        self._matrix = kernels.matrix(weight, int8)
+        self._matrix = kernels.matrix(weight, quantization)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._kernels.project(x.flatten(0, -2), self._matrix, self._outputs)
@@ -76,11 +78,16 @@ class _Projection(nn.Module):
 
 class ForeignModel:
     def __init__(
-        self, folder: Path, outline: Outline, kernels: Kernels, dtype: str, int8: bool = False
+        self,
+        folder: Path,
+        outline: Outline,
+        kernels: Kernels,
+        dtype: str,
+        quantization: Quantization = EXACT,
     ) -> None:
         self.vocab_size, self._outline, self._kernels = outline.vocab_size, outline, kernels
         try:
-            self._model = self._load(folder, dtype, int8)
+            self._model = self._load(folder, dtype, quantization)
             self._switch_to_paged_attention()
         except Exception as error:  # of as many kinds as there are models
             raise ModelError(f"{outline.family} cannot be served: {first_line(error)}") from error
@@ -111,7 +118,7 @@ class ForeignModel:
         ).logits[0]
         return logits
 
-    def _load(self, folder: Path, dtype: str, int8: bool) -> Any:
+    def _load(self, folder: Path, dtype: str, quantization: Quantization) -> Any:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=dtype,
@@ -125,7 +132,9 @@ class ForeignModel:
             raise ModelError(f"its files lack {min(missing)}")
         linear = [name for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D)]
         for name in linear:
-            model.set_submodule(name, _Projection(model.get_submodule(name), self._kernels, int8))
+            model.set_submodule(
+                name, _Projection(model.get_submodule(name), self._kernels, quantization)
+            )
         for parameter in model.parameters():  # and not the buffers, where RoPE's frequencies are
             parameter.data = parameter.data.to(self._kernels.dtype)
         return model.to(self._kernels.device).requires_grad_(False)

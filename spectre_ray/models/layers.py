@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spectre_ray.kernels.interface import (
+    EXACT,
     Array,
     Attention,
     Experts,
@@ -16,6 +17,7 @@ from spectre_ray.kernels.interface import (
     Kernels,
     Mlp,
     Norm,
+    Quantization,
     Weight,
 )
 from spectre_ray.models.architecture import Architecture, Mixture
@@ -35,16 +37,21 @@ class Layers:
     """A rank has some of the heads and a slice of every MLP, so its output is a partial sum."""
 
     def __init__(
-        self, shape: Architecture, weights: Weights, kernels: Kernels, ranks: Ranks, int8: bool
+        self,
+        shape: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        ranks: Ranks,
+        quantization: Quantization,
     ) -> None:
         self._shape, self._weights, self._kernels = shape, weights, kernels
-        self._ranks, self._int8 = ranks, int8
+        self._ranks, self._quantization = ranks, quantization
 
     def table(self, name: str, tokens: range, height: int) -> Array:
         """The rows of `tokens`, and zeros below them."""
         rows = self._weights.read(*self._rows(name, self._shape.vocab_size, tokens))
         padded = pad(rows, (0, 0, 0, height - len(rows))) if height > len(rows) else rows
-        return self._kernels.matrix(padded, self._int8)
+        return self._kernels.matrix(padded, self._quantization.of_tables)
 
     def norm(self, name: str) -> Norm:
         weight = self._vector(f"{name}.weight", self._shape.hidden_size)
@@ -86,7 +93,9 @@ class Layers:
         names = [f"{prefix}.experts.{index}" for index in range(count)]
         gate_up, down = (
             self._kernels.matrices(
-                self._stacked([parts(name, mixture.mlp_size) for name in names]), count, self._int8
+                self._stacked([parts(name, mixture.mlp_size) for name in names]),
+                count,
+                self._quantization,
             )
             for parts in (self._gate_up, self._down)
         )
@@ -119,12 +128,12 @@ class Layers:
         return self._weights.read(name, (total,), (own or range(total),))
 
     def _matrix(self, parts: Sequence[_Part]) -> Array:
-        return self._kernels.matrix(next(self._stacked([parts])), self._int8)
+        return self._kernels.matrix(next(self._stacked([parts])), self._quantization)
 
     def _stacked(self, matrices: Sequence[Sequence[_Part]]) -> Iterator[Weight]:
         """Each one's parts, one above another. They stay FP8 only if all of them can, alike."""
         weights, groups = self._weights, {0}
-        if self._kernels.has_fp8 and not self._int8:
+        if self._kernels.has_fp8 and self._quantization is EXACT:
             groups = {weights.fp8_groups(p.name, p.own) for parts in matrices for p in parts}
         for parts in matrices:
             if len(groups) == 1 and 0 not in groups:

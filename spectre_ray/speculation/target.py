@@ -34,7 +34,7 @@ class Target:
         self.ledger = Ledger(self.controller)
         self.drafters: dict[str, RemoteDrafter] = {}  # by lease id
         self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
-        self._copier = Copier(engine.slots)
+        self._copier = Copier(engine)
         self._serial = engine.slots.serial[: engine.slots.requests].copy()  # as last seen
         self._last: Round | None = None  # until it has been learnt from
         self._last_pass_s = 0.0
@@ -108,6 +108,8 @@ class Target:
             exchanges += self._collect() if waited else []
             drafts = select(controller.estimates, choice, exchanges, copies, draft_room)
         plan = scheduler.plan(budget, drafts)
+        if copies:
+            plan = plan._replace(is_predicted=self._copier.is_predicted(copies.draft)[plan.slots])
 
         launched = clock()
         finish = engine.runner.launch(engine.slots, plan)
@@ -159,6 +161,7 @@ class Target:
         if len(changed := (serial != self._serial).nonzero()[0]):
             self._serial[:] = serial
             self.controller.estimates.forget(changed)
+            self._copier.forget(changed)
         if self.controller.policy is Policy.AUTO:
             self._copier.index(scheduler.speculates.nonzero()[0])
 

@@ -27,7 +27,7 @@ from spectre_ray.engine.setup import (
 from spectre_ray.engine.slots import Slots, blocks_for
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.gpu.device import Gpu
-from spectre_ray.kernels.interface import Fp8Scheme, Kernels, LayerCache
+from spectre_ray.kernels.interface import EXACT, Fp8Scheme, Kernels, LayerCache, Quantization
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.decoder import Decoder
 from spectre_ray.models.fields import ModelError
@@ -59,7 +59,14 @@ def load_quantized(shapes: Shapes, gpu: Gpu, fp8: Fp8Scheme | None) -> Loaded:
     limits = replace(
         _limits(shapes, gpu), kv_blocks=max(shapes.batches) + blocks_for(max(shapes.pass_tokens))
     )
-    return _load(Architecture.from_config(shapes.target), shapes, gpu, limits, not fp8, fp8)
+    return _load(
+        Architecture.from_config(shapes.target),
+        shapes,
+        gpu,
+        limits,
+        EXACT if fp8 else Quantization.INT8,
+        fp8,
+    )
 
 
 def scripted_engines(models: Models, script: Script, tokens: int) -> tuple[Engine, Engine]:
@@ -138,15 +145,15 @@ def _load(
     shapes: Shapes,
     gpu: Gpu | None,
     limits: Limits,
-    int8: bool = False,
+    quantization: Quantization = EXACT,
     fp8: Fp8Scheme | None = None,
 ) -> Loaded:
-    def build(kernels: Kernels, int8: bool = False) -> Decoder:
+    def build(kernels: Kernels, quantization: Quantization = EXACT) -> Decoder:
         weights = RandomWeights(kernels.device, shapes.dtype, fp8)
-        return _RandomDecoder(shape, weights, kernels, limits.max_model_len, int8)
+        return _RandomDecoder(shape, weights, kernels, limits.max_model_len, quantization)
 
     if gpu:
-        setup = Setup(Device.CUDA, shapes.dtype, int8, allow_slow_kernels=True)
+        setup = Setup(Device.CUDA, shapes.dtype, quantization, allow_slow_kernels=True)
         loaded = load_on_gpu(gpu, shape, build, setup, limits, fp8=fp8)
     else:
         passes = Passes(build(CpuKernels()), limits.kv_blocks)

@@ -152,7 +152,7 @@ def test_no_field_of_openais_is_taken_for_a_misspelling(post, body, fields):
     }
     assert refused <= {
         *("audio", "best_of", "function_call", "functions", "modalities", "moderation", "store"),
-        *("prediction", "reasoning_effort", "suffix", "verbosity", "web_search_options"),
+        *("reasoning_effort", "suffix", "verbosity", "web_search_options"),
     }
 
 

@@ -92,7 +92,7 @@ def test_it_shows_each_ranks_memory_and_who_can_draft(check):
 @pytest.mark.parametrize(
     ("options", "keys", "said"),
     [
-        ("--gpu-gib 79.2", {}, "runs 9, in 36,736 tokens of KV on a GPU of 79.2 GiB"),
+        ("--gpu-gib 79.2", {}, "runs 9, in 36,768 tokens of KV on a GPU of 79.2 GiB"),
         ("", {"accelerator_type": "H200"}, "runs 67, in 269,632 tokens of KV on a GPU of 141 GiB"),
         ("", {"accelerator_type": "H200", "max_running_requests": 8}, "runs 8, which is its max"),
         ("", {"kv_cache_gib": 2}, "runs 2, in 8,192 tokens of KV\n"),
@@ -149,7 +149,10 @@ def test_it_says_when_this_machine_is_too_small(check, monkeypatch, gib, warns):
     ("keys", "cause"),
     [
         ({"tensor_parallel": 3}, "models[0].tensor_parallel is 3; 64 heads over 8 KV heads do not"),
-        ({"quantization": "awq"}, "models[0].quantization is 'awq'; it must be 'none' or 'int8'"),
+        (
+            {"quantization": "awq"},
+            "models[0].quantization is 'awq'; it must be 'none', 'int8', 'w8a8' or 'w4a8'",
+        ),
         ({"device": "tpu"}, "models[0].device is 'tpu'"),
         ({"device": "cpu", "num_gpus": 0.5}, "are for a GPU, and device is cpu"),
         ({"num_gpus": 2}, "for more, use tensor_parallel"),

@@ -73,7 +73,7 @@ def test_dtype_and_quantization_set_the_size_of_the_weights(tiny):
     int8, stored, wide = (surveyed(tiny, 0, **each) for each in keys)
 
     assert 4 * int8.weight_bytes == 2 * stored.weight_bytes == wide.weight_bytes
-    assert (int8.setup(1).int8, stored.setup(1).dtype, wide.setup(1).dtype) == (
+    assert (int8.setup(1).quantization == "int8", stored.setup(1).dtype, wide.setup(1).dtype) == (
         True,
         None,
         "float32",

@@ -15,6 +15,7 @@ from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.interface import EXACT
 from spectre_ray.kernels.isa import HOST
 from spectre_ray.models.checkpoint import Checkpoint
 
@@ -28,8 +29,8 @@ ODD_SIZES = {
 }
 
 
-def load(folder, kernels, int8=False):
-    return load_model(Checkpoint(folder), kernels, int8, max_positions=256)
+def load(folder, kernels, quantization=EXACT):
+    return load_model(Checkpoint(folder), kernels, quantization, max_positions=256)
 
 
 def random_tokens(*lengths):

@@ -9,7 +9,7 @@ from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.cpu.matmul import matmul
 from spectre_ray.kernels.cpu.packing import Arena, pack, pack_int8, unpack_rows
 from spectre_ray.kernels.cpu.threads import ThreadPool
-from spectre_ray.kernels.interface import Mlp, Norm
+from spectre_ray.kernels.interface import Mlp, Norm, Quantization
 from spectre_ray.kernels.torch_backend import TorchKernels
 from tests.kernels.passes import ODD_SIZES, load, logits_of, random_tokens
 from tests.support.checkpoints import FAMILIES, write_checkpoint
@@ -60,8 +60,8 @@ def test_a_weight_too_large_to_pack_at_once_keeps_its_rows_in_order():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_int8_copy_matches_the_references_and_is_near_the_exact_model(tmp_path, shape):
     folder = write_checkpoint(tmp_path, **SHAPES[shape])
-    expected = np.concatenate(logits_of(load(folder, TorchKernels(), int8=True), RAGGED))
-    actual = logits_of(load(folder, CpuKernels(2), int8=True), RAGGED, chunk=21, shuffle=1)
+    expected = np.concatenate(logits_of(load(folder, TorchKernels(), Quantization.INT8), RAGGED))
+    actual = logits_of(load(folder, CpuKernels(2), Quantization.INT8), RAGGED, chunk=21, shuffle=1)
     exact = logits_of(load(folder, CpuKernels()), RAGGED)
 
     np.testing.assert_allclose(np.concatenate(actual), expected, atol=5e-4)

@@ -1,13 +1,17 @@
 """A copy continues the latest of the longest matches with a request's own text."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spectre_ray.controller.policy import MAX_DRAFT
+from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import Slots
-from spectre_ray.speculation.copying import MATCH_LENGTHS, Copier
+from spectre_ray.speculation.copying import Copier
+from spectre_ray.speculation.ngrams import AHEAD, MATCH_LENGTHS
+from tests.support.memory_fleet import make_request
 
 OPENING = 7  # a text's first token counts as repeated before it, so it is found nowhere else
 texts = st.lists(st.sampled_from([0, 1, 2**31 - 2]), min_size=1, max_size=30)
@@ -23,9 +27,9 @@ def naive(text):
     if not matches:
         return None
     (length, source), longer = max(matches), list(text)
-    for index in range(MAX_DRAFT):
+    for index in range(len(AHEAD)):
         longer.append(longer[source + index])
-    grades = [sum(each <= length + i for each in MATCH_LENGTHS) - 1 for i in range(MAX_DRAFT)]
+    grades = [sum(each <= length + i for each in MATCH_LENGTHS) - 1 for i in range(len(AHEAD))]
     return longer[len(text) :], grades
 
 
@@ -34,7 +38,10 @@ def holding(*texts, window=8192):
     slots = Slots(len(texts), window)
     for slot, text in enumerate(texts):
         slots.occupy(slot, text, Sampling())
-    return slots, Copier(slots), np.arange(len(texts))
+    running = dict.fromkeys(range(len(texts)), SimpleNamespace(request=make_request()))
+    scheduler = SimpleNamespace(running=running)
+    engine = SimpleNamespace(slots=slots, limits=Limits(window, 1), scheduler=scheduler, answers=[])
+    return slots, Copier(engine), np.arange(len(texts))
 
 
 def copies(copier, rows):
@@ -89,4 +96,4 @@ def test_a_copy_that_reaches_the_end_of_its_text_loops_and_never_reads_past_it()
     slots.vacate(0)
     slots.occupy(0, [OPENING, 1, 2, 1], Sampling())
     copier.index(rows)
-    assert copies(copier, rows)[0][0] == ([2, 1] * MAX_DRAFT)[:MAX_DRAFT]
+    assert copies(copier, rows)[0][0] == ([2, 1] * len(AHEAD))[: len(AHEAD)]

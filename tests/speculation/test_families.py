@@ -7,15 +7,17 @@ from tests.support.checkpoints import FAMILIES, write_checkpoint
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 
 
-@pytest.mark.parametrize("int8", [False, True], ids=["exact", "int8"])
+@pytest.mark.parametrize("rounding", ["none", "int8", "w4a8"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_batch_with_drafts_gives_the_tokens_of_each_request_alone(tmp_path, family, int8):
+def test_a_batch_with_drafts_gives_the_tokens_of_each_request_alone(tmp_path, family, rounding):
     large = write_checkpoint(tmp_path / "target", **FAMILIES[family])
     small = write_checkpoint(tmp_path / "drafter", noise=0.04, **FAMILIES[family])
     requests = [make_request(number, 30, 10 + 20 * number) for number in range(3)]
-    alone = make_engine(large, int8=int8)
-    policy = Policy.AUTO if int8 else Policy.HYBRID
-    fleet, target, _ = paired(make_engine(large, int8=int8), make_engine(small), policy=policy)
+    alone = make_engine(large, quantization=rounding)
+    policy = Policy.HYBRID if rounding == "none" else Policy.AUTO
+    fleet, target, _ = paired(
+        make_engine(large, quantization=rounding), make_engine(small), policy=policy
+    )
     target.submit(*requests)
     fleet.run()
 

@@ -22,6 +22,7 @@ from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.loading import load_engine
 from spectre_ray.engine.request import Request, merged
 from spectre_ray.engine.setup import Setup
+from spectre_ray.kernels.interface import Quantization
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.sim import network
 from spectre_ray.speculation.settings import Borrowing, Lending
@@ -31,8 +32,8 @@ WORDS = 30_000
 """That a scripted engine knows: so many that its text does not repeat, and nothing is copied."""
 
 
-def make_engine(folder, threads=1, int8=False, int8_copy=False, **limits):
-    setup = Setup(threads=threads, int8=int8, int8_copy=int8_copy)
+def make_engine(folder, threads=1, quantization="none", int8_copy=False, **limits):
+    setup = Setup(threads=threads, quantization=Quantization(quantization), int8_copy=int8_copy)
     return load_engine(Checkpoint(folder), setup, Limits(**LIMITS | limits))
 
 

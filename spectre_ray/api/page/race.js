@@ -83,7 +83,8 @@ async function runLane(lane, ask, speculation, signal) {
 
 /** As a chat, or as plain text for a model that has no chat template. */
 async function send({ text, ...fields }, speculation, signal) {
-  const body = { ...fields, speculation, temperature: 0, stream: true, token_sources: true };
+  const cache_salt = `${Math.random()}`; // or a second race would copy the first one's answer
+  const body = { ...fields, speculation, cache_salt, temperature: 0, stream: true, token_sources: true };
   try {
     return await call("v1/chat/completions", signal, { ...body, messages: [{ role: "user", content: text }] });
   } catch (error) {

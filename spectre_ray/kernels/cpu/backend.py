@@ -15,10 +15,21 @@ from spectre_ray.kernels.cpu.blocks import (
     mlp_block,
     norm_and_project,
 )
+from spectre_ray.kernels.cpu.integer_matmul import pack_grouped, unpack_grouped
+from spectre_ray.kernels.cpu.integer_tile import GROUP
 from spectre_ray.kernels.cpu.matmul import PANEL, matmul
-from spectre_ray.kernels.cpu.packing import Arena, Panels, lazy_zeros, pack, pack_int8, unpack_rows
+from spectre_ray.kernels.cpu.packing import (
+    Allocator,
+    Arena,
+    Panels,
+    lazy_zeros,
+    pack,
+    pack_int8,
+    unpack_rows,
+)
 from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import (
+    EXACT,
     Attention,
     Experts,
     Floats,
@@ -26,6 +37,7 @@ from spectre_ray.kernels.interface import (
     LayerCache,
     Mlp,
     Norm,
+    Quantization,
     Weight,
 )
 
@@ -40,15 +52,15 @@ class CpuKernels:
         self._pool = ThreadPool(threads)
         self._arena = Arena()
 
-    def matrix(self, weight: Weight, int8: bool = False) -> Panels:
-        assert isinstance(weight, Tensor)
-        return (pack_int8 if int8 else pack)(weight, self._arena.take)
+    def matrix(self, weight: Weight, quantization: Quantization = EXACT) -> Panels:
+        return _pack(weight, quantization, self._arena.take)
 
-    def matrices(self, weights: Iterable[Weight], count: int, int8: bool = False) -> Panels:
+    def matrices(
+        self, weights: Iterable[Weight], count: int, quantization: Quantization = EXACT
+    ) -> Panels:
         stack = None
         for index, weight in enumerate(weights):
-            assert isinstance(weight, Tensor)
-            panels = (pack_int8 if int8 else pack)(weight, np.empty)
+            panels = _pack(weight, quantization, np.empty)
             if stack is None:
                 stack = self._arena.take((count, *panels.shape), panels.dtype)
             stack[index] = panels
@@ -69,7 +81,7 @@ class CpuKernels:
         return batch
 
     def embed(self, table: Panels, tokens: Ints) -> Floats:
-        return unpack_rows(table, tokens)
+        return (unpack_grouped if table.ndim == 4 else unpack_rows)(table, tokens)
 
     def attention(self, x: Floats, layer: Attention, cache: LayerCache, batch: Batch) -> Floats:
         return attention_block(
@@ -112,6 +124,14 @@ class CpuKernels:
         kv, board = (cache.keys, cache.values), self._pool.board
         mixed = heads_block(self.constant(qkv), _recipe(heads), kv, _layout(batch), board)
         return torch.from_numpy(mixed)[:, : heads.count * cache.keys.shape[2]]
+
+
+def _pack(weight: Weight, quantization: Quantization, allocate: Allocator) -> Panels:
+    """Inputs that do not make whole groups get `int8`."""
+    assert isinstance(weight, Tensor)
+    if quantization.needs_cpu and not weight.shape[1] % GROUP:
+        return pack_grouped(weight, allocate, 4 if quantization is Quantization.W4A8 else 8)
+    return (pack if quantization is EXACT else pack_int8)(weight, allocate)
 
 
 def _recipe(heads: Heads) -> Recipe:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from spectre_ray.kernels.cpu.integer_matmul import Rounded, multiply_panels, round_rows
+from spectre_ray.kernels.cpu.integer_tile import GROUP
 from spectre_ray.kernels.cpu.packing import SCALE_ROWS, Panels
 from spectre_ray.kernels.cpu.simd import LANES, Pointer, advance, at, run_tile
 from spectre_ray.kernels.cpu.threads import THREADS, Board, job_of, run_all
@@ -25,6 +27,8 @@ def scratch(rows: int, width: int) -> Floats:
 
 @kernel
 def inputs_of(weights: Panels) -> int:
+    if weights.ndim == 4:
+        return int(weights.shape[1] * GROUP)
     return int(weights.shape[1] - SCALE_ROWS * (weights.itemsize == 1))
 
 
@@ -90,7 +94,20 @@ def _multiply_share(x: Floats, weights: Panels, out: Floats, shares: int, task: 
             )  # fmt: skip
 
 
-_multiplying = job_of(_multiply_share)
+@kernel
+def _multiply_rounded_share(
+    x: Rounded, weights: Panels, out: Floats, shares: int, task: int
+) -> None:
+    first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
+    multiply_panels(x, weights, first, end, out)
+
+
+_multiplying, _multiplying_rounded = job_of(_multiply_share), job_of(_multiply_rounded_share)
+
+
+@kernel
+def _run_rounded(x: Rounded, weights: Panels, out: Floats, shares: int, board: Board) -> None:
+    run_all(board, _multiplying_rounded((x, weights, out, shares)), shares)
 
 
 @kernel
@@ -99,5 +116,8 @@ def matmul(x: Floats, weights: Panels, board: Board) -> Floats:
     out = scratch(len(x), len(weights) * PANEL)
     threads, work = board[THREADS], weights.nbytes * -(-len(x) // TILE_ROWS)
     shares = threads * min(max(1, work // (threads * _SHARE_BYTES)), _SHARES_PER_THREAD)
-    run_all(board, _multiplying((x, weights, out, shares)), shares)
+    if weights.ndim == 4:  # which is settled as it compiles
+        _run_rounded(round_rows(x, weights), weights, out, shares, board)
+    else:
+        run_all(board, _multiplying((x, weights, out, shares)), shares)
     return out

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from spectre_ray.kernels.cpu import tile
+from spectre_ray.kernels.cpu import integer_tile, tile
 from spectre_ray.kernels.isa import HOST
 
 LANES = 16
@@ -88,6 +88,12 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.bitcast(pointer, _FLOATS.as_pointer())
 
 
+def _store_bytes(builder: ir.IRBuilder, pointer: ir.Value, whole: ir.Value) -> None:
+    octets = ir.VectorType(ir.IntType(8), LANES)
+    narrow = builder.trunc(builder.fptosi(whole, _INTS), octets)
+    builder.store(narrow, builder.bitcast(pointer, octets.as_pointer()), align=4)
+
+
 _operator(operator.add, ir.IRBuilder.fadd)
 _operator(operator.sub, ir.IRBuilder.fsub)
 _operator(operator.mul, ir.IRBuilder.fmul)
@@ -100,6 +106,8 @@ store = primitive(
 )
 splat = primitive(_VECTOR(types.float32), lambda b, x: tile.splat(b, x, LANES))
 exp = primitive(_VECTOR(_VECTOR), _exp)
+rint = primitive(_VECTOR(_VECTOR), lambda b, v: tile.call(b, "rint", v))
+store_bytes = primitive(types.void(types.CPointer(types.int32), _VECTOR), _store_bytes)
 maximum = primitive(_VECTOR(_VECTOR, _VECTOR), _larger)
 lane_max = primitive(types.float32(_VECTOR), lambda b, v: _fold(b, v, _larger))
 lane_sum = primitive(types.float32(_VECTOR), lambda b, v: _fold(b, v, ir.IRBuilder.fadd))
@@ -135,5 +143,21 @@ def _run_tile(_: Any, rows: Any, panel_count: Any, operands: Any) -> Any:
     return types.int64(types.int64, types.int64, operands), lower
 
 
+def _run_panel(_: Any, bits: Any, operands: Any) -> Any:
+    """`run_panel(bits, operands)`: see `integer_tile.emit_panel`."""
+
+    def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+        values = integer_tile.Operands(*cgutils.unpack_tuple(builder, arguments[1]))
+        is_narrow = builder.icmp_signed("==", arguments[0], arguments[0].type(4))
+        with builder.if_else(is_narrow) as branches:
+            for width, branch in zip((4, 8), branches, strict=True):
+                with branch:
+                    integer_tile.emit_panel(builder, HOST, width, values)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, operands), lower
+
+
+run_panel: Any = intrinsic(_run_panel)
 at: Any = intrinsic(_at)
 run_tile: Any = intrinsic(_run_tile)

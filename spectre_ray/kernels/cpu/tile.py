@@ -95,7 +95,7 @@ def _emit_tile(
     with cgutils.for_range(builder, op.depth) as k:
         weights, ahead = [], builder.add(op.ahead, builder.mul(k.index, op.pace))
         for panel in (step(op.panels, index, op.panel_stride) for index in range(width)):
-            _prefetch(builder, panel, ahead)
+            prefetch(builder, panel, ahead)
             weights += _load_columns(builder, isa, element, panel, k.index)
         for row in range(height):
             x = builder.load(builder.gep(step(op.x, row, op.x_stride), [k.index]))
@@ -136,7 +136,7 @@ def _load_columns(
     return [load(_F32, half) for half in (0, 1)]
 
 
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
     ahead = builder.gep(builder.bitcast(pointer, _I8.as_pointer()), [offset])
     signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")

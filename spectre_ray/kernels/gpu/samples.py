@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Extent, Run
-from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Fp8Scheme, Heads, LayerCache, Norm, Weight
+from spectre_ray.kernels.interface import (
+    EXACT,
+    FP8_GROUP,
+    Fp8,
+    Fp8Scheme,
+    Heads,
+    LayerCache,
+    Norm,
+    Quantization,
+    Weight,
+)
 from spectre_ray.kernels.reference import WHOLE, Draws, Penalties, route
 from spectre_ray.kernels.torch_backend import TorchKernels
 
@@ -56,7 +66,7 @@ class Samples:
         inputs, fp8 = self._model.hidden_size, self._model.fp8
         for rows in (3, 70):
             if self._model.int8:
-                weight = self._kernels.matrix(self._weight(_WIDTH, inputs), True)
+                weight = self._kernels.matrix(self._weight(_WIDTH, inputs), Quantization.INT8)
                 yield self._random(rows, inputs), weight
             if fp8 and not fp8.rounds_activations:
                 weight = self._kernels.matrix(self._fp8(_WIDTH, 5 * FP8_GROUP))
@@ -100,14 +110,14 @@ class Samples:
         if not (top_k := self._model.top_k):
             return
         experts = top_k + 2
-        kinds: list[tuple[Callable[[int, int], Weight], bool]] = [(self._weight, False)]
-        kinds += [(self._weight, True)] * self._model.int8 + [(self._fp8, False)] * bool(
-            self._model.fp8
-        )
-        for make, int8 in kinds:
+        kinds: list[tuple[Callable[[int, int], Weight], Quantization]] = [(self._weight, EXACT)]
+        kinds += [(self._weight, Quantization.INT8)] * self._model.int8 + [
+            (self._fp8, EXACT)
+        ] * bool(self._model.fp8)
+        for make, quantization in kinds:
             hidden, width = (2 * FP8_GROUP,) * 2 if make == self._fp8 else (_WIDTH, 48)
             gate_up, down = (
-                self._kernels.matrices((make(*size) for _ in range(experts)), experts, int8)
+                self._kernels.matrices((make(*size) for _ in range(experts)), experts, quantization)
                 for size in ((2 * width, hidden), (hidden, width))
             )
             for rows in (1, 70):
