@@ -14,8 +14,8 @@ from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.request import Request
 from spectre_ray.engine.runner import CpuRunner, warm_up
-from spectre_ray.kernels.cpu import CpuKernels
-from spectre_ray.kernels.interface import EXACT, Quantization
+from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
+from spectre_ray.kernels.interface import EXACT
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.trial.pair import Pair
@@ -31,7 +31,7 @@ class Decoded(NamedTuple):
 
 
 class Models:
-    def __init__(self, threads: int = 2, target: Quantization = EXACT) -> None:
+    def __init__(self, threads: int = 2) -> None:
         large, small = (
             Checkpoint.fetch(f"HuggingFaceTB/SmolLM2-{size}-Instruct", None, weights=True)
             for size in ("1.7B", "135M")
@@ -40,9 +40,9 @@ class Models:
         self._large, self._small, self._int8_copy = (
             load_model(checkpoint, kernels, rounding, max_positions=window)
             for checkpoint, rounding in (
-                (large, target),
+                (large, EXACT),
                 (small, EXACT),
-                (small, Quantization.W8A8),
+                (small, DRAFTING),
             )
         )
         self._checkpoint, self._tokenizer = large, large.tokenizer()

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from spectre_ray.bench.client import Server, open_http
@@ -60,6 +60,6 @@ def drafters(status: Status, model: str) -> set[str]:
     return {p["drafter"] for p in status["pairings"] if p["target"].startswith(f"{model}#")}
 
 
-def decode_speed(replies: list[Reply]) -> float:
+def decode_speed(replies: Sequence[Reply]) -> float:
     tokens, seconds = decode_work(replies)
     return tokens / seconds

@@ -1,8 +1,7 @@
 """What serving costs against the bare engine: the request's path, and Ray's idle work.
 
-Serve serve_configs/fleet.yaml, then: python -m benchmarks.overhead PROMPTS.jsonl PID [PEER_URL]
+Serve serve_configs/fleet.yaml, then: python -m benchmarks.overhead PROMPTS.jsonl PID
 PID is that `spectre serve`. It and its children are suspended for a second or two at a time.
-With a URL, it measures instead what the idle fleet costs that server.
 """
 
 import asyncio
@@ -59,17 +58,6 @@ async def main(path: Path, fleet: psutil.Process) -> None:
     print(f"Bare, beside an idle fleet: {await beside(fleet, bare)} of alone")
 
 
-async def measure_peer(path: Path, fleet: psutil.Process, url: str) -> None:
-    driver, prompt = Driver(url), load_dataset(path)[0]
-
-    async def peer() -> Decoded:
-        reply = await driver.ask("peer", prompt, BURST_TOKENS)
-        return Decoded(reply.decode_tokens, reply.decode_s)
-
-    await peer()  # so that its prompt is cached
-    print(f"The peer, beside an idle fleet: {await beside(fleet, peer)} of alone")
-
-
 async def beside(fleet: psutil.Process, decode: Callable[[], Awaitable[Decoded]]) -> str:
     results: dict[bool, list[Decoded]] = {False: [], True: []}
     for index in range(BURSTS):
@@ -81,5 +69,4 @@ async def beside(fleet: psutil.Process, decode: Callable[[], Awaitable[Decoded]]
 
 
 if __name__ == "__main__":
-    dataset, root = Path(sys.argv[1]), psutil.Process(int(sys.argv[2]))
-    asyncio.run(measure_peer(dataset, root, sys.argv[3]) if sys.argv[3:] else main(dataset, root))
+    asyncio.run(main(Path(sys.argv[1]), psutil.Process(int(sys.argv[2]))))

@@ -7,8 +7,8 @@ from spectre_ray.advise.run import Stage, open_model
 from spectre_ray.advise.timing import CONTEXT_TOKENS, Subject, measure
 from spectre_ray.emulation.costs import Costs
 from spectre_ray.engine.loading import load_model
-from spectre_ray.kernels.cpu import CpuKernels
-from spectre_ray.kernels.interface import EXACT, Quantization
+from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
+from spectre_ray.kernels.interface import EXACT
 from spectre_ray.sim.profile import Profile
 
 
@@ -19,9 +19,7 @@ def profile(sources: Sequence[str], threads: int, stage: Stage) -> Profile:
     largest = max(each.outline.parameters for each in models.values())
     subjects = {
         (name, int8): Subject(
-            load_model(
-                each, kernels, Quantization.W8A8 if int8 else EXACT, max_positions=CONTEXT_TOKENS
-            ),
+            load_model(each, kernels, DRAFTING if int8 else EXACT, max_positions=CONTEXT_TOKENS),
             each.outline,
             each.outline,
         )

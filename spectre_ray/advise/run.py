@@ -19,8 +19,8 @@ from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.plan import Shape
-from spectre_ray.kernels.cpu import CpuKernels
-from spectre_ray.kernels.interface import EXACT, Quantization
+from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
+from spectre_ray.kernels.interface import EXACT
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.sim.rehearsal import Replica, Rig
@@ -151,7 +151,7 @@ def _run_drafters(
     models, advance = {}, stage("Loading the drafters")
     for name in names:
         checkpoint = open_model("--drafter", name, weights=True)
-        rounding = EXACT if assumed and assumed.drafters[name].on_gpu else Quantization.W8A8
+        rounding = EXACT if assumed and assumed.drafters[name].on_gpu else DRAFTING
         model = load_model(
             checkpoint, kernels, rounding, max_positions=max(longest, CONTEXT_TOKENS)
         )

@@ -11,7 +11,7 @@ from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.runner import CpuRunner, warm_up
 from spectre_ray.engine.setup import Device, Dtype, Rank, Setup
 from spectre_ray.kernels.batch import BLOCK_TOKENS
-from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
 from spectre_ray.kernels.gpu.device import Gpu, NoGpuError
 from spectre_ray.kernels.interface import EXACT, Kernels, Quantization
 from spectre_ray.models.architecture import Architecture
@@ -80,6 +80,6 @@ def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | Non
         setup = replace(setup, dtype=setup.dtype or Dtype(checkpoint.dtype))
         return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks, checkpoint.fp8)
     model = build(backend, setup.quantization)
-    copy = build(backend, Quantization.W8A8) if setup.int8_copy else None
+    copy = build(backend, DRAFTING) if setup.int8_copy else None
     passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks)
     return Loaded(passes, CpuRunner(passes), {})

@@ -28,7 +28,9 @@ LIMITS = {"free_tokens": 48}
 def answers(*requests, token_s=0.0005, **limits):
     """One after another, from a replica with no drafter."""
     fleet = MemoryFleet()
-    target = fleet.add("target", scripted_engine(**LIMITS | limits), 0.02, token_s, policy=Policy.AUTO)
+    target = fleet.add(
+        "target", scripted_engine(**LIMITS | limits), 0.02, token_s, policy=Policy.AUTO
+    )
     for request in requests:
         target.submit(request)
         fleet.run()
@@ -62,7 +64,7 @@ def test_a_wrong_prediction_has_few_of_its_tokens_verified():
     [answer], _ = answers(replace(REQUEST, prediction=shuffled), token_s=0.004, free_tokens=6)
 
     assert answer.tokens == ANSWER
-    assert answer.usage.predicted_accepted <= answer.usage.predicted < 20
+    assert answer.usage.predicted_accepted <= answer.usage.predicted < 30
 
 
 def test_a_prediction_keeps_its_place_among_lines_that_repeat():

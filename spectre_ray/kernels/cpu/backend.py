@@ -40,9 +40,13 @@ from spectre_ray.kernels.interface import (
     Quantization,
     Weight,
 )
+from spectre_ray.kernels.isa import HOST, Dot
 
 # An empty array in place of None, so that one compiled block serves every family.
 _NO_BIAS, _NO_NORM, _NO_ROPE = (np.empty((0,) * rank, np.float32) for rank in (1, 2, 3))
+
+DRAFTING = Quantization.INT8 if HOST.dot is Dot.PORTABLE else Quantization.W8A8
+"""Of a drafter's int8 copy: the faster of the two on this processor."""
 
 
 class CpuKernels:
