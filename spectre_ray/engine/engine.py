@@ -48,7 +48,9 @@ class Engine:
         end_tokens: frozenset[int],
         limits: Limits,
         fallbacks: Mapping[str, str] | None = None,
+        has_int8_copy: bool = False,
     ) -> None:
+        self.has_int8_copy = has_int8_copy
         self.fallbacks = dict(fallbacks or {})  # why each of these GPU kernels is not in use
         self.runner = runner
         self.limits = limits

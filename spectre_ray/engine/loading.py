@@ -31,9 +31,8 @@ def load_engine(
     blocks = loaded.passes.kv_blocks
     window = min(limits.max_model_len, blocks * BLOCK_TOKENS)
     limits = replace(limits, kv_blocks=blocks, max_model_len=window)
-    return Engine(
-        loaded.runner, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks
-    )
+    text = checkpoint.tokenizer(), checkpoint.end_tokens
+    return Engine(loaded.runner, *text, limits, loaded.fallbacks, setup.int8_copy)
 
 
 def follow(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank) -> NoReturn:

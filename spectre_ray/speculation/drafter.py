@@ -16,6 +16,7 @@ from spectre_ray.speculation.sessions import Sessions
 from spectre_ray.speculation.settings import Lending
 
 _SWEEP_PERIOD_S = 0.25
+_SIT_OUT_SHARE = 0.8  # of the longest that own users may wait for a token
 
 
 class Drafter:
@@ -35,6 +36,7 @@ class Drafter:
         self._valve = Valve(settings.fairness_steps)
         self._budget = StepBudget(settings.longest_step_s, engine.limits.free_tokens)
         self.allowance = Allowance(engine.limits.free_tokens, effort)
+        self._sat_out_s = 0.0  # by own decodes, since their last step
         self._last: tuple[Plan, Plan, float] | None = None  # a step with own rows, until observed
         self._own_step_s = 0.0  # of the last one with own decodes alone
         self._pause_s = 0.0  # in place of the last step
@@ -87,6 +89,10 @@ class Drafter:
             self.sessions.commit(lent, lent_picks, now - started, tokens, now)
         if own:
             engine.commit(own, own_picks)
+            self.allowance.charge(self._sat_out_s)
+        self._sat_out_s = (
+            0.0 if own or not engine.scheduler.running else self._sat_out_s + now - started
+        )
         self._last = (plan, own, now - started) if own else None
         self._budget.observe(tokens / steps, (now - started) / steps, bool(lent and lent.picks[0]))
         self.lent_s += (now - started) * bool(lent)
@@ -130,12 +136,23 @@ class Drafter:
             return own, None
 
         lent = sessions.plan(*self._share(drafting, pending, spare))
+        if lent.int8 and engine.has_int8_copy and self._can_sit_out():
+            return None, lent
         if all(engine.runner.can_chain(engine.slots, each) for each in (own, lent) if each):
             lent = sessions.chain(lent, self._budget.most_steps)
             if own:  # a long context is read once in a chain, and not in every step
                 rides = own.starts <= self.allowance.longest_rider
                 own = scheduler.chain(own, np.where(rides, lent.steps.max(), 1))
         return own, lent
+
+    def _can_sit_out(self) -> bool:
+        """Whether own decodes can wait for one more draft step, which then reads the int8 copy.
+
+        That step, and the next that they ride in, may each take as long as one of their own.
+        """
+        gap_s = self._sat_out_s + 2 * self._own_step_s
+        is_timed = self._own_step_s > 0 and not self._engine.runner.is_async
+        return is_timed and gap_s <= _SIT_OUT_SHARE * self._settings.longest_step_s
 
     def _share(self, slots: Ints, pending: Ints, budget: int) -> tuple[Ints, Ints]:
         """If not all fit, targets take turns, a session each, and take turns at being first."""

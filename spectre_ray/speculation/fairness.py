@@ -18,7 +18,7 @@ _RIDER_SHARE = 0.1  # of a step, that one own request's context may add to every
 
 
 class Work(IntEnum):
-    """In order of priority. Own decodes are not here, because they ride in every step."""
+    """In order of priority. Own decodes are not here, because they ride with the others."""
 
     DRAFT = 0
     SESSION_PREFILL = 1
@@ -96,6 +96,10 @@ class Allowance:
         self._effort.add_prompts(own, alone_s - lone_s)
         context_s = max(cost.seconds(Shape(1, 1)) - lone_s, 1e-12)
         self.longest_rider = _RIDER_SHARE * seconds / steps / context_s
+
+    def charge(self, seconds: float) -> None:
+        """For steps that own decodes sat out."""
+        self._taken_s += seconds
 
     def review(self, sessions: int, elapsed_s: float) -> None:
         """It moves slowly both ways, so that a burst costs a target a few rows and not all."""

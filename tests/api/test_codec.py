@@ -25,6 +25,13 @@ def codec_of(folder):
     return Codec(Checkpoint(folder), max_model_len=256)
 
 
+def test_a_prediction_is_cut_to_the_window(tiny):
+    codec = codec_of(tiny)
+    request, _ = asyncio.run(codec.request(Job("Hi", 1, {}, prediction="ab" * 10**6)))
+
+    assert codec.prompts.decode(request.prediction) == "ab" * 128
+
+
 def reference_chain(length):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}

@@ -59,6 +59,32 @@ def serve(script=None, keys=None, cors=(), resume_timeout_s=30):
     return TestClient(app, base_url="http://127.0.0.1:8000")
 
 
+@pytest.mark.parametrize("content", ["ab", [{"type": "text", "text": t} for t in "ab"]])
+def test_a_prediction_reaches_the_replica_and_its_counts_outlive_one(monkeypatch, content):
+    monkeypatch.setitem(COUNTS, "predicted", 3)
+    monkeypatch.setitem(COUNTS, "predicted_accepted", 1)
+    client = serve(script := Script((1, LOST)))
+    body = CHAT | {"prediction": {"type": "content", "content": content}}
+
+    usage = client.post("/v1/chat/completions", json=body).json()["usage"]
+
+    assert [job.prediction for job in script.jobs] == ["ab", "ab"]
+    assert usage["completion_tokens_details"] == {
+        "accepted_prediction_tokens": 3,
+        "rejected_prediction_tokens": 6,
+    }
+
+
+@pytest.mark.parametrize(
+    "prediction", ["ab", {"type": "content"}, {"type": "file", "content": "a"}]
+)
+def test_a_prediction_of_another_shape_is_refused_by_name(prediction):
+    response = serve().post("/v1/chat/completions", json=CHAT | {"prediction": prediction})
+
+    assert response.status_code == 400
+    assert response.json()["error"]["param"].startswith("prediction")
+
+
 def test_the_fleet_page_needs_no_key_and_its_data_does():
     client = serve(keys=Keys(["key"]))
     page = client.get("/fleet")

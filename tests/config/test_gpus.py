@@ -68,6 +68,16 @@ def test_a_joining_model_takes_a_gpu_only_if_it_asks(tiny):
     assert surveyed(tiny, 8, {"join": "fleet"}, device="cuda").gpu_share == 1
 
 
+def test_integer_kernels_keep_a_model_on_the_cpu_and_are_refused_for_a_gpu(tiny):
+    w8, w4, stored = (surveyed(tiny, 4, quantization=each) for each in ("w8a8", "w4a8", "none"))
+
+    assert (w8.gpu_share, w4.gpu_share, stored.gpu_share) == (0, 0, 1)
+    assert w8.weight_bytes / stored.weight_bytes == pytest.approx(34 / 64, rel=1e-3)
+    assert 18 / 64 < w4.weight_bytes / stored.weight_bytes < 34 / 64  # its tables have 8 bits
+    with pytest.raises(ConfigError, match="w4a8 runs only on a CPU"):
+        surveyed(tiny, 4, quantization="w4a8", device="cuda")
+
+
 def test_dtype_and_quantization_set_the_size_of_the_weights(tiny):
     keys = {"quantization": "int8"}, {}, {"dtype": "float32"}
     int8, stored, wide = (surveyed(tiny, 0, **each) for each in keys)

@@ -52,7 +52,9 @@ def test_too_little_memory_names_the_largest_model_and_the_way_out():
 def test_small_models_keep_an_int8_copy_unless_they_say_otherwise():
     assert [model.int8_copy for model in smollm2()] == [True, True, False]
     plain, copied = smollm2()[2], smollm2(drafting={"int8": True})[2]
-    assert copied.memory_bytes(64) - plain.memory_bytes(64) == 3_423_000_000 // 2
+    assert copied.memory_bytes(64) - plain.memory_bytes(64) == pytest.approx(
+        3_423_000_000 * 34 / 64
+    )
 
 
 def test_a_model_is_sized_the_same_with_any_others(tiny, poor, weightless):

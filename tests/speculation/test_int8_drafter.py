@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
+from spectre_ray.speculation.settings import Lending
 from tests.support.memory_fleet import make_engine, make_request, paired
 
 
@@ -36,6 +37,28 @@ def test_own_users_get_the_text_and_logprobs_of_an_unlent_replica(tiny, expected
     assert (True, True) in kinds  # sessions alone run on the int8 copy
     assert (False, False, True) in kinds  # and ride in an exact pass beside own users
     assert not any(row.int8 and row.request for plan in drafter.plans for row in plan)
+
+
+@pytest.mark.parametrize(
+    ("max_step_s", "has_copy", "sits_out"),
+    [(0.1, True, True), (0.02, True, False), (0.1, False, False)],
+)
+def test_own_users_sit_out_draft_steps_on_the_copy_while_they_have_time(
+    tiny, max_step_s, has_copy, sits_out
+):
+    engines = make_engine(tiny), make_engine(tiny, int8_copy=has_copy)
+    fleet, target, drafter = paired(
+        *engines, policy=Policy.AUTO, lending=Lending(max_step_s=max_step_s)
+    )
+    target.submit(make_request(0, 200))
+    drafter.submit(make_request(1, 200))
+    fleet.run_to("r1", 200)
+
+    steps = [plan for plan in drafter.plans if any(row.lease and row.picks for row in plan)]
+    alone = sum(not any(row.request for row in plan) for plan in steps)
+    assert len(steps) > 20
+    assert alone > 0.7 * len(steps) if sits_out else alone == 0
+    assert fleet.longest_gap_s("r1") <= max_step_s + 1e-9
 
 
 @pytest.mark.parametrize(
