@@ -28,7 +28,7 @@ def main(path: Path) -> None:
         "no int8": patch.object(
             Passes, "run", lambda self, batch, int8: forward(self, batch, False)
         ),
-        "no copying": patch.object(Copier, "propose", lambda *_: None),
+        "no copying": patch.object(Copier, "propose", lambda *_: {}),
     }
     pairs = {name: Solo(models.target(), models.drafter(), Policy.AUTO) for name in changes}
     pairs["ordinary"] = Solo(models.target(), models.drafter(), Policy.ORDINARY)

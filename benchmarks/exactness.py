@@ -40,7 +40,8 @@ async def main(prompts: list[Prompt], expected: list[tuple[str, int]]) -> bool:
     driver, all_equal = Driver(), True
     for policy in ("off", "ordinary", "parallel", "hybrid", "auto"):
         await driver.set_policy(TARGET, policy)
-        # Each policy prefills once, in the batch. The runs alone then also check the prefix cache.
+        # Each policy prefills once, in the batch. The runs alone then also check the prefix cache,
+        # and under `auto` the drafts from earlier answers.
         batched = await asyncio.gather(
             *(driver.ask(TARGET, prompt, TOKENS, cache_salt=policy) for prompt in prompts)
         )

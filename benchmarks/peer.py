@@ -29,10 +29,11 @@ from spectre_ray.bench.prompts import Prompt
 from spectre_ray.bench.result import PEER, PLAIN, Wave
 from spectre_ray.bench.stats import decode_work
 from spectre_ray.bench.waves import rotated
+from spectre_ray.config.machine import usable_cores
 
 WIDTHS = {"F16": ("none", "1.7B"), "Q8_0": ("w8a8", "1.7B-Q8_0"), "Q4_0": ("w4a8", "1.7B-Q4_0")}
 DRAFTS = [(2, 0.0), (3, 0.0), (7, 0.3), (7, 0.6)]  # the peer's longest draft, and least confidence
-WAVES = {1: (10, 64), 4: (4, 32), 16: (2, 32)}  # by requests: how many, and an answer's tokens
+WAVES = {1: (10, 48), 4: (4, 32), 16: (2, 32)}  # by requests: how many, and an answer's tokens
 TUNING_PROMPTS, TUNING_TOKENS = 3, 40
 
 Waves = dict[int, list[list[Prompt]]]
@@ -62,11 +63,17 @@ def peer_command(
     options: argparse.Namespace, requests: int, draft: tuple[int, float] | None
 ) -> list[object]:
     folder, address = options.folder, httpx.URL(URL)
-    command = [folder / "llama-server", "-m", folder / f"{WIDTHS[options.width][1]}.gguf", "-t", 2]
+    command = [
+        folder / "llama-server",
+        "-m",
+        folder / f"{WIDTHS[options.width][1]}.gguf",
+        "-t",
+        usable_cores(),
+    ]
     command += ["--offline", "--host", address.host, "--port", address.port]
     command += ["-np", requests, "-c", 512 * requests]
     if draft:
-        command += ["-md", folder / "135M-Q8_0.gguf", "--spec-type", "draft-simple"]
+        command += ["-md", folder / "135M-Q8_0.gguf", "--spec-type", "ngram-simple,draft-simple"]
         command += ["--spec-draft-n-max", draft[0], "--spec-draft-p-min", draft[1]]
     return command
 
@@ -121,8 +128,8 @@ async def main(options: argparse.Namespace) -> None:
     best = await tune(options, server)
     await our_turn(options, driver, halves[0], results)
     for requests, (_, tokens) in WAVES.items():
-        # In a batch it is tried without its drafter too, and the faster counts.
-        for draft in dict.fromkeys([best, None if requests > 1 else best]):
+        # It runs without its drafter too, and for each figure the faster counts.
+        for draft in dict.fromkeys([best, None]):
             async with running(peer_command(options, requests, draft), server, PEER):
                 for prompts in (wave for half in halves for wave in half[requests]):
                     results[f"peer {draft}", requests].append(

@@ -80,7 +80,7 @@ async def main(turns: int) -> None:
             ("story", STORY, STORY_TOKENS, {}),
             ("story, wrongly predicted", STORY, STORY_TOKENS, predicting(FILE)),
         ]
-        again = "again", PROMPT, TOKENS, {"cache_salt": salt}
+        again = "again", *arms[1][1:]
         for name, prompt, tokens, fields in (*rotated(arms, turn), again):
             reply = await driver.ask(TARGET, prompt, tokens, **fields)
             results[name].append(Decoded(reply.decode_tokens, reply.decode_s))

@@ -16,6 +16,7 @@ MAX_SCHEMA_BYTES = 128 << 10
 MAX_SCHEMA_DEPTH = 64
 MAX_CHOICES = 512  # prompts times `n`
 MAX_LOGPROBS = 2_000_000  # in one response, alternatives included
+MAX_PREDICTED_CHARACTERS = 4 << 20  # over all the choices
 MAX_BIASES = 4096
 MAX_FIELDS = 128  # of an object whose spelling is checked, which takes 0.1 ms for each
 

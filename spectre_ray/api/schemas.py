@@ -22,6 +22,7 @@ from spectre_ray.api.fields import (
     MAX_BIASES,
     MAX_CHOICES,
     MAX_LOGPROBS,
+    MAX_PREDICTED_CHARACTERS,
     REFUSED,
     Body,
     Document,
@@ -168,9 +169,13 @@ class GenerationRequest(Body):
         sampling = self.model_dump(include=set(Sampling.__struct_fields__), exclude_none=True)
         if self.top_k == -1:
             sampling["top_k"] = 0
-        predicted = (
-            "".join(part.text for part in self.prediction.content) if self.prediction else ""
-        )
+        parts = self.prediction.content if self.prediction and self.speculation else []
+        predicted = "".join(part.text for part in parts)
+        if len(predicted) * len(prompts) * self.n > MAX_PREDICTED_CHARACTERS:
+            message = (
+                f"prediction times the choices makes over {MAX_PREDICTED_CHARACTERS} characters"
+            )
+            raise ApiError(400, message, "prediction")
         return [
             Job(
                 prompt=prompt,

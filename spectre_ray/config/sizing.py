@@ -348,12 +348,22 @@ def _table_values(outline: Outline) -> int:
 
 
 def _fp8_saving_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
-    """The tables of the vocabulary are widened, and the rest has up to a scale for each group."""
+    """The tables of the vocabulary are widened, and so is a down projection whose blocks the ranks
+    would cut. The rest has up to a scale for each group."""
     outline, is_kept = checkpoint.outline, may_have_fp8(model.accelerator_type)
     if not (is_kept and is_fp8(checkpoint.config) and model.quantization is EXACT):
         return 0
-    saving = _dtype(model, checkpoint).itemsize - 1 - 4 / FP8_GROUP
-    return int((outline.parameters - _table_values(outline)) * saving)
+    assert isinstance(outline, Architecture)
+    kept, mixture = outline.parameters - _table_values(outline), outline.mixture
+    width, copies = (mixture.mlp_size, mixture.experts) if mixture else (outline.mlp_size, 1)
+    if width % (model.tensor_parallel * FP8_GROUP):
+        kept -= (
+            len(mixture.layers if mixture else range(outline.layers))
+            * copies
+            * width
+            * outline.hidden_size
+        )
+    return int(kept * (_dtype(model, checkpoint).itemsize - 1 - 4 / FP8_GROUP))
 
 
 def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> Footprint:

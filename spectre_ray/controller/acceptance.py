@@ -16,23 +16,23 @@ from spectre_ray.engine.slots import Grades, Ints, Mask, Reals
 
 # Where learning starts, by grade: what SmolLM2-135M and copying achieve for SmolLM2-1.7B.
 DRAFTED_CHANCES = (0.25, 0.5, 0.63, 0.72, 0.87, 0.95, 0.98, 0.995)
-COPIED_CHANCES = (
-    *(0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9),
-    *(0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95),
-    *(0.15, 0.4, 0.6, 0.75, 0.85, 0.93, 0.98),
-)
+
+
+class CopiedFrom(IntEnum):
+    OWN_TEXT = 0
+    EARLIER_ANSWER = 1
+    PREDICTION = 2
+
+
+COPIED_CHANCES = {
+    CopiedFrom.OWN_TEXT: (0.15, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9),
+    CopiedFrom.EARLIER_ANSWER: (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95),
+    CopiedFrom.PREDICTION: (0.08, 0.35, 0.6, 0.75, 0.85, 0.93, 0.98),
+}
 
 _AGEING = 0.004  # of a belief's first variance comes back with each token
 _MEMORY = 256
 _MOST_LOG_ODDS, _LONGEST_STEP = 8.0, 3.0
-
-
-class CopiedFrom(IntEnum):
-    """Each has a line of `COPIED_CHANCES`."""
-
-    OWN_TEXT = 0
-    EARLIER_ANSWER = 1
-    PREDICTION = 2
 
 
 class _Beliefs:
@@ -60,13 +60,14 @@ class _Beliefs:
 class Acceptance:
     """Of one source of drafts."""
 
-    def __init__(self, chances: Sequence[float], slots: int) -> None:
-        first = np.array(chances)
+    def __init__(self, chances: Sequence[float], slots: int, is_shared: bool = True) -> None:
+        """Unless it `is_shared`, nothing that one request does counts for another."""
+        first, common = np.array(chances), 0.5 * is_shared
         self.shares = np.full(len(first), 1 / len(first))  # of tokens that have each grade
         self.rate = Estimate(memory=_MEMORY)  # over all grades and requests
-        self._source = _Beliefs(np.zeros(1), 0.5)
-        self._grades = _Beliefs(np.log(first / (1 - first)), 0.5)
-        self._requests = _Beliefs(np.zeros(slots), 0.15)
+        self._source = _Beliefs(np.zeros(1), common)
+        self._grades = _Beliefs(np.log(first / (1 - first)), common)
+        self._requests = _Beliefs(np.zeros(slots), 0.15 if is_shared else 0.5)
 
     def chances(self, rows: Ints, grades: Grades) -> Reals:
         """For a table of tokens, with a row for each of these requests."""

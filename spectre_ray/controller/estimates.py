@@ -5,7 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from spectre_ray.channel.lease import Lease
-from spectre_ray.controller.acceptance import COPIED_CHANCES, DRAFTED_CHANCES, Acceptance
+from spectre_ray.controller.acceptance import (
+    COPIED_CHANCES,
+    DRAFTED_CHANCES,
+    Acceptance,
+    CopiedFrom,
+)
 from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, STEP_NOISE, CostCurve
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.rounds import Draft, Exchange, Round
@@ -42,7 +47,10 @@ class Estimates:
     def __init__(self, slots: int, free_tokens: int, on_cpu: bool) -> None:
         """A cost that is guessed too high is never tried, so `free_tokens` should not be low."""
         self.drafters: dict[str, DrafterEstimates] = {}  # by lease id
-        self.copying = Acceptance(COPIED_CHANCES, slots)
+        self.copying = {  # a client writes its prediction, and so could spoil what others get
+            text: Acceptance(chances, slots, is_shared=text is not CopiedFrom.PREDICTION)
+            for text, chances in COPIED_CHANCES.items()
+        }
         self.pass_cost = CostCurve(PASS_NOISE, free_tokens)
         self.plain_host_s = Estimate(memory=32)  # of a round, outside its pass and its waits
         self.exchange_host_s = Estimate(memory=32)  # what each exchange adds to that
@@ -68,7 +76,10 @@ class Estimates:
 
     def forget(self, rows: Ints) -> None:
         """Their slots have new requests."""
-        for source in (self.copying, *(each.acceptance for each in self.drafters.values())):
+        for source in (
+            *self.copying.values(),
+            *(each.acceptance for each in self.drafters.values()),
+        ):
             source.forget(rows)
 
     def observe(self, round_: Round) -> None:
@@ -88,8 +99,8 @@ class Estimates:
                     _judge(drafter.acceptance, draft, round_)
             if exchange.steps:
                 self.draft_step_s.add(exchange.busy_s / exchange.steps)
-        if round_.copy:
-            _judge(self.copying, round_.copy, round_)
+        for text, copy in round_.copy.items():
+            _judge(self.copying[text], copy, round_)
         if state.ready_rows:
             self.rollback_ratio.add(state.rolled_back / state.ready_rows)
         self._observe_times(round_)

@@ -1,11 +1,12 @@
 """What the controller is told about a round, and what it answers."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from spectre_ray.channel.messages import Cutoff
+from spectre_ray.controller.acceptance import CopiedFrom
 from spectre_ray.controller.policy import Mode
 from spectre_ray.engine.plan import Picks, Plan, Proposals
 from spectre_ray.engine.slots import Grades, Ints, Mask, Reals, Tokens
@@ -78,6 +79,10 @@ class Draft(NamedTuple):
     proposals: Proposals | None = None
 
 
+Copy: TypeAlias = Mapping[CopiedFrom, Draft]
+"""All that could be copied in a round. No row is in two of its drafts."""
+
+
 class Guesses(NamedTuple):
     """A look-ahead's guesses at the bonus."""
 
@@ -105,7 +110,7 @@ class Round(NamedTuple):
     state: BatchState
     choice: RoundPlan
     exchanges: list[Exchange]  # last round's look-aheads, and then what was waited for
-    copy: Draft | None
+    copy: Copy
     plan: Plan
     picks: Picks
     waited: bool  # for a rolled-back row

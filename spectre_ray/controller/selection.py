@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spectre_ray.controller.estimates import Estimates
-from spectre_ray.controller.rounds import Draft, Exchange, RoundPlan
+from spectre_ray.controller.rounds import Copy, Draft, Exchange, RoundPlan
 from spectre_ray.engine.plan import Drafts, Proposals
 from spectre_ray.engine.slots import COLUMNS, Ints, Reals
 
@@ -24,17 +24,23 @@ class Copies(NamedTuple):
         return self.draft.rows[self.chances[:, 0] >= _SURE_COPY]
 
 
-def appraise(
-    estimates: Estimates, choice: RoundPlan, copy: Draft | None, rows: int
-) -> Copies | None:
+def appraise(estimates: Estimates, choice: RoundPlan, copy: Copy, rows: int) -> Copies | None:
     """Unless they would add next to nothing to the pass."""
     if not copy or choice.prices is None:
         return None
-    chances = estimates.copying.chances(copy.rows, copy.grades)
+    parts = [
+        (*each[:4], estimates.copying[text].chances(each.rows, each.grades))
+        for text, each in copy.items()
+    ]
+    which, tokens, counts, grades, chances = map(np.concatenate, zip(*parts, strict=True))
     if any(each.ahead for each in choice.drafting.values()):
         chances *= chances >= _DOUBTFUL_COPY
     gain = np.maximum(chances[:, 0] - choice.prices[0], 0).sum()
-    return Copies(copy, chances) if gain > _LEAST_COPY_GAIN * rows else None
+    return (
+        Copies(Draft(which, tokens, counts, grades), chances)
+        if gain > _LEAST_COPY_GAIN * rows
+        else None
+    )
 
 
 def select(

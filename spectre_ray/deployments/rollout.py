@@ -62,7 +62,8 @@ def await_running(
 ) -> bool:
     """Until those applications run, and the others have drained. `is_stopped` waits that long.
 
-    The time in which a replica loads does not count: it gives up by itself if that stalls.
+    The time in which a replica starts does not count. The hub's client gives up a download that
+    stalls, and `EngineClient` a load.
     """
     started, said, said_at = time.monotonic(), "", 0.0
     while not is_stopped(0.5):

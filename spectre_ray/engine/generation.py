@@ -11,7 +11,7 @@ from spectre_ray.engine.detokenizer import Detokenizer
 from spectre_ray.engine.grammar import Grammar
 from spectre_ray.engine.request import FinishReason, Output, Piece, Request, Score, Source, Usage
 
-SOURCES: tuple[Source, ...] = ("target", "drafter", "copy", "copy")
+SOURCES: tuple[Source, ...] = ("target", "drafter", "copy", "copy")  # as a client is told
 _, DRAFTER, COPY, PREDICTION = range(len(SOURCES))
 
 

@@ -33,7 +33,6 @@ class Loaded(NamedTuple):
     passes: Passes
     runner: Runner
     fallbacks: dict[str, str]
-    is_slow: bool = False
 
 
 def load_on_gpu(
@@ -83,7 +82,7 @@ def load_on_gpu(
     else:
         vetting.fallbacks[GRAPHS] = "none, because the model runs through transformers"
     _refuse_if_slow(vetting, setup)
-    return Loaded(passes, GpuRunner(passes, gpu), vetting.fallbacks, bool(vetting.slow))
+    return Loaded(passes, GpuRunner(passes, gpu), vetting.fallbacks)
 
 
 def _record_graphs(
@@ -107,7 +106,9 @@ def _record_graphs(
         cause = passes.record_graphs(gpu, Extent(tokens, sequences, width, tokens), vetting)
     if cause:
         is_chosen = bool(vetting.banned & {GRAPHS, *waiting})
-        vetting.fall_back(GRAPHS, "none", cause, is_slow=are_needed and not is_chosen)
+        vetting.fall_back(
+            GRAPHS, "none", cause, is_slow=bool(are_needed or waiting) and not is_chosen
+        )
 
 
 def _refuse_if_slow(vetting: Vetting, setup: Setup) -> None:

@@ -24,7 +24,7 @@ from spectre_ray.models.ranks import Ranks
 _MEETING_TIMEOUT = timedelta(minutes=5)
 _PASS_TIMEOUT = timedelta(days=1)  # a rank may still be loading; the replica watches for faults
 _NO_PORT = 1 << 16
-_ORDERS = msgpack.Decoder(tuple[int, list[tuple[str, tuple[int, ...], bytearray]]])
+_CALLS = msgpack.Decoder(tuple[int, list[tuple[str, tuple[int, ...], bytearray]]])
 
 
 class Group(Ranks):
@@ -69,16 +69,16 @@ class Group(Ranks):
         dist.all_reduce(tensor, dist.ReduceOp.MIN, self._control)
         return int(tensor)
 
-    def announce(self, order: int, arrays: Sequence[NDArray[Any]]) -> None:
+    def announce(self, call: int, arrays: Sequence[NDArray[Any]]) -> None:
         if self.index:
             return
-        frame = msgpack.encode([order, [(a.dtype.str, a.shape, a.tobytes()) for a in arrays]])
+        frame = msgpack.encode([call, [(a.dtype.str, a.shape, a.tobytes()) for a in arrays]])
         for line in self._lines:
             line.send_bytes(frame)
 
     def hear(self) -> tuple[int, list[NDArray[Any]]]:
-        order, arrays = _ORDERS.decode(self._lines[0].recv_bytes())
-        return order, [np.frombuffer(data, kind).reshape(shape) for kind, shape, data in arrays]
+        call, arrays = _CALLS.decode(self._lines[0].recv_bytes())
+        return call, [np.frombuffer(data, kind).reshape(shape) for kind, shape, data in arrays]
 
     def _connect(self, host: str) -> list[Connection]:
         """Rank 0 to each other one. It listens only until they have all come."""

@@ -24,7 +24,7 @@ from spectre_ray.models.decoder import Model
 from spectre_ray.models.ranks import ALONE, Ranks
 
 
-class _Order(IntEnum):
+class _Call(IntEnum):
     RUN = 0
     RUN_INT8 = 1
     GATHER = 2
@@ -53,7 +53,7 @@ class Passes:
 
         If it `is_whole`, `tokens` on its GPU may stand in for the batch's.
         """
-        self._ranks.announce(_Order.RUN_INT8 if int8 else _Order.RUN, batch)
+        self._ranks.announce(_Call.RUN_INT8 if int8 else _Call.RUN, batch)
         forward = self._forwards[-1 if int8 else 0]
         if tokens is None:
             return forward(batch)
@@ -63,14 +63,14 @@ class Passes:
 
     def gather(self, logits: Array, rows: Ints | None = None) -> Array:
         """Every column of the last pass's logits. On a GPU, `rows` may choose among them."""
-        self._ranks.announce(_Order.GATHER, [] if rows is None else [rows])
+        self._ranks.announce(_Call.GATHER, [] if rows is None else [rows])
         if rows is not None:
             logits = logits[upload(logits.device, rows)[0]]
         return self._ranks.all_gather(logits)[:, : self.vocab_size]
 
     def pick(self, logits: Tensor, asked: Asked) -> tuple[Tensor, Tensor]:
-        """`Ops.pick`, from the last pass's logits. Ranks share only their best candidates."""
-        self._ranks.announce(_Order.PICK, asked)
+        """`Ops.pick`, from the last pass's logits. Ranks share as few of them as will do."""
+        self._ranks.announce(_Call.PICK, asked)
         shard = Shard(self._ranks.index * logits.shape[1], self._ranks.all_gather)
         return self.ops.pick(logits, stage_draws(logits, asked, shard), shard)
 
@@ -78,12 +78,12 @@ class Passes:
         logits: Array = np.empty(0)
         while True:
             match self._ranks.hear():
-                case _Order.GATHER, arrays:
+                case _Call.GATHER, arrays:
                     self.gather(logits, *arrays)
-                case _Order.PICK, arrays:
+                case _Call.PICK, arrays:
                     self.pick(logits, Asked(*arrays))
-                case order, arrays:
-                    logits = self.run(Batch(*arrays), order == _Order.RUN_INT8)
+                case call, arrays:
+                    logits = self.run(Batch(*arrays), call == _Call.RUN_INT8)
 
     def record_graphs(self, gpu: Gpu, largest: Extent, vetting: Vetting) -> str | None:
         """Returns why it cannot, if so."""

@@ -32,7 +32,7 @@ def process(logits: Floats, sampling: Sampling) -> Floats:
     if 0 < sampling.top_k < len(scores):
         scores[scores < np.partition(scores, -sampling.top_k)[-sampling.top_k]] = -np.inf
     if sampling.top_p < 1:
-        ranked = np.sort(scores)[::-1]
+        ranked = np.sort(scores)[::-1][: sampling.top_k or None]  # a GPU sees no ties past those
         mass = np.cumsum(softmax(ranked))
         last = min(int(np.searchsorted(mass, sampling.top_p)), len(ranked) - 1)
         scores[scores < ranked[last]] = -np.inf

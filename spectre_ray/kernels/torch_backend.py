@@ -34,7 +34,7 @@ _ALIGNMENT = 16  # bytes. Triton compiles a kernel anew for a pointer that is no
 def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
     """In one copy, which the host does not wait for."""
     *offsets, size = accumulate((a.nbytes + -a.nbytes % _ALIGNMENT for a in arrays), initial=0)
-    packed = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    packed = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
     on_host = packed.numpy()
     for offset, array in zip(offsets, arrays, strict=True):
         np.ndarray(array.shape, array.dtype, on_host, offset)[...] = array

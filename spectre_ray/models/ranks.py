@@ -29,7 +29,7 @@ class Ranks:
     def least(self, value: int) -> int:
         return value
 
-    def announce(self, order: int, arrays: Sequence[NDArray[Any]]) -> None:
+    def announce(self, call: int, arrays: Sequence[NDArray[Any]]) -> None:
         """On rank 0, tells the others what it does next, and does not wait for them."""
 
     def hear(self) -> tuple[int, list[NDArray[Any]]]:

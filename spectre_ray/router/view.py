@@ -87,7 +87,7 @@ def _replica(
 
 
 def _gamma(report: Report) -> int:
-    """Under `auto`, the widest that a row may be."""
+    """Under `auto`, the widest that a drafter's row may be."""
     return MAX_GAMMA if report.status.policy is Policy.AUTO else report.profile.borrowing.gamma
 
 

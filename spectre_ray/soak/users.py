@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import secrets
 from collections import Counter, defaultdict
 from enum import StrEnum
 from typing import Any
@@ -85,6 +86,8 @@ class Users:
     async def _ask(self, body: dict[str, Any], texts: Texts, temper: Temper) -> None:
         streams = temper is not Temper.WAITS
         body = body | {"stream": streams, "stream_options": {"include_usage": True}}
+        if temper is not Temper.WAITS:  # or every answer would be copied, and no drafter asked
+            body["cache_salt"] = secrets.token_hex(8)
         async with self._http.stream("POST", "/v1/completions", json=body) as response:
             if not (streams and response.is_success):
                 self._read(json.loads(await response.aread()), response.status_code, texts)

@@ -6,9 +6,9 @@ The text is the request's own, an earlier answer, or its prediction. The longest
 import numpy as np
 
 from spectre_ray.controller.acceptance import CopiedFrom
-from spectre_ray.controller.rounds import Draft
+from spectre_ray.controller.rounds import Copy, Draft
 from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.slots import COLUMNS, Ints, Mask, Slots, ranges
+from spectre_ray.engine.slots import COLUMNS, Ints, Slots, ranges
 from spectre_ray.speculation.earlier_answers import EarlierAnswers, scope_of
 from spectre_ray.speculation.ngrams import (
     AHEAD,
@@ -21,13 +21,13 @@ from spectre_ray.speculation.ngrams import (
 )
 from spectre_ray.speculation.prediction import Prediction
 
-_LEVELS = MATCH_LENGTHS.searchsorted(MATCH_LENGTHS[:, None] + AHEAD, "right") - 1  # along a copy
+_LEVELS = MATCH_LENGTHS.searchsorted(MATCH_LENGTHS[:, None] + AHEAD, "right").astype(np.uint8) - 1
 _POSITION_BITS = 24
 _MOST_BUCKETS = 1 << 16
 
 
 class Copier:
-    """A copied token's grade tells its source, and the level of the match before it."""
+    """A copied token's grade is the level of the match before it."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._slots, self._own = engine, engine.slots, OwnText(engine.slots)
@@ -59,34 +59,26 @@ class Copier:
         for slot in self._predictions.keys() & rows.tolist():
             del self._predictions[slot]
 
-    def propose(self, rows: Ints) -> Draft | None:
+    def propose(self, rows: Ints) -> Copy:
         """What it holds for a slot's last request is never read."""
         rows = rows[self._serial[rows] == self._slots.serial[rows]]
         hashes = self._own.hashes(rows, self._slots.length[rows])
-        offers = {  # a later one wins a tie
-            CopiedFrom.EARLIER_ANSWER: self._earlier.find(hashes, self._scopes[rows]),
-            CopiedFrom.OWN_TEXT: self._own.find(rows, hashes),
-            CopiedFrom.PREDICTION: self._predict(rows) if self._predictions else None,
-        }
-        if not any(offers.values()):
-            return None
-        levels, sources, counts = np.zeros((3, len(rows)), np.int64)
-        tokens = np.zeros((len(rows), len(AHEAD)), np.int32)
-        for source, offer in offers.items():
-            if offer:
-                wins = offer.levels >= levels[offer.found]
-                won = offer.found[wins]
-                levels[won], tokens[won], counts[won] = (each[wins] for each in offer[1:])
-                sources[won] = source
-        some = counts.nonzero()[0]
-        grades = _LEVELS[levels[some]] + len(MATCH_LENGTHS) * sources[some, None]
-        return Draft(rows[some], tokens[some], counts[some], grades.astype(np.uint8))
-
-    def is_predicted(self, copy: Draft) -> Mask:
-        """By slot."""
-        is_so = np.zeros(len(self._serial), np.bool_)
-        is_so[copy.rows] = copy.grades[:, 0] // len(MATCH_LENGTHS) == CopiedFrom.PREDICTION
-        return is_so
+        offers = (  # an earlier one wins a tie
+            (CopiedFrom.PREDICTION, self._predict(rows) if self._predictions else None),
+            (CopiedFrom.OWN_TEXT, self._own.find(rows, hashes)),
+            (CopiedFrom.EARLIER_ANSWER, self._earlier.find(hashes, self._scopes[rows])),
+        )
+        matches, copy = {text: offer for text, offer in offers if offer}, {}
+        best = np.full(len(rows), -1)
+        for found, levels, _, _ in matches.values():
+            best[found] = np.maximum(best[found], levels)
+        for text, (found, levels, tokens, counts) in matches.items():
+            if (wins := levels == best[found]).any():
+                best[found[wins]] = -1
+                copy[text] = Draft(
+                    rows[found[wins]], tokens[wins], counts[wins], _LEVELS[levels[wins]]
+                )
+        return copy
 
     def _predict(self, rows: Ints) -> Matches | None:
         slots, offers = self._slots, []

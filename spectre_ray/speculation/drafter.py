@@ -74,7 +74,7 @@ class Drafter:
             self.sessions.review(self._clock())
             return False
 
-        started = self._clock()
+        started, has_sat_out = self._clock(), not own and (engine.scheduler.pending == 1).any()
         finish = engine.runner.launch(engine.slots, plan)
         self.sessions.review(started)
         self.sessions.publish()
@@ -90,9 +90,7 @@ class Drafter:
         if own:
             engine.commit(own, own_picks)
             self.allowance.charge(self._sat_out_s)
-        self._sat_out_s = (
-            0.0 if own or not engine.scheduler.running else self._sat_out_s + now - started
-        )
+        self._sat_out_s = self._sat_out_s + now - started if has_sat_out else 0.0
         self._last = (plan, own, now - started) if own else None
         self._budget.observe(tokens / steps, (now - started) / steps, bool(lent and lent.picks[0]))
         self.lent_s += (now - started) * bool(lent)
@@ -103,7 +101,8 @@ class Drafter:
 
     def _makes_way(self) -> bool:
         """For an ask that is about to come, if its own users can spare the time."""
-        has_time = (PAUSE_STEPS + 1) * self._own_step_s <= self._settings.longest_step_s
+        gap_s = self._sat_out_s + (PAUSE_STEPS + 1) * self._own_step_s
+        has_time = gap_s <= self._settings.longest_step_s
         if has_time and self._engine.scheduler.running and not self.sessions.has_work:
             self._pause_s = self.sessions.rhythm.pause_s(self._clock(), self._own_step_s)
         return self._pause_s > 0
@@ -125,7 +124,7 @@ class Drafter:
         # brief if an ask may arrive behind it.
         spare = max(1, engine.limits.max_batch_tokens - decodes)
         if decodes or (work is not Work.DRAFT and len(sessions) > len(opening)):
-            spare = min(spare, self._budget.spare_tokens(decodes))
+            spare = min(spare, self._budget.spare_tokens(decodes, self._sat_out_s))
 
         if work is Work.OWN_PREFILL:
             return scheduler.plan(decodes + spare), None
@@ -146,11 +145,8 @@ class Drafter:
         return own, lent
 
     def _can_sit_out(self) -> bool:
-        """Whether own decodes can wait for one more draft step, which then reads the int8 copy.
-
-        That step, and the next that they ride in, may each take as long as one of their own.
-        """
-        gap_s = self._sat_out_s + 2 * self._own_step_s
+        """Whether own decodes can wait for one more draft step, which then reads the int8 copy."""
+        gap_s = self._sat_out_s + self._budget.last_step_s + self._own_step_s
         is_timed = self._own_step_s > 0 and not self._engine.runner.is_async
         return is_timed and gap_s <= _SIT_OUT_SHARE * self._settings.longest_step_s
 

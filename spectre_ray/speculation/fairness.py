@@ -50,22 +50,23 @@ class StepBudget:
         self._free_tokens = free_tokens
         self.max_step_s = max_step_s
         self._token_s = Estimate(memory=8)
-        self._last_step_s = 0.0
+        self.last_step_s = 0.0
 
     @property
     def most_steps(self) -> int:
         """To run back to back, with no token going out between them."""
-        return max(1, int(self.max_step_s / max(self._last_step_s, 1e-6)))
+        return max(1, int(self.max_step_s / max(self.last_step_s, 1e-6)))
 
     def observe(self, tokens: float, step_s: float, is_draft: bool) -> None:
-        if is_draft or not self._last_step_s:  # the first chain needs a bound too
-            self._last_step_s = step_s
+        if is_draft or not self.last_step_s:  # the first chain needs a bound too
+            self.last_step_s = step_s
         if tokens >= self._free_tokens:
             self._token_s.add(step_s / tokens)
 
-    def spare_tokens(self, own_decodes: int) -> int:
+    def spare_tokens(self, own_decodes: int, waited_s: float = 0.0) -> int:
         """What may join the own decodes in a step. Never nothing, so that all work moves."""
-        affordable = int(self.max_step_s / self._token_s.value) if self._token_s.value else 0
+        token_s = self._token_s.value
+        affordable = int((self.max_step_s - waited_s) / token_s) if token_s else 0
         return max(self._free_tokens, affordable - own_decodes)
 
 

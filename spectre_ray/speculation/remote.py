@@ -22,7 +22,7 @@ from spectre_ray.channel.messages import (
 from spectre_ray.controller.breaker import Breaker, BreakerState, patience_s
 from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.rounds import Draft, Exchange, Guesses, Prefills
-from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, Ints, Mask, Slots
+from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, MAX_RUN, Ints, Mask, Slots
 from spectre_ray.speculation import compression
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.settings import Borrowing, Compression, Verification
@@ -35,7 +35,7 @@ RETRY_S = 1.0
 UNREACHABLE_S = 5.0
 """A drafter that says nothing at all about its new sessions for this long has missed a deadline."""
 
-MAX_BACKLOG = 24
+MAX_BACKLOG = MAX_RUN + 8
 """A drafter that is more tokens behind than this catches up before anyone waits for it."""
 
 _CROWDED_S = 60.0

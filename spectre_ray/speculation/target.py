@@ -8,9 +8,10 @@ import numpy as np
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.port import Port
+from spectre_ray.controller.acceptance import CopiedFrom
 from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.policy import Policy
-from spectre_ray.controller.rounds import BatchState, Draft, Exchange, Round, RoundPlan
+from spectre_ray.controller.rounds import BatchState, Copy, Exchange, Round, RoundPlan
 from spectre_ray.controller.selection import Copies, appraise, select
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.plan import Plan
@@ -94,6 +95,7 @@ class Target:
         # Sure copies can spare a few rows the wait. Many will wait anyway, which hides the copying.
         # Copies that have not been paying are looked up during the pass, only to learn from.
         copies_late = engine.runner.is_async and self._dry_rounds >= _DRY_ROUNDS
+        copy: Copy = {}
         if copies_late:
             waited, copies = self._ask(choice, rolled_back, room, None), None
         elif state.rolled_back <= _SPARABLE_ROWS:
@@ -108,8 +110,8 @@ class Target:
             exchanges += self._collect() if waited else []
             drafts = select(controller.estimates, choice, exchanges, copies, draft_room)
         plan = scheduler.plan(budget, drafts)
-        if copies:
-            plan = plan._replace(is_predicted=self._copier.is_predicted(copies.draft)[plan.slots])
+        if predicted := copy.get(CopiedFrom.PREDICTION):
+            plan = plan._replace(is_predicted=np.isin(plan.slots, predicted.rows))
 
         launched = clock()
         finish = engine.runner.launch(engine.slots, plan)
@@ -165,10 +167,10 @@ class Target:
         if self.controller.policy is Policy.AUTO:
             self._copier.index(scheduler.speculates.nonzero()[0])
 
-    def _copy(self, choice: RoundPlan, could_draft: Mask) -> tuple[Draft | None, Copies | None]:
+    def _copy(self, choice: RoundPlan, could_draft: Mask) -> tuple[Copy, Copies | None]:
         """All that could be copied, to learn from, and the same if it is worth verifying."""
         rows = could_draft.nonzero()[0]
-        copy = self._copier.propose(rows) if choice.copies else None
+        copy = self._copier.propose(rows) if choice.copies else {}
         copies = appraise(self.controller.estimates, choice, copy, len(rows))
         self._dry_rounds = 0 if copies else self._dry_rounds + 1
         return copy, copies

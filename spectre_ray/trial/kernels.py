@@ -38,7 +38,7 @@ _Work = Callable[[], object]
 
 
 def check_kernels(shape: Architecture, gpu: Gpu | None, dtype: torch.dtype) -> bool:
-    """Returns whether each operation has an implementation that is right."""
+    """Returns whether each operation's first choice is right."""
     section(
         "Kernels",
         "Each implementation against plain torch in fp32, as a replica checks them at start.",
@@ -58,7 +58,7 @@ def check_kernels(shape: Architecture, gpu: Gpu | None, dtype: torch.dtype) -> b
             f"{each.title}: {cause or 'ok'}" for each, cause in zip(choices, causes, strict=True)
         ]
         row(label, *[*cells, "none"][:2])
-        is_sound &= None in causes
+        is_sound &= None in (causes[:1] if gpu else causes)  # a CPU lacks some of torch's
     return is_sound
 
 
@@ -82,7 +82,7 @@ def time_kernels(shape: Architecture, gpu: Gpu, dtype: torch.dtype) -> None:
     )
     with gpu.device:
         for label, ours, theirs in chain(_attention(shape, dtype), _experts(dtype)):
-            row(label, *(f"{_seconds(gpu, each) * 1e6:,.0f}" for each in (ours, theirs)))
+            row(label, *(_microseconds(gpu, each) for each in (ours, theirs)))
 
 
 def _attention(
@@ -120,6 +120,12 @@ def _experts(dtype: torch.dtype) -> Iterator[tuple[str, list[_Work], list[_Work]
         ours = partial(mix_experts, x, choices, shares, *weights)
         theirs = partial(library.mix_experts, *ours.args)
         yield f"Experts: {tokens:,} tokens", [ours] * 4, [theirs] * 4
+
+
+def _microseconds(gpu: Gpu, works: list[_Work]) -> str:
+    """Or why they cannot be timed, which the table of checks has judged already."""
+    times: list[float] = []
+    return failure_of(lambda: times.append(_seconds(gpu, works))) or f"{times[0] * 1e6:,.0f}"
 
 
 def _seconds(gpu: Gpu, works: list[_Work]) -> float:

@@ -119,12 +119,14 @@ class _GivenLogits:
 
 
 def samples_as_the_host(passes: Passes, gpu: Gpu, work: Work) -> bool:
-    """From the same logits, which favour the drafts."""
+    """From the same logits, which favour the drafts and, being bf16, often tie."""
     slots, plan = work.plan(passes)
     size = int(plan.picks.sum()), passes.vocab_size
     logits = 3 * np.random.default_rng(0).standard_normal(size, np.float32)
     logits[np.arange(size[0]), slots.read(plan.slots, plan.pick_starts, plan.picks)] = 14
-    given = Passes(_GivenLogits(torch.from_numpy(logits).to(gpu.device)), 1, ops=passes.ops)
+    rounded = torch.from_numpy(logits).bfloat16()
+    logits = rounded.float().numpy()
+    given = Passes(_GivenLogits(rounded.to(gpu.device)), 1, ops=passes.ops)
     ours, hosts = GpuRunner(given, gpu).launch(slots, plan)(), sample(slots, plan, logits)
     logprobs = [
         [each.logprob or 0 for row in picks.scores.values() for s in row for each in (s, *s.top)]

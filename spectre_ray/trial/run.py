@@ -202,7 +202,7 @@ def _time_quantized(shapes: Shapes, gpu: Gpu) -> bool:
             times = seconds(loaded, [_pass_of(size, shapes) for size in sizes])
             notes = "".join(f"; for `{name}`, {how}" for name, how in loaded.fallbacks.items())
             row(label + notes, *(f"{time_s * 1e3:.1f}" for time_s in times))
-            is_sound &= not loaded.is_slow
+            is_sound &= not loaded.fallbacks
             del loaded
     return is_sound
 

@@ -85,6 +85,12 @@ def test_a_prediction_of_another_shape_is_refused_by_name(prediction):
     assert response.json()["error"]["param"].startswith("prediction")
 
 
+def test_a_long_prediction_for_many_choices_is_refused():
+    body = CHAT | {"n": 128, "prediction": {"content": "a" * 40_000}}
+
+    assert serve().post("/v1/chat/completions", json=body).json()["error"]["param"] == "prediction"
+
+
 def test_the_fleet_page_needs_no_key_and_its_data_does():
     client = serve(keys=Keys(["key"]))
     page = client.get("/fleet")

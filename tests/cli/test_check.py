@@ -106,13 +106,15 @@ def test_it_counts_the_requests_of_a_length_that_fit(check, options, keys, said)
     assert f"[big] {said}" in result.stdout
 
 
-@pytest.mark.parametrize(("kind", "gib"), [("H100", "32.9"), ("A100", "61.0")])
-def test_fp8_weights_count_as_one_byte_on_a_gpu_that_has_fp8(tmp_path, kind, gib):
+@pytest.mark.parametrize(
+    ("kind", "ranks", "gib"), [("H100", 1, "32.9"), ("A100", 1, "61.0"), ("H100", 16, "2.5")]
+)
+def test_fp8_weights_count_as_one_byte_on_a_gpu_that_has_fp8(tmp_path, kind, ranks, gib):
     config = QWEN3.target | {"quantization_config": {"quant_method": "fp8"}}
-    model = hollow(tmp_path / "big", config) | {"accelerator_type": kind}
+    model = hollow(tmp_path / "big", config) | {"accelerator_type": kind, "tensor_parallel": ranks}
     path = write_applications(tmp_path, fleet={"models": [model]})
 
-    assert re.search(f"1 {kind} +{gib} ", CliRunner().invoke(app, ["check", path]).stdout)
+    assert re.search(f"{ranks} {kind} +{gib} ", CliRunner().invoke(app, ["check", path]).stdout)
 
 
 def test_it_warns_of_more_ranks_than_cores(check, monkeypatch):

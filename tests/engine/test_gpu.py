@@ -165,6 +165,7 @@ def decoding(samplings, requests):
 def test_rows_that_all_have_a_top_k_are_cut_as_on_the_host():
     samplings = [Sampling(3.0, 0.8, top_k, seed) for top_k in (2, 20) for seed in range(20)]
     logits = np.random.default_rng(0).standard_normal((len(samplings), 259), np.float32)
+    logits = (4 * logits).round()  # so that many tie at the cuts
 
     actual, expected = picked_both_ways(REFERENCE, *decoding(samplings, 40), logits)
 

@@ -68,15 +68,23 @@ def test_a_replica_that_would_be_slow_starts_only_if_that_is_allowed(
     assert plain(engine, REQUEST).tokens == plain(make_engine(tiny), REQUEST).tokens
 
 
-def test_a_large_model_goes_on_with_torchs_attention_and_no_graphs(monkeypatch, tiny):
+def test_a_large_model_goes_on_without_graphs(monkeypatch, tiny):
+    monkeypatch.setattr(gpu_loading, "_HEAVY_LAYER_BYTES", 1)
+    gpu = FakeGpu()
+    gpu.recorder = lambda: uncompilable
+
+    assert gpu_engine(tiny, gpu).fallbacks.keys() == {"graphs"}
+
+
+def test_torchs_attention_comes_before_the_plain_one_but_counts_as_slow(monkeypatch, tiny):
     stand_in_for_cuda_libraries(monkeypatch)
+    monkeypatch.setattr(gpu_loading, "_HEAVY_LAYER_BYTES", 1)
     expected = plain(gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16), REQUEST).tokens
     break_kernel(monkeypatch, "attend", wrong)
     with pytest.raises(ModelError, match="In place of graphs"):
         gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16)
 
-    monkeypatch.setattr(gpu_loading, "_HEAVY_LAYER_BYTES", 1)
-    engine = gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16)
+    engine = gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16, allow_slow_kernels=True)
 
     assert engine.fallbacks["attend"].startswith("torch's FlashAttention, because Triton failed")
     assert plain(engine, REQUEST).tokens == expected

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from spectre_ray.controller.acceptance import CopiedFrom
+from spectre_ray.controller.estimates import Estimates
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import MAX_RUN
-from spectre_ray.speculation import copying
-from spectre_ray.speculation.earlier_answers import EarlierAnswers
+from spectre_ray.speculation.earlier_answers import EarlierAnswers, scope_of
 from spectre_ray.speculation.ngrams import BACK, hashes_of
 from spectre_ray.speculation.prediction import Prediction
 from tests.support.memory_fleet import (
@@ -64,7 +65,21 @@ def test_a_wrong_prediction_has_few_of_its_tokens_verified():
     [answer], _ = answers(replace(REQUEST, prediction=shuffled), token_s=0.004, free_tokens=6)
 
     assert answer.tokens == ANSWER
-    assert answer.usage.predicted_accepted <= answer.usage.predicted < 30
+    assert answer.usage.predicted_accepted <= answer.usage.predicted < 15
+
+
+def test_one_clients_misleading_predictions_cost_the_next_request_nothing():
+    copying = Estimates(slots=2, free_tokens=6).copying
+    grades = np.full((1, 40), 6, np.uint8)
+
+    def chances(slot):
+        return [each.chances(np.array([slot]), grades)[0, 0] for each in copying.values()]
+
+    before = chances(1)
+    copying[CopiedFrom.PREDICTION].observe(np.zeros(40, int), grades[0], np.zeros(40, bool))
+
+    assert chances(1) == before
+    assert chances(0)[CopiedFrom.PREDICTION] < before[CopiedFrom.PREDICTION] - 0.1
 
 
 def test_a_prediction_keeps_its_place_among_lines_that_repeat():
@@ -140,7 +155,7 @@ def test_even_colliding_hashes_give_no_token_to_another_key(monkeypatch):
     earlier = EarlierAnswers(100)
     locate = earlier._locate
     monkeypatch.setattr(earlier, "_locate", lambda hashes, scopes: locate(hashes, scopes * 0 + 1))
-    earlier.add(copying.scope_of(b"a"), np.array([7], np.int32), np.arange(40, dtype=np.int32))
+    earlier.add(scope_of(b"a"), np.array([7], np.int32), np.arange(40, dtype=np.int32))
 
-    assert following(earlier, copying.scope_of(b"a"), range(38)) == [38, 39]
-    assert following(earlier, copying.scope_of(b"b"), range(38)) is None
+    assert following(earlier, scope_of(b"a"), range(38)) == [38, 39]
+    assert following(earlier, scope_of(b"b"), range(38)) is None

@@ -47,7 +47,7 @@ def holding(*texts, window=8192):
 def copies(copier, rows):
     """Tokens and grades, for each row."""
     found = [None] * len(rows)
-    if draft := copier.propose(rows):
+    for draft in copier.propose(rows).values():
         for row, tokens, grades in zip(draft.rows, draft.tokens, draft.grades, strict=True):
             found[row] = tokens.tolist(), grades.tolist()
     return found

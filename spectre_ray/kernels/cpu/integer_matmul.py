@@ -1,5 +1,6 @@
 """`w8a8` and `w4a8`: lays weights and rows out for `integer_tile`, and multiplies them."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,7 +30,7 @@ from spectre_ray.kernels.cpu.simd import (
 )
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.isa import HOST
-from spectre_ray.kernels.jit import kernel
+from spectre_ray.kernels.jit import compile_lock, kernel
 
 Grouped: TypeAlias = NDArray[np.uint8]
 """[panels, groups, `group_bytes`, columns]. Its four axes tell it from other `Panels`."""
@@ -46,6 +47,7 @@ _REACHES = {8: np.array([0], np.float32), 4: np.array([0, -0.8, -0.4, 0.4, 0.8],
 
 def pack_grouped(weight: torch.Tensor, allocate: Allocator, bits: int) -> Grouped:
     """Its inputs are whole groups. Outputs are padded with zeros to whole panels."""
+    _compile_packing()
     outputs, inputs = weight.shape
     panels = allocate((-(-outputs // PANEL), inputs // GROUP, group_bytes(bits), PANEL), np.uint8)
     stride = max(1, _PACK_BYTES // (4 * PANEL * inputs))
@@ -54,6 +56,15 @@ def pack_grouped(weight: torch.Tensor, allocate: Allocator, bits: int) -> Groupe
         rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % PANEL)).contiguous()
         _pack(rows.numpy(), panels[first : first + stride], _REACHES[bits])
     return panels
+
+
+@cache
+def _compile_packing() -> None:
+    """It comes before a replica's warm-up, and so takes the lock itself."""
+    with compile_lock():
+        _pack(
+            np.empty((0, 0), np.float32), np.empty((0, 0, group_bytes(8), 0), np.uint8), _REACHES[8]
+        )
 
 
 @kernel

@@ -17,7 +17,7 @@ from torch import Tensor
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch
 from spectre_ray.kernels.interface import LayerCache
 
-_SHARES = 512  # of a batch's work: about four for each multiprocessor
+_SHARES = 1024  # of a batch's work: enough that the last few leave little of the GPU idle
 _MOST_SPLITS = 64
 _LEAST_SPLIT_KEYS = 128
 _USUAL_SEQUENCES, _MOST_SEQUENCES = 256, 1024
@@ -31,7 +31,8 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-def _tiling(tokens: int, head_bytes: int) -> _Tiling:
+def _tiling(head_bytes: int) -> _Tiling:
+    """Wide heads get small tiles, to fit in shared memory."""
     return _Tiling(32, 32, 4, 2) if head_bytes > 256 else _Tiling(64, 64, 4, 2)
 
 
@@ -179,7 +180,7 @@ def attend(queries: Tensor, window: int, cache: LayerCache, batch: Batch) -> Ten
     (sequences, table_width), group = batch.block_tables.shape, heads // kv_heads
     assert sequences <= _MOST_SEQUENCES
     block_dim = max(16, triton.next_power_of_2(dim))
-    tiling = _tiling(tokens, block_dim * queries.itemsize)
+    tiling = _tiling(block_dim * queries.itemsize)
     block_rows = max(tiling.rows, triton.next_power_of_2(group))
     tile_tokens, shares = block_rows // group, triton.cdiv(_SHARES, kv_heads)
 

@@ -47,7 +47,7 @@ def flash_attention(
     """What `varlen_attn` calls. That has no way to ask for shared KV heads in all our versions."""
     mixed: Tensor = torch.ops.aten._flash_attention_forward(
         q, k, v, *starts, *longest, dropout_p=0.0, is_causal=True, return_debug_mask=False,
-        window_size_left=window - 1, window_size_right=0,
+        window_size_left=window - 1, window_size_right=0 if window else -1,
     )[0]  # fmt: skip
     return mixed
 

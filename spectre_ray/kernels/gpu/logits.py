@@ -15,6 +15,7 @@ from spectre_ray.kernels.reference import WHOLE, Draws, Shard
 from spectre_ray.kernels.torch_backend import upload
 
 _CERTAIN = 1e9  # a score that no noise can beat
+_SORTED_AT_ONCE = 4 << 20  # logits, each of which takes some 65 bytes meanwhile
 
 
 class Asked(NamedTuple):
@@ -38,7 +39,10 @@ def stage_draws(logits: Tensor, asked: Asked, shard: Shard = WHOLE) -> Draws:
     if not (top_k.any() or (top_p < 1).any() or min_p.any()):
         return draws
     depth = np.where(top_k, top_k, np.where(top_p < 1, np.inf, 1)).max()
-    return draws._replace(floors=_floors(_ranked(logits[draws.rows], depth, shard), cuts))
+    step = max(1, _SORTED_AT_ONCE // int(min(depth, logits.shape[1])))
+    for some in (slice(first, first + step) for first in range(0, len(cuts), step)):
+        draws.floors[some] = _floors(_ranked(logits[draws.rows[some]], depth, shard), cuts[some])
+    return draws
 
 
 def _ranked(logits: Tensor, depth: float, shard: Shard) -> Tensor:
@@ -49,7 +53,7 @@ def _ranked(logits: Tensor, depth: float, shard: Shard) -> Tensor:
 
 
 def _floors(ranked: Tensor, cuts: Tensor) -> Tensor:
-    """The least logit of each row that may be picked. No row's depends on how deep others look."""
+    """The least logit of each row that may be picked."""
     (temperature, top_k, top_p, min_p), depth = cuts.T[..., None], ranked.shape[1]
     best, kth = ranked[:, :1], ((top_k - 1).clamp(max=depth - 1) % depth).long()
     is_past = torch.arange(depth, device=ranked.device) > kth

@@ -27,7 +27,7 @@ Arguments = tuple[Any, ...]
 
 _SHORT_RUNS = [(0, 1), (31, 1), (32, 1), (0, 0), (30, 5), (3, 70)]  # (start, tokens)
 _LONG_RUNS = [(300, 5), (127, 1)]  # which are split
-_MANY_RUNS = [(0, 0)] * 300 + [(40, 2)]  # more than a graph has
+_MANY_RUNS = [(0, 0)] * 300 + [(40, 1), (7, 1)]  # more than a graph has
 _WIDTH = 144  # where a model's own would be too large, and would compile to the same
 
 
