@@ -127,7 +127,8 @@ async def main(options: argparse.Namespace) -> None:
     server, halves = driver.server, [_half(options, half) for half in (0, 1)]
     best = await tune(options, server)
     await our_turn(options, driver, halves[0], results)
-    for requests, (_, tokens) in WAVES.items():
+    for requests in options.requests:
+        _, tokens = WAVES[requests]
         # It runs without its drafter too, and for each figure the faster counts.
         for draft in dict.fromkeys([best, None]):
             async with running(peer_command(options, requests, draft), server, PEER):
@@ -141,7 +142,8 @@ async def main(options: argparse.Namespace) -> None:
 
 def _half(options: argparse.Namespace, half: int) -> Waves:
     waves: Waves = {}
-    for requests, (count, _) in WAVES.items():
+    for requests in options.requests:
+        count, _ = WAVES[requests]
         prompts = load_dataset(options.prompts if requests == 1 else options.brief)
         spread = prompts[:: len(prompts) // (count * requests)]
         waves[requests] = [spread[wave::count][:requests] for wave in range(half, count, 2)]
@@ -156,7 +158,7 @@ MEASURES: dict[str, Callable[[Wave], tuple[int, float]]] = {
 
 
 def report(results: Results) -> None:
-    for requests in WAVES:
+    for requests in sorted({count for _, count in results}):
         arms = {name: waves for (name, count), waves in results.items() if count == requests}
         texts = [[r.text for wave in arms[name] for r in wave.requests] for name in ("auto", PLAIN)]
         assert texts[0] == texts[1], "speculation changed an answer"
@@ -181,4 +183,5 @@ if __name__ == "__main__":
     parser.add_argument("width", choices=WIDTHS)
     for name in ("tuning", "prompts", "brief"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--requests", type=int, nargs="+", choices=WAVES, default=list(WAVES))
     asyncio.run(main(parser.parse_args()))

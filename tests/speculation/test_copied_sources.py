@@ -65,11 +65,11 @@ def test_a_wrong_prediction_has_few_of_its_tokens_verified():
     [answer], _ = answers(replace(REQUEST, prediction=shuffled), token_s=0.004, free_tokens=6)
 
     assert answer.tokens == ANSWER
-    assert answer.usage.predicted_accepted <= answer.usage.predicted < 15
+    assert answer.usage.predicted_accepted <= answer.usage.predicted < len(ANSWER) / 8
 
 
 def test_one_clients_misleading_predictions_cost_the_next_request_nothing():
-    copying = Estimates(slots=2, free_tokens=6).copying
+    copying = Estimates(slots=2, free_tokens=6, on_cpu=True).copying
     grades = np.full((1, 40), 6, np.uint8)
 
     def chances(slot):
