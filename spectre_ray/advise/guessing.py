@@ -1,15 +1,21 @@
 """Runs a drafter over logged answers, for what it would have guessed at each position."""
 
+from dataclasses import replace
+from itertools import accumulate
+from math import prod
+
 import numpy as np
 
 from spectre_ray.advise.examples import Example
 from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.runner import known_tokens
 from spectre_ray.engine.sampling import pick_with_confidence
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.models.decoder import Model
 from spectre_ray.sim.transcripts import Transcript
 from spectre_ray.speculation.compression import compress
+from spectre_ray.speculation.translation import Language, overlaps
 
 _CHUNK_TOKENS = 96
 _GREEDY = Sampling()
@@ -17,7 +23,7 @@ _GREEDY = Sampling()
 
 class Guesser:
     def __init__(self, model: Model, window: int, end_tokens: frozenset[int]) -> None:
-        """`end_tokens` are the target's."""
+        """`end_tokens` are those of the examples' vocabulary."""
         self._model, self._window, self._end_tokens = model, window, end_tokens
         self._blocks = list(range(blocks_for(window)))
         self._cache = model.new_cache(len(self._blocks))
@@ -47,8 +53,27 @@ class Guesser:
         for start in range(shared, len(tokens), _CHUNK_TOKENS):
             chunk = tokens[start : start + _CHUNK_TOKENS]
             scored = range(max(0, first - start), len(chunk))
-            batch = Batch.of([Run(chunk, start, self._blocks)], scored)
+            batch = known_tokens(
+                Batch.of([Run(chunk, start, self._blocks)], scored), self._model.vocab_size
+            )
             logits = np.asarray(self._model.forward(batch, self._cache))
             picks += [pick_with_confidence(row, _GREEDY, 0) for row in logits]
         self._cached = tokens
         return picks
+
+
+def through_text(guesser: Guesser, example: Example, target: Language, own: Language) -> Transcript:
+    """One of the target's tokens counts as guessed if all of the drafter's that it touches were."""
+    *words, last = example.answer
+    if not (has_ended := last in target.end_tokens):
+        words.append(last)
+    prompt = own.prompt(target.turns(np.array(example.prompt, np.int32)))
+    answer = own.encode(target.decode(words)) or [0]
+    run = guesser.transcript(replace(example, prompt=prompt, answer=answer))
+    spans = list(overlaps(target.sizes(words), list(accumulate(own.sizes(answer)))))
+    is_right = [list(run.guesses[span]) == answer[span] for span in spans] + [False] * has_ended
+    guesses = [
+        token if right else token ^ 1 for token, right in zip(example.answer, is_right, strict=True)
+    ]
+    confidences = [prod(run.confidences[span]) for span in spans] + [0.0] * has_ended
+    return Transcript(example.prompt, example.answer, guesses, confidences, example.max_tokens)

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from spectre_ray.advise.examples import Example, choose_examples
-from spectre_ray.advise.guessing import Guesser
+from spectre_ray.advise.guessing import Guesser, through_text
 from spectre_ray.advise.hardware import Advance, Assumed, Hardware, measured, stated
 from spectre_ray.advise.logs import read_logs
 from spectre_ray.advise.replay import Replay
@@ -22,12 +23,17 @@ from spectre_ray.engine.plan import Shape
 from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
 from spectre_ray.kernels.interface import EXACT
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.decoder import Model
 from spectre_ray.models.fields import ModelError
 from spectre_ray.sim.rehearsal import Replica, Rig
 from spectre_ray.sim.transcripts import Transcript
+from spectre_ray.speculation.translation import Language
 
 MAX_TAGS = 20
-_OTHER_VOCABULARY = "its tokenizer gives tokens other ids than the target's, so it cannot draft"
+_TOKENS_THROUGH_TEXT = 2  # that a drafter has room for, for each of the target's
+_OTHER_VOCABULARY = (
+    "it has another vocabulary, and tokens that do not spell bytes cannot pair through text"
+)
 
 Stage = Callable[[str], Advance]  # starts a progress bar
 
@@ -66,7 +72,13 @@ def advise(question: Question, stage: Stage) -> Advice:
     _require(examples, unusable)
 
     vocabulary = target.vocabulary_digest()
-    able = [name for name, each in drafters.items() if each.vocabulary_digest() == vocabulary]
+    foreign = [name for name, each in drafters.items() if each.vocabulary_digest() != vocabulary]
+    able = [
+        name
+        for name, each in drafters.items()
+        if name not in foreign
+        or (each.tokenization.spells_bytes and target.tokenization.spells_bytes)
+    ]
     found, assumptions = {}, list[str]()
     tags = Counter(tag for example in examples for tag in example.tags)
     if able:
@@ -83,6 +95,11 @@ def advise(question: Question, stage: Stage) -> Advice:
             )
             found[name] = _replay(name, examples, transcripts[name], rig, replays, stage)
         assumptions = list(_assumptions(question.target, able, assumed, shared))
+        assumptions += [
+            f"{name} drafts through text; it is taken to need a step for each target token."
+            for name in able
+            if name in foreign
+        ]
     return Advice(
         target=question.target,
         concurrency=question.concurrency,
@@ -148,27 +165,35 @@ def _run_drafters(
 ) -> tuple[Assumed, dict[str, list[Transcript]]]:
     kernels = CpuKernels(question.threads)
     longest = max(len(example.prompt) + len(example.answer) for example in examples)
-    models, advance = {}, stage("Loading the drafters")
+    models, guessers, advance = {}, {}, stage("Loading the drafters")
     for name in names:
         checkpoint = open_model("--drafter", name, weights=True)
         rounding = EXACT if assumed and assumed.drafters[name].on_gpu else DRAFTING
-        model = load_model(
-            checkpoint, kernels, rounding, max_positions=max(longest, CONTEXT_TOKENS)
-        )
+        window = min(_TOKENS_THROUGH_TEXT * longest, checkpoint.outline.max_positions)
+        model = load_model(checkpoint, kernels, rounding, max_positions=max(window, CONTEXT_TOKENS))
         models[name] = model, checkpoint.outline
+        guessers[name] = _guesser(model, window, checkpoint, target)
         advance(1 / len(names))
     assumed = assumed or measured(
         target, models, kernels, question.threads, stage("Timing this machine")
     )
 
     transcripts: dict[str, list[Transcript]] = {name: [] for name in names}
-    for name, (model, outline) in models.items():
-        guesser = Guesser(model, min(longest, outline.max_positions), target.end_tokens)
+    for name, guess in guessers.items():
         advance = stage(f"Running {name}")
         for example in examples:
-            transcripts[name].append(guesser.transcript(example))
+            transcripts[name].append(guess(example))
             advance(1 / len(examples))
     return assumed, transcripts
+
+
+def _guesser(
+    model: Model, window: int, drafter: Checkpoint, target: Checkpoint
+) -> Callable[[Example], Transcript]:
+    if drafter.vocabulary_digest() == target.vocabulary_digest():
+        return Guesser(model, window, target.end_tokens).transcript
+    guesser = Guesser(model, window, drafter.end_tokens)
+    return partial(through_text, guesser, target=Language.read(target), own=Language.read(drafter))
 
 
 def _replay(

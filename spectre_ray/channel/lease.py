@@ -23,3 +23,4 @@ class Lease(Struct, frozen=True):
     window: int  # the drafter's longest sequence
     endpoint: str | None = None  # known once the drafter holds the lease
     shares_cores: bool = False  # the two cannot both run at full speed
+    through_text: bool = False  # their vocabularies differ

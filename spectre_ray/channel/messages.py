@@ -21,8 +21,9 @@ from spectre_ray.engine.slots import (
     Reals,
     Tokens,
 )
+from spectre_ray.models.turns import Turn
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_FRAME_BYTES = 8 << 20
 
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
@@ -70,6 +71,17 @@ class Cutoff(Struct, frozen=True, array_like=True):
         _require(odds.min() >= 0 and odds.max() <= 1, "chances from 0 to 1")
 
 
+class Spelling(Struct, frozen=True, array_like=True):
+    """The text of a message's tokens, for a peer with another vocabulary."""
+
+    sizes: Tokens  # of each, in bytes
+    text: bytes
+
+    def check(self, tokens: Tokens) -> None:
+        is_whole = len(self.sizes) == len(tokens) and self.sizes.sum() == len(self.text)
+        _require(is_whole and self.sizes.min(initial=0) >= 0, "a spelling for each token")
+
+
 class _Message(Struct, frozen=True, array_like=True, tag=True):
     def check(self) -> None:
         """Raises unless its arrays agree. They need not be true."""
@@ -85,6 +97,7 @@ class Open(_Message, frozen=True):
     propose: bool  # whether drafts must come with their distributions
     cache_salt: bytes
     int8: bool = False  # whether the drafter may use its int8 copy
+    turns: list[Turn] = []  # the text of `tokens`, for a drafter with another vocabulary
 
     def check(self) -> None:
         _require(0 < len(self.tokens) <= self.position and self.tokens.min() >= 0, "a context")
@@ -102,6 +115,8 @@ class Ask(_Message, frozen=True):
     tokens: Tokens  # each row's committed and assumed ones, row after row
     graded: bool = False  # whether the reply must grade its tokens
     cutoff: Cutoff | None = None  # with one, drafts may be shorter
+    looks_ahead: bool = False  # or else the target waits for the reply
+    spelling: Spelling | None = None
 
     def check(self) -> None:
         _check_sessions(self.sessions, self.bases, self.committed, self.assumed, self.counts)
@@ -114,6 +129,8 @@ class Ask(_Message, frozen=True):
         if self.cutoff:
             _require(self.graded, "grades for its cutoff")
             self.cutoff.check()
+        if self.spelling:
+            self.spelling.check(self.tokens)
 
 
 class Close(_Message, frozen=True):
@@ -135,6 +152,7 @@ class Reply(_Message, frozen=True):
     latency_s: Seconds  # that, and their time in the drafter's queue
     proposal_tokens: Tokens | None = None  # [rows, width, PROPOSAL_TOKENS]
     proposal_chances: Reals | None = None
+    spelling: Spelling | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -157,6 +175,8 @@ class Reply(_Message, frozen=True):
             if part is not None:
                 _require(len(part) == len(self.tokens) * PROPOSAL_TOKENS, "a table of proposals")
                 _require(part.min() >= 0 and part.max() < _MOST_POSITIONS, "proposals in range")
+        if self.spelling:
+            self.spelling.check(self.tokens)
 
 
 class Ready(_Message, frozen=True):

@@ -161,7 +161,11 @@ def _pairing_summary(profiles: Sequence[Profile]) -> list[str]:
 
 def _verdicts(target: Profile, profiles: Sequence[Profile]) -> dict[str | None, list[str]]:
     """The other models, by the reason against their drafting for it."""
-    return _alike((p.model, cannot_pair(target, p)) for p in profiles if p is not target)
+    verdicts = ((each, cannot_pair(target, each)) for each in profiles if each is not target)
+    return _alike(
+        (each.model + " (through text)" * (not (why or each.shares_vocabulary_with(target))), why)
+        for each, why in verdicts
+    )
 
 
 def merged(lines: Iterable[str], subject: str) -> list[str]:

@@ -59,7 +59,8 @@ def select(
 
     width = max(draft.tokens.shape[1] for draft in drafts)
     tokens, chances = np.zeros((slots, width), np.int32), np.zeros((slots, width))
-    drafted, proposals = np.zeros(slots, np.int64), None
+    drafted = np.zeros(slots, np.int64)
+    proposals = Proposals.empty(slots, width) if any(d.proposals for d in drafts) else None
     for lease_id, draft in offers:
         part = draft.rows, slice(draft.tokens.shape[1])
         tokens[part], drafted[draft.rows] = draft.tokens, draft.counts
@@ -67,9 +68,8 @@ def select(
             chances[part] = estimates.drafters[lease_id].acceptance.chances(
                 draft.rows, draft.grades
             )
-        if draft.proposals:
-            proposals = proposals or Proposals.empty(slots, width)
-            proposals.put(draft.rows, draft.proposals)
+        if proposals:
+            proposals.put(draft.rows, draft.proposals or Proposals.certain(draft.tokens))
 
     counts = drafted.copy()
     if copies:

@@ -50,7 +50,8 @@ class PairingActors:
 
     def _start(self, pair: Pair, pairing: dict[str, Any]) -> None:
         name = f"{pair.drafter} drafts for {pair.target}"
-        opening = f"{name} over {pairing['transport']}: {pairing['reason']}"
+        way = pairing["transport"] + ", through text" * pairing["through_text"]
+        opening = f"{name} over {way}: {pairing['reason']}"
         try:
             self._shown[pair] = _Shown(self._class.options(name=name).remote(opening))
         except ValueError:

@@ -17,6 +17,7 @@ from spectre_ray.engine.plan import Picks, Plan, Runner
 from spectre_ray.engine.request import Output, Request
 from spectre_ray.engine.scheduler import Scheduler
 from spectre_ray.engine.slots import MAX_REQUESTS, Slots, Tokens
+from spectre_ray.models.turns import NO_CHAT_FORMAT, ChatFormat
 
 _COMPILE_WAIT_S = 0.005
 _PROMPT_END_TOKENS, _ANSWER_TOKENS = 32, 8192  # that are remembered of one
@@ -49,7 +50,9 @@ class Engine:
         limits: Limits,
         fallbacks: Mapping[str, str] | None = None,
         has_int8_copy: bool = False,
+        chat_format: ChatFormat = NO_CHAT_FORMAT,
     ) -> None:
+        self.chat_format = chat_format
         self.has_int8_copy = has_int8_copy
         self.fallbacks = dict(fallbacks or {})  # why each of these GPU kernels is not in use
         self.runner = runner
@@ -62,12 +65,12 @@ class Engine:
         self.answers: deque[Answer] = deque(maxlen=MAX_REQUESTS)  # until they are remembered
         self.compiler = GrammarCompiler(tokenizer, end_tokens)
         self._tokenizer = tokenizer
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens
         self._compiling: dict[str, Future[Grammar]] = {}
         self._stopped: list[Generation] = []  # by their text, while a pass may have held them
 
     def add(self, request: Request) -> None:
-        generation = Generation(request, self._tokenizer, self._end_tokens)
+        generation = Generation(request, self._tokenizer, self.end_tokens)
         self.generations[request.id] = generation
         if request.grammar is None:
             self.scheduler.waiting.append(generation)
@@ -99,7 +102,7 @@ class Engine:
             scheduler.running[int(rows[row])].add_scores(int(plan.starts[row]), scores)
 
         may_end = length >= scheduler.limit[rows]
-        for token in self._end_tokens:
+        for token in self.end_tokens:
             found, column = (picks.tokens == token).nonzero()
             may_end[found[column < picks.counts[found]]] = True
         for slot in [*scheduler.watched, *rows[may_end & (picks.counts > 0)].tolist()]:

@@ -48,10 +48,10 @@ class GrammarCompiler:
         return self._thread.submit(self._compile, source, consumed)
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def vocabulary(self) -> LLTokenizer:
         return LLTokenizer(self._tokenizer.to_str(), eos_token=sorted(self._end_tokens) or None)
 
     def _compile(self, source: str, consumed: list[int]) -> Grammar:
-        matcher = LLMatcher(self._vocabulary, source, log_level=0)
+        matcher = LLMatcher(self.vocabulary, source, log_level=0)
         matcher.consume_tokens(consumed)
         return Grammar(matcher)

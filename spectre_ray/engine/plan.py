@@ -24,6 +24,13 @@ class Proposals(NamedTuple):
         shape = rows, positions, PROPOSAL_TOKENS
         return cls(np.zeros(shape, np.int32), np.zeros(shape))
 
+    @classmethod
+    def certain(cls, tokens: Tokens) -> "Proposals":
+        """For a table of drafts that were not drawn by chance."""
+        proposals = cls.empty(*tokens.shape)
+        proposals.tokens[..., 0], proposals.chances[..., 0] = tokens, 1
+        return proposals
+
     def part(self, rows: Ints | slice, positions: slice = slice(None)) -> "Proposals":
         return Proposals(self.tokens[rows, positions], self.chances[rows, positions])
 

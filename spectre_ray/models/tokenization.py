@@ -6,8 +6,9 @@ the result is kept on disk under a digest of all that it depends on: one process
 
 import hashlib
 import os
+import re
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from json import dumps
 from pathlib import Path
@@ -15,11 +16,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from huggingface_hub import constants
+from llguidance import LLTokenizer
 from msgspec import DecodeError, Struct, convert, json
 from tokenizers import Tokenizer
 
 from spectre_ray.models.fields import ModelError, first_line
 from spectre_ray.models.hub import check_not_placeholder, hub_id
+from spectre_ray.models.turns import ChatFormat
 
 TOKENIZER_FILES = (
     "config.json",
@@ -35,6 +38,7 @@ _TURN_ENDS = (
     "<|im_end|>", "<|eot_id|>", "<|eot|>", "<|EOT|>", "<end_of_turn>", "<|end_of_turn|>",
     "<|endofturn|>", "<|END_OF_TURN_TOKEN|>",
 )  # fmt: skip
+_MARKER = re.compile(r"<.+>|\[.+\]")
 
 
 class Tokenization(Struct, frozen=True, weakref=True):
@@ -44,6 +48,8 @@ class Tokenization(Struct, frozen=True, weakref=True):
     # Kept too, as finding them means building the tokenizer.
     vocabulary_digest: str
     turn_ends: list[int]
+    chat_format: ChatFormat
+    spells_bytes: bool  # each token stands for some, so that it can pair through text
 
 
 _IN_USE = WeakValueDictionary[Path, Tokenization]()  # so a family's checkpoints hold one copy
@@ -83,6 +89,7 @@ def _digest(folder: Path) -> str:
     inputs = [*_versions(), hub_id(folder)]
     for path in [
         Path(__file__),
+        Path(__file__).with_name("turns.py"),
         *sorted(path for name in TOKENIZER_FILES for path in folder.glob(name)),
     ]:
         check_not_placeholder(path)
@@ -141,11 +148,30 @@ def _ask_transformers(folder: Path) -> Tokenization:
         ) from None
     tokenizer_json = _with_every_split(theirs.backend_tokenizer.to_str(), folder)
     tokenizer, special = Tokenizer.from_str(tokenizer_json), theirs.special_tokens_map
-    vocabulary = hashlib.sha256(dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+    markers = _markers(tokenizer)
+    words = sorted(item for item in tokenizer.get_vocab().items() if item[0] not in markers)
+    vocabulary = hashlib.sha256(dumps(words).encode()).hexdigest()
+    render = partial(theirs.apply_chat_template, tokenize=False, add_generation_prompt=True)
+    chat_format = ChatFormat.of(render, markers)
     spellings = [special[key] for key in ("eos_token", "eot_token") if key in special]
     spellings += [end for end in _TURN_ENDS if any(end in each for each in named.values())]
     ends = [end for end in map(tokenizer.token_to_id, spellings) if end is not None]
-    return Tokenization(tokenizer_json, special, named, vocabulary, ends)
+    spells_bytes = _spells_bytes(tokenizer_json)
+    return Tokenization(tokenizer_json, special, named, vocabulary, ends, chat_format, spells_bytes)
+
+
+def _markers(tokenizer: Tokenizer) -> set[str]:
+    """The added tokens that are not words. A fine-tune may add or rename some."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    return {each.content for each in added if each.special or _MARKER.fullmatch(each.content)}
+
+
+def _spells_bytes(tokenizer_json: str) -> bool:
+    try:
+        LLTokenizer(tokenizer_json, slices=[])
+    except ValueError:
+        return False
+    return True
 
 
 def _with_every_split(tokenizer_json: str, folder: Path) -> str:

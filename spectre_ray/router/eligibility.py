@@ -7,7 +7,6 @@ from spectre_ray.router.reports import Load, Profile
 _SPARE_UP_TO = 3
 _GPU_BUSY = 0.8
 _GPU_FULL = 0.98
-_MOST_PADDING = 1.01  # of an embedding table, between two models of one vocabulary
 
 
 def cannot_borrow(target: Profile, overrides: Overrides) -> str | None:
@@ -49,9 +48,11 @@ def cannot_pair(target: Profile, drafter: Profile) -> str | None:
     if drafter.is_emulated != target.is_emulated:
         kinds = ("emulated", "real") if drafter.is_emulated else ("real", "emulated")
         return "is {}, and so cannot draft for a model that is {}".format(*kinds)
-    sizes = drafter.vocab_size or 0, target.vocab_size or 0
-    if drafter.vocabulary != target.vocabulary or 0 < min(sizes) < max(sizes) / _MOST_PADDING:
-        return "has another vocabulary"
+    if not (
+        drafter.shares_vocabulary_with(target) or (drafter.spells_bytes and target.spells_bytes)
+    ):
+        cause = "emulated models" if target.is_emulated else "tokens that do not spell bytes"
+        return f"has another vocabulary, and {cause} cannot pair through text"
     if target.drafters is None and drafter.weight_bytes >= target.weight_bytes:
         return "is not smaller"
     if target.drafters is not None and drafter.model not in target.drafters:

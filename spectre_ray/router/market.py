@@ -141,7 +141,13 @@ class Market:
         """All that `cannot_pair` and `assumed` look at."""
         name = each.model if each.model in self._listed else None
         lists = each.drafters, each.targets
-        language = each.vocabulary, each.vocab_size, each.protocol, each.is_emulated
+        language = (
+            each.vocabulary,
+            each.vocab_size,
+            each.spells_bytes,
+            each.protocol,
+            each.is_emulated,
+        )
         return name, lists, language, each.weight_bytes, each.borrowing.gamma
 
     def _indices(self, ids: Iterable[str]) -> list[int]:

@@ -176,6 +176,7 @@ class Registry:
             drafter_key=drafter.status.address.public_key,
             window=drafter.profile.window,
             shares_cores=target.profile.takes_turns_with(drafter.profile),
+            through_text=not target.profile.shares_vocabulary_with(drafter.profile),
         )
 
     def _offer(self, lease: Lease) -> Lease | None:

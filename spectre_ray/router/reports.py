@@ -18,6 +18,7 @@ LEASE_TTL_S = 20.0
 SUSTAINED_S = 10.0
 MAX_TARGETS = 4
 USUAL_SPREAD = 1.4
+_MOST_PADDING = 1.01  # of an embedding table, between two models of one vocabulary
 
 
 def usual_requests(on_gpu: bool) -> float:
@@ -70,12 +71,17 @@ class Profile(Struct, frozen=True):
     joined_from: str | None = None  # its application, unless that is the fleet's own
     is_emulated: bool = False
     vocab_size: int | None = None  # of an emulated shape, whose tokenizer is another model's
+    spells_bytes: bool = False  # so that it can pair through text
     hardware: Hardware = Hardware()
     latency_target: LatencyTarget | None = None
 
     @property
     def usual_requests(self) -> float:
         return usual_requests(on_gpu=bool(self.hardware.gpus))
+
+    def shares_vocabulary_with(self, other: "Profile") -> bool:
+        least, most = sorted((self.vocab_size or 0, other.vocab_size or 0))
+        return self.vocabulary == other.vocabulary and not 0 < least < most / _MOST_PADDING
 
     def takes_turns_with(self, other: "Profile") -> bool:
         """Whether the two compute on the same cores, or the same GPU."""

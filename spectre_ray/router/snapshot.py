@@ -9,7 +9,7 @@ from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.reports import Load, Profile
 
 LEAST_SPEED_UP = 1.1
-_PRIOR_ACCEPTANCE = 0.7
+_PRIOR_ACCEPTANCE, _PRIOR_THROUGH_TEXT = 0.7, 0.5
 
 
 class Pair(NamedTuple):
@@ -64,7 +64,8 @@ def crowding(drafter: Profile, load: Load) -> float:
 
 def assumed(target: Profile, drafter: Profile) -> Experience:
     """Until it is measured."""
-    length = expected_length(_PRIOR_ACCEPTANCE, target.borrowing.gamma)
+    prior = _PRIOR_ACCEPTANCE if drafter.shares_vocabulary_with(target) else _PRIOR_THROUGH_TEXT
+    length = expected_length(prior, target.borrowing.gamma)
     return Experience(length, drafter.weight_bytes / target.weight_bytes)
 
 

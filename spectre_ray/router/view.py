@@ -110,6 +110,7 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "target": lease.target,
         "drafter": lease.drafter,
         "transport": lease.transport,
+        "through_text": lease.through_text,
         "emulated": target.profile.is_emulated,
         "mode": status.mode.value,
         "off_reason": status.off_reason,

@@ -5,7 +5,7 @@ and a target that waits for drafts lets its drafters run meanwhile.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from spectre_ray.channel.lease import Lease
@@ -98,10 +98,12 @@ class Network:
         self._latency_s = latency_s
         self._granted = 0
 
-    def pair(self, *pairs: tuple[Node, Node]) -> None:
-        """Makes these (target, drafter) nodes the only pairings."""
+    def pair(self, *pairs: tuple[Node, Node], through_text: Container[Node] = ()) -> None:
+        """Makes these (target, drafter) nodes the only pairings. Some drafters may translate."""
         held = {(lease.target, lease.drafter): lease for lease in self.leases.values()}
-        leases = [held.get((t.name, d.name)) or self._grant(t, d) for t, d in pairs]
+        leases = [
+            held.get((t.name, d.name)) or self._grant(t, d, d in through_text) for t, d in pairs
+        ]
         self.leases = {lease.id: lease for lease in leases}
         for node in self.nodes.values():
             borrow = tuple(lease for lease in leases if lease.target == node.name)
@@ -126,11 +128,11 @@ class Network:
         """What arrives of a message, and after how long."""
         return [(self._latency_s, message)]
 
-    def _grant(self, target: Node, drafter: Node) -> Lease:
+    def _grant(self, target: Node, drafter: Node, through_text: bool) -> Lease:
         self._granted += 1
         window = drafter.engine.limits.max_model_len
         ends = f"lease{self._granted}", target.name, drafter.name
-        return Lease(*ends, "ipc", "", "", window, "", shares_cores=target.neighbour is drafter)
+        return Lease(*ends, "ipc", "", "", window, "", target.neighbour is drafter, through_text)
 
 
 class _Frame(NamedTuple):

@@ -1,10 +1,12 @@
 """A lent replica's step: its own decodes, joined by whichever other work is due."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from spectre_ray.channel.lease import Lease
+from spectre_ray.channel.messages import Message
 from spectre_ray.channel.port import Port
 from spectre_ray.controller.effort import Effort
 from spectre_ray.engine.engine import Engine
@@ -14,6 +16,7 @@ from spectre_ray.speculation.fairness import Allowance, StepBudget, Valve, Work
 from spectre_ray.speculation.rhythm import PAUSE_STEPS
 from spectre_ray.speculation.sessions import Sessions
 from spectre_ray.speculation.settings import Lending
+from spectre_ray.speculation.translation import Language, Translator
 
 _SWEEP_PERIOD_S = 0.25
 _SIT_OUT_SHARE = 0.8  # of the longest that own users may wait for a token
@@ -29,7 +32,8 @@ class Drafter:
         effort: Effort,
     ) -> None:
         self.leases: dict[str, Lease] = {}
-        self.sessions = Sessions(engine.slots, engine.pool, engine.limits.max_model_len, port.send)
+        self.sessions = Sessions(engine.slots, engine.pool, engine.limits.max_model_len, self._send)
+        self._translators: dict[str, Translator] = {}  # by lease id
         self.lent_s = 0.0  # in steps that had work for a target
         self.own_s = 0.0  # in the others
         self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
@@ -54,13 +58,23 @@ class Drafter:
     def set_leases(self, leases: Sequence[Lease]) -> None:
         self.leases = {lease.id: lease for lease in leases}
         self._sweep()  # first, while their targets can still be told
+        self._translators = {
+            lease.id: self._translators.get(lease.id)
+            or Translator(
+                Language.of(self._engine), lease.window, partial(self._port.send, lease.id)
+            )
+            for lease in leases
+            if lease.through_text
+        }
         self._port.set_leases(leases)
 
     def listen(self) -> None:
         """Between steps, so a newer ask stops a draft that a commit has made useless."""
         pause_s, self._pause_s = self._pause_s, 0.0
         for lease_id, message in self._port.receive(pause_s):
-            self.sessions.receive(lease_id, message, self._clock())
+            translator = self._translators.get(lease_id)
+            if own := translator.receive(message) if translator else message:
+                self.sessions.receive(lease_id, own, self._clock())
         if self.leases and self._clock() >= self._swept_at + _SWEEP_PERIOD_S:
             self._sweep()
 
@@ -98,6 +112,12 @@ class Drafter:
         if not lent and tokens == len(plan.slots):
             self._own_step_s = now - started
         return True
+
+    def _send(self, lease_id: str, message: Message) -> None:
+        if translator := self._translators.get(lease_id):
+            translator.send(message)
+        else:
+            self._port.send(lease_id, message)
 
     def _makes_way(self) -> bool:
         """For an ask that is about to come, if its own users can spare the time."""

@@ -26,6 +26,7 @@ from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, MAX_RUN, Ints, Mask,
 from spectre_ray.speculation import compression
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.settings import Borrowing, Compression, Verification
+from spectre_ray.speculation.translation import Language
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,6 @@ class _Asked(NamedTuple):
     ask: Ask
     rows: Ints
     length: Ints  # that each row will have if its draft is to be of use
-    looks_ahead: bool
     backlog: int  # tokens that the drafter must run first, over all rows
     at: float
     deadline: float
@@ -72,9 +72,10 @@ class RemoteDrafter:
         slots: Slots,
         send: Callable[[Message], None],
         numbers: Iterator[int],
+        language: Language | None = None,
     ) -> None:
-        """`numbers` rise, and name its sessions."""
-        self.lease = lease
+        """`numbers` rise, and name its sessions. `language` is ours, if the drafter has another."""
+        self.lease, self._language = lease, language
         self.breaker = Breaker(settings.breaker_misses, settings.breaker_rounds)
         self._settings, self._slots, self._send = settings, slots, send
         self._length, self._serial = slots.length[: slots.requests], slots.serial[: slots.requests]
@@ -164,12 +165,14 @@ class RemoteDrafter:
         if mode is Compression.ON or (mode is Compression.AUTO and compress):
             context = compression.compress(context, window)
         propose = self._settings.verification is Verification.REJECTION and not sampling.greedy
+        propose &= not self._language  # its distribution is over other tokens
+        turns = self._language.turns(context) if self._language else []
 
         self._session[row] = session = next(self._numbers) * MAX_REQUESTS + row
         self._owner[row], self._is_ready[row] = self._serial[row], False
         self._confirmed[row], self._proposes[row] = length, propose
         self._end[row] = length + window - len(context)
-        self._send(Open(session, context, length, sampling, propose, salt, int8))
+        self._send(Open(session, context, length, sampling, propose, salt, int8, turns))
         self._expect_word(now)
 
     def catch_up(self, rows: Ints, now: float) -> None:
@@ -202,14 +205,14 @@ class RemoteDrafter:
         if len(able := (counts > 0).nonzero()[0]) < len(rows):
             rows, length, assumed, counts = rows[able], length[able], assumed[able], counts[able]
         if len(rows):
-            ask = self._ask(rows, assumed, counts, graded, cutoff)
+            ask = self._ask(rows, assumed, counts, graded, cutoff, looks_ahead)
             backlog = np.maximum(length + assumed - 1 - self._seen[rows], 0)
             self._seen[rows] = length
             token_s = self._token_latency_s.value
             expected_s = token_s and token_s * int((counts + backlog).max())
             deadline = now + patience_s(expected_s, pass_s)
             due = length + assumed + looks_ahead
-            self._asked = _Asked(ask, rows, due, looks_ahead, int(backlog.sum()), now, deadline)
+            self._asked = _Asked(ask, rows, due, int(backlog.sum()), now, deadline)
             self._reply = None
         return len(rows)
 
@@ -257,11 +260,16 @@ class RemoteDrafter:
             return None
 
         rows, tokens, counts, grades, proposals = reply.draft
-        usable, first, guesses = self._is_wanted(asked)[reply.places], int(asked.looks_ahead), None
-        if asked.looks_ahead:
+        usable, first, guesses = (
+            self._is_wanted(asked)[reply.places],
+            int(asked.ask.looks_ahead),
+            None,
+        )
+        if asked.ask.looks_ahead:
             is_right = tokens[:, 0] == self._slots.tokens[rows, self._length[rows] - 1]
             guesses = Guesses(rows[usable], grades[usable, 0], is_right[usable])
-            usable &= is_right & (counts > 1)
+            usable &= is_right
+        usable &= counts > first
         draft = None
         if len(kept := usable.nonzero()[0]):
             table = tokens[kept, first:], counts[kept] - first, grades[kept, first:]
@@ -269,7 +277,7 @@ class RemoteDrafter:
                 rows[kept], *table, proposals and proposals.part(kept, slice(first, None))
             )
         answered_s = reply.latency_s + (self._transit_s.value or 0.0)
-        elapsed_s = answered_s if asked.looks_ahead else now - asked.at
+        elapsed_s = answered_s if asked.ask.looks_ahead else now - asked.at
         work = reply.steps, reply.run, reply.busy_s
         return Exchange(self.lease.id, waited_s, elapsed_s, *work, draft, guesses)
 
@@ -286,6 +294,8 @@ class RemoteDrafter:
 
         tokens, grades = reply.tokens.reshape(reply.shape), reply.grades.reshape(reply.shape)
         draft = Draft(rows, tokens, reply.counts, grades, reply.proposals)
+        if self._language:
+            draft = Draft(rows, *self._language.drafts(reply, ask.counts[places]))
         run = int(reply.counts.sum()) + asked.backlog
         return _Answer(places, draft, steps, run, reply.busy_s, reply.latency_s)
 
@@ -308,6 +318,8 @@ class RemoteDrafter:
         places = asked.rows.searchsorted(rows_of(reply.sessions))
         if reply.round != ask.round or places[-1] >= len(asked.rows):
             return False
+        if self._language and not reply.spelling:
+            return False
         counts = ask.counts[places]
         fits = reply.counts <= counts if ask.cutoff else reply.counts == counts
         if not (fits & (ask.sessions[places] == reply.sessions)).all():
@@ -318,19 +330,27 @@ class RemoteDrafter:
         )
 
     def _ask(
-        self, rows: Ints, assumed: Ints, counts: Ints, graded: bool, cutoff: Cutoff | None
+        self,
+        rows: Ints,
+        assumed: Ints,
+        counts: Ints,
+        graded: bool = False,
+        cutoff: Cutoff | None = None,
+        looks_ahead: bool = False,
     ) -> Ask:
         self._round += 1
         bases = self._confirmed[rows]
         committed = self._length[rows] - bases
         tokens = self._slots.read(rows, bases, committed + assumed)
         columns = self._session[rows], bases, committed, assumed, counts
-        self._send(ask := Ask(self._round, *columns, tokens, graded, cutoff))
+        spelling = self._language and self._language.spell(tokens)
+        ask = Ask(self._round, *columns, tokens, graded, cutoff, looks_ahead, spelling)
+        self._send(ask)
         return ask
 
     def _ask_after(self, rows: Ints, now: float) -> None:
         if len(rows):
-            self._ask(rows, np.zeros_like(rows), np.zeros_like(rows), False, None)
+            self._ask(rows, np.zeros_like(rows), np.zeros_like(rows))
             self._expect_word(now)
 
     def _expect_word(self, now: float) -> None:

@@ -48,11 +48,6 @@ class _Job:
     arrived_at: float
     busy_s: float = 0.0
 
-    @property
-    def is_awaited(self) -> bool:
-        """A look-ahead builds on assumed tokens, and its target is busy meanwhile."""
-        return not self.ask.assumed.any()
-
 
 class Sessions:
     """Its arrays are by slot. Slot 0 is never a session's, so it stands for none."""
@@ -249,8 +244,8 @@ class Sessions:
         if is_prefill:
             self._tell_ready(in_any_case=lease_id)
         else:
-            self._jobs.append(job := _Job(lease_id, ask, slots, self._jobs_begun, now))
-            if job.is_awaited:
+            self._jobs.append(_Job(lease_id, ask, slots, self._jobs_begun, now))
+            if not ask.looks_ahead:
                 self.rhythm.asked(lease_id, now)
 
     def _go_on(self, job: _Job, step_s: float, now: float) -> bool:
@@ -286,7 +281,7 @@ class Sessions:
         tables = self._id[slots], counts, tokens.ravel(), grades.ravel()
         times = job.busy_s, now - job.arrived_at
         self._send(job.lease_id, Reply(job.ask.round, *tables, *times, *proposals))
-        if job.is_awaited:
+        if not job.ask.looks_ahead:
             self.rhythm.answered(job.lease_id, now)
 
     def _tell_ready(self, in_any_case: str | None = None) -> None:

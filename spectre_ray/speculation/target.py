@@ -20,6 +20,7 @@ from spectre_ray.speculation.copying import Copier
 from spectre_ray.speculation.ledger import Ledger
 from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing
+from spectre_ray.speculation.translation import Language
 
 _SPARABLE_ROWS = 8
 _DRY_ROUNDS = 16  # with no copy worth verifying, after which a pass does not wait for the lookup
@@ -59,13 +60,10 @@ class Target:
     def set_leases(self, leases: Sequence[Lease]) -> None:
         """Requests that lose their drafter get a session with another in the next round."""
         self.learn()
-        slots, send = self._engine.slots, self._port.send
         for lease_id in self.drafters.keys() - {lease.id for lease in leases}:
             self.drafters[lease_id].close_all()
         self.drafters = {
-            lease.id: self.drafters.get(lease.id)
-            or RemoteDrafter(lease, self._settings, slots, partial(send, lease.id), self._numbers)
-            for lease in leases
+            lease.id: self.drafters.get(lease.id) or self._connect(lease) for lease in leases
         }
         self.controller.set_leases(leases)
         self.ledger.set_leases(leases)
@@ -166,6 +164,11 @@ class Target:
             self._copier.forget(changed)
         if self.controller.policy is Policy.AUTO:
             self._copier.index(scheduler.speculates.nonzero()[0])
+
+    def _connect(self, lease: Lease) -> RemoteDrafter:
+        engine, send = self._engine, partial(self._port.send, lease.id)
+        language = Language.of(engine) if lease.through_text else None
+        return RemoteDrafter(lease, self._settings, engine.slots, send, self._numbers, language)
 
     def _copy(self, choice: RoundPlan, could_draft: Mask) -> tuple[Copy, Copies | None]:
         """All that could be copied, to learn from, and the same if it is worth verifying."""

@@ -4,11 +4,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.sim.profile import read_profile
-from tests.support.checkpoints import byte_tokenizer, write_checkpoint
+from tests.support.checkpoints import write_checkpoint
+from tests.support.twins import reversed_twin
 
 TIMINGS = ["--cpu", "--target-ms", "1:100,4:100,64:1600"]
 DRAFTER_MS = ["--drafter-ms", "1:5,4:5,64:20"]
@@ -48,8 +51,17 @@ def spectre(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+def test_a_drafter_of_another_vocabulary_is_judged_through_text(logs, target, parrot, tmp_path):
+    foreign = reversed_twin(parrot, tmp_path / "foreign")
+    options = "--drafter", foreign, *DRAFTER_MS, *TIMINGS, "--json", tmp_path / "advice.json"
+    result = spectre("advise", logs, "--target", target, *options)
+    (advice,) = json.loads((tmp_path / "advice.json").read_text())["drafters"]
+    assert [tag["acceptance"] for tag in advice["tags"]] == [1, 0]
+    assert "drafts through text" in " ".join(result.stdout.split())
+
+
 def test_each_drafter_and_tag_gets_its_verdict(logs, target, parrot, poor, tmp_path):
-    alien = write_checkpoint(tmp_path / "alien", tokenizer=byte_tokenizer(reverse=True))
+    alien = write_checkpoint(tmp_path / "alien", tokenizer=Tokenizer(WordLevel({"a": 0}, "a")))
     drafters = [word for each in (parrot, poor, alien) for word in ("--drafter", each, *DRAFTER_MS)]
     out = tmp_path / "advice.json"
     result = spectre("advise", logs, "--target", target, *drafters, *TIMINGS, "--json", out)
@@ -72,7 +84,7 @@ def test_each_drafter_and_tag_gets_its_verdict(logs, target, parrot, poor, tmp_p
         "Sampled logs understate",
         "100 ms for 1, 100 ms for 4",
         f"{poor}: DON'T: only",
-        f"{alien}: DON'T: its tokenizer",
+        f"{alien}: DON'T: it has another",
     ):
         assert text in result.stdout
 

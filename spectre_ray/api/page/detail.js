@@ -25,7 +25,8 @@ export function drawDetail(pairing) {
     html("bdi", {}, pairing.drafter), html("span", {}, " drafts for "), html("bdi", {}, pairing.target),
   );
   const off = pairing.off_reason ? ` The last round had no draft: ${pairing.off_reason}.` : "";
-  $("why").textContent = `${sentence(pairing.reason)} Over ${pairing.transport.toUpperCase()}.${off}`;
+  const text = pairing.through_text ? " Their vocabularies differ, so drafts go through text." : "";
+  $("why").textContent = `${sentence(pairing.reason)} Over ${pairing.transport.toUpperCase()}.${text}${off}`;
 
   const samples = histories.get(keyOf(pairing));
   drawChart($("rollbacks"), samples, [["rollback_ratio", "r"], ["r_star", "r-star"]], [0, 0.5, 1], fixed);
