@@ -1,27 +1,93 @@
 """Downloads a model's files from the Hugging Face hub, and words its failures."""
 
 import errno
+import logging
+import math
 import os
 import sys
+import threading
+import time
+from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from huggingface_hub import constants, errors, get_cached_repo_tree, snapshot_download
+from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree, snapshot_download
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from spectre_ray.models.fields import ModelError, first_line
 
+logger = logging.getLogger(__name__)
+
+_PATIENCE_S, _UNCACHED_PATIENCE_S = 3.0, 60.0  # for the hub's first answer
+_SILENCE_S = 60.0  # a hub that has stalled is not waited for again, for each of a fleet's models
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _LFS_POINTER = b"version https://git-lfs"
+
+_stalled_at: dict[str, float] = {}  # by endpoint
 
 
 def download(source: str, revision: str | None, patterns: list[str], progress: bool) -> Path:
     """Returns a folder in the cache, whose name is the commit."""
+    cached = _cached(source, revision, patterns)
+    if cached and _will_do(cached, source, revision):
+        return cached
     try:
+        if not cached and not _ask_commit(source, revision, _UNCACHED_PATIENCE_S).done():
+            raise errors.LocalEntryNotFoundError(f"no answer in {_UNCACHED_PATIENCE_S:g} s")
         with nullcontext() if progress and sys.stderr.isatty() else disable_progress_bars():
             return Path(snapshot_download(source, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub client lets its transport's errors through
         raise ModelError(_download_fault(source, revision, error)) from error
+
+
+def _cached(source: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """Unless a file is known to be missing from it."""
+    with suppress(OSError, errors.HFValidationError):
+        return Path(
+            snapshot_download(
+                source, revision=revision, allow_patterns=patterns, local_files_only=True
+            )
+        )
+    return None
+
+
+def _will_do(cached: Path, source: str, revision: str | None) -> bool:
+    """Whether the hub has nothing to add to a folder of the cache, or is not there to say."""
+    is_whole = bool(downloadable(source, cached.name))  # since `_cached` then checked the list
+    has_stalled = time.monotonic() < _stalled_at.get(constants.ENDPOINT, -math.inf) + _SILENCE_S
+    if constants.HF_HUB_OFFLINE or has_stalled or (is_whole and revision == cached.name):
+        return True
+    commit = _ask_commit(source, revision, _PATIENCE_S)
+    if not commit.done():
+        _stalled_at[constants.ENDPOINT], cause = time.monotonic(), f"none in {_PATIENCE_S:g} s"
+    elif (error := commit.exception()) is None:
+        return is_whole and commit.result() == cached.name
+    elif isinstance(error, errors.RevisionNotFoundError):
+        return False
+    else:
+        cause = first_line(error)
+    logger.warning(
+        "Taking %s at %s from the cache, for want of an answer from %s (%s)",
+        source, cached.name[:8], constants.ENDPOINT, cause,
+    )  # fmt: skip
+    return True
+
+
+def _ask_commit(source: str, revision: str | None, patience_s: float) -> Future[str | None]:
+    """Done, unless the hub has stalled. It takes a thread, as no timeout covers a name's lookup."""
+    commit = Future[str | None]()
+
+    def ask() -> None:
+        try:
+            info = HfApi().repo_info(source, revision=revision, timeout=2 * _UNCACHED_PATIENCE_S)
+            commit.set_result(info.sha)
+        except Exception as error:  # the hub client lets its transport's errors through
+            commit.set_exception(error)
+
+    asking = threading.Thread(target=ask, name="hub", daemon=True)
+    asking.start()
+    asking.join(patience_s)
+    return commit
 
 
 def downloadable(source: str, commit: str) -> frozenset[str]:

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from spectre_ray.config.schema import ConfigError, FleetConfig
 from spectre_ray.config.sizing import survey
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.fields import ModelError
 from spectre_ray.models.hub import hub_id
 from tests.support.checkpoints import update_json, write_checkpoint
 
@@ -22,6 +24,13 @@ class Hub(BaseHTTPRequestHandler):
     """Its commits are folders, and `main` is the last of them."""
 
     def do_GET(self):
+        if self.server.fault == "stalls":
+            self.server.stalled.append(self.path)
+            self.server.closing.wait()
+            return
+        if self.server.fault:
+            self.send_error(403)
+            return
         commits, path = self.server.commits, unquote(urlsplit(self.path).path)
         commit = next((each for each in commits if each in path), max(commits))
         files = {file.name: file.read_bytes() for file in commits[commit].iterdir()}
@@ -42,7 +51,7 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content if self.command == "GET" else b"")
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
 
 def digest(content):
@@ -50,11 +59,12 @@ def digest(content):
 
 
 @pytest.fixture
-def publish(tmp_path, monkeypatch):
-    """Adds a commit, and returns its folder on the hub."""
+def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.commits, url = {}, f"http://127.0.0.1:{hub.server_port}"
+        hub.fault, hub.stalled, hub.closing = None, [], threading.Event()
         monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.setattr("spectre_ray.models.hub._stalled_at", {})
         monkeypatch.setattr(constants, "ENDPOINT", url)
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -62,15 +72,23 @@ def publish(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-
-        def publish(**options):
-            commit = str(len(hub.commits)) * 40
-            hub.commits[commit] = write_checkpoint(tmp_path / commit, **options)
-            return hub.commits[commit]
-
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        yield publish
+        yield hub
+        hub.closing.set()
         hub.shutdown()
+        close_session()
+
+
+@pytest.fixture
+def publish(hub, tmp_path):
+    """Adds a commit, and returns its folder on the hub."""
+
+    def publish(**options):
+        commit = str(len(hub.commits)) * 40
+        hub.commits[commit] = write_checkpoint(tmp_path / commit, **options)
+        return hub.commits[commit]
+
+    return publish
 
 
 def surveyed():
@@ -126,6 +144,56 @@ def test_offline_a_model_is_valid_once_its_weights_are_in_the_cache(publish, mon
     replica = Checkpoint.fetch(NAME, surveyed().revision, weights=True)
 
     assert weights_in(replica) == weights_in(Checkpoint(folder))
+
+
+def cut_off(hub, fault, monkeypatch):
+    hub.fault = fault
+    if fault == "stalls":
+        monkeypatch.setattr("spectre_ray.models.hub._PATIENCE_S", 0.2)
+        monkeypatch.setattr("spectre_ray.models.hub._UNCACHED_PATIENCE_S", 0.2)
+    if fault == "a proxy answers 403":  # to CONNECT, which is how HTTPS goes through one
+        monkeypatch.setenv("https_proxy", constants.ENDPOINT)
+        monkeypatch.setenv("no_proxy", "acme.invalid")
+        monkeypatch.setattr(constants, "ENDPOINT", constants.ENDPOINT.replace("http", "https"))
+        close_session()
+
+
+FAULTS = ["stalls", "answers 403", "a proxy answers 403"]
+
+
+@pytest.mark.parametrize("is_listed", [True, False], ids=["our download", "transformers'"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_model_in_the_cache_starts_without_the_hub(
+    hub, publish, monkeypatch, caplog, fault, is_listed
+):
+    folder = publish(shards=2)
+    cached = Checkpoint.fetch(NAME, weights=True).folder
+    if not is_listed:
+        shutil.rmtree(cached.parent.parent / "trees")
+    cut_off(hub, fault, monkeypatch)
+
+    replica = Checkpoint.fetch(NAME, surveyed().revision, weights=True)
+
+    assert weights_in(replica) == weights_in(Checkpoint(folder))
+    assert f"Taking {NAME} at 00000000 from the cache" in caplog.text
+    assert len(hub.stalled) <= 1
+
+
+def test_a_commit_that_is_whole_in_the_cache_is_not_asked_about(hub, publish, monkeypatch, caplog):
+    commit = publish().name
+    Checkpoint.fetch(NAME, weights=True)
+    cut_off(hub, "stalls", monkeypatch)
+
+    assert Checkpoint.fetch(NAME, commit, weights=True).commit == commit
+    assert (hub.stalled, caplog.text) == ([], "")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_model_that_is_not_in_the_cache_fails_with_the_cause(hub, monkeypatch, fault):
+    cut_off(hub, fault, monkeypatch)
+
+    with pytest.raises(ModelError, match="no answer in" if fault == "stalls" else "403"):
+        Checkpoint.fetch(NAME, weights=True)
 
 
 @pytest.mark.parametrize(
