@@ -131,7 +131,7 @@ def proportions(model: Outline, ranks: Ranks) -> Proportions:
     sizes = model.hidden_size, heads, kv_heads, model.head_dim, model.vocab_size
     if not isinstance(model, Architecture):
         return Proportions(*sizes, rope=False)
-    shape = Proportions(*sizes, model.qkv_bias, model.head_norm)
+    shape = Proportions(*sizes, model.qkv_bias, model.head_norm, nope=bool(model.nope_layers))
     if mixture := model.mixture:
         return replace(
             shape, experts=mixture.experts, top_k=mixture.top_k, rescales=mixture.rescales

@@ -22,6 +22,13 @@ _FAMILIES: dict[str, Config] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
     "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "sliding_window": None,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+    },
 }
 LAYER_KINDS = ("full_attention", "sliding_attention")
 
@@ -78,6 +85,7 @@ class Architecture(Outline):
     mlp_size: int
     norm_eps: float
     rope: Rope
+    nope_layers: frozenset[int]  # which have no RoPE
     tied_embeddings: bool
     windows: tuple[int, ...]  # of each layer; 0 sees everything
     qkv_bias: bool
@@ -100,6 +108,7 @@ class Architecture(Outline):
         vocab_size, mlp_size = size(config, "vocab_size"), size(config, "intermediate_size")
         is_tied = bool(config.get("tie_word_embeddings"))
         mixture = Mixture.from_config(config, layers) if family == "qwen3_moe" else None
+        nope_layers = _nope_layers(config, layers) if family == "smollm3" else frozenset()
 
         rows = layers * (2 * (heads + kv_heads) * head_dim + 3 * mlp_size) + vocab_size * (
             2 - is_tied
@@ -121,8 +130,9 @@ class Architecture(Outline):
             mlp_size=mlp_size,
             norm_eps=number(config, "rms_norm_eps", 1e-6),
             rope=Rope.from_config(config, positions),
+            nope_layers=nope_layers,
             tied_embeddings=is_tied,
-            windows=_windows(config, layers),
+            windows=_windows(config, layers, nope_layers),
             qkv_bias=family == "qwen2",
             head_norm=family in ("qwen3", "qwen3_moe"),
             mixture=mixture,
@@ -170,7 +180,17 @@ def check_heads(heads: int, kv_heads: int, head_dim: int) -> None:
         )
 
 
-def _windows(config: Config, layers: int) -> tuple[int, ...]:
+def _nope_layers(config: Config, layers: int) -> frozenset[int]:
+    if config.get("no_rope_layers") is None:
+        step = size(config, "no_rope_layer_interval", 4)
+        return frozenset(range(step - 1, layers, step))
+    has_rope = _list(config, "no_rope_layers")  # whatever its name suggests
+    if len(has_rope) < layers:
+        raise ModelError(f"config.json has {len(has_rope)} no_rope_layers for {layers} layers")
+    return frozenset(index for index in range(layers) if not has_rope[index])
+
+
+def _windows(config: Config, layers: int, nope_layers: frozenset[int]) -> tuple[int, ...]:
     family = config["model_type"]
     is_on = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
     if not is_on or config["sliding_window"] is None:
@@ -182,6 +202,8 @@ def _windows(config: Config, layers: int) -> tuple[int, ...]:
         return tuple(window * (kind == "sliding_attention") for kind in kinds)
     if family in ("mistral", "qwen3_moe"):
         return (window,) * layers
+    if family == "smollm3":
+        return tuple(window * (index in nope_layers) for index in range(layers))
     first = config["max_window_layers"] and size(config, "max_window_layers")
     return tuple(window * (index >= (first or 0)) for index in range(layers))
 

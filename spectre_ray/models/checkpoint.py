@@ -34,6 +34,9 @@ _SMALL_FILES = [
     "adapter_config.json",
     "modules.json",
 ]
+_INSTEAD_OF_GGUF = (
+    "use the model's safetensors release, as it is or as AWQ, GPTQ or compressed-tensors"
+)
 _GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
 
 
@@ -51,6 +54,8 @@ class Checkpoint:
             if revision is not None:
                 raise ModelError(f"{source!r} is a folder, which has no revision {revision!r}")
             return cls(folder.resolve())
+        if folder.suffix.lower() == ".gguf":
+            raise ModelError(f"{source!r} is a GGUF file; {_INSTEAD_OF_GGUF}")
         if folder.is_file():
             raise ModelError(f"{source!r} is a file; give a folder with safetensors weights")
         if source.startswith((".", "/", "~")) or source.count("/") > 1:
@@ -81,12 +86,13 @@ class Checkpoint:
     @cached_property
     def config(self) -> Config:
         if self._has("adapter_config.json"):  # beside a whole model too, transformers applies it
+            base = self.read_json("adapter_config.json").get("base_model_name_or_path")
             raise ModelError(
-                f"{self.folder} holds an adapter (adapter_config.json); merge it into its base "
-                "with PEFT's merge_and_unload, and save that in a folder of its own"
+                f"{self.folder} holds an adapter{f' of {base!r}' if base else ''}; "
+                "name its base as `source`, and list it under `adapters`"
             )
-        if not self._has("config.json") and self._has("*.gguf"):
-            raise ModelError(f"{self.folder} holds GGUF files; use the model's safetensors release")
+        if not (self._has("config.json") and self._has("tokenizer.json")):
+            self._check_not_gguf()
         if not self._has("config.json") and (snapshots := self.folder / "snapshots").is_dir():
             commits = " or ".join(sorted(str(each) for each in snapshots.glob("*/")))
             raise ModelError(
@@ -118,6 +124,10 @@ class Checkpoint:
             raise ModelError(
                 f"config.json has {setting}, which cannot be served: {error}"
             ) from None
+
+    def _check_not_gguf(self) -> None:
+        if self._has("*.gguf") and not self._has("*.safetensors"):
+            raise ModelError(f"{self.folder} holds GGUF files; {_INSTEAD_OF_GGUF}")
 
     def _check_generates(self) -> None:
         """A classifier or an embedder has its base's `model_type`, and would answer nonsense."""
@@ -249,6 +259,7 @@ class Checkpoint:
                 f"{self.folder} has shards but no model.safetensors.index.json to list them; "
                 f"{self._way_to_weights}"
             )
+        self._check_not_gguf()
         if self._has("pytorch_model*.bin"):
             raise ModelError(
                 f"{self.folder} has its weights only as pytorch_model.bin, a pickle; convert them: "

@@ -69,10 +69,11 @@ class Layers:
         if shape.head_norm:
             norms = [self._vector(f"{prefix}.{name}_norm.weight", shape.head_dim) for name in "qk"]
             norm = Norm(kernels.constant(torch.stack(norms)), shape.norm_eps)
+        rotation = None if index in shape.nope_layers else rope
         return Attention(
             self.norm(f"{layer}.input_layernorm"),
             self._matrix([self._rows(name, *part) for name, part in parts.items()]),
-            Heads(shape.heads // self._ranks.count, bias, norm, rope, shape.windows[index]),
+            Heads(shape.heads // self._ranks.count, bias, norm, rotation, shape.windows[index]),
             self._matrix([self._columns(f"{prefix}.o_proj", *queries)]),
         )
 

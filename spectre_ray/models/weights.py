@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from spectre_ray.kernels.interface import FP8_GROUP, Fp8
+from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.tensors import EMBEDDING, HEAD, Stored, check_tensor, scales_of, stored_name
@@ -70,7 +71,8 @@ class StoredWeights:
         return head.dtype != embedding.dtype or not torch.equal(_read(head), _read(embedding))
 
     def _find(self, name: str) -> Stored:
-        is_tied = bool(self._checkpoint.config.get("tie_word_embeddings"))
+        outline = self._checkpoint.outline
+        is_tied = isinstance(outline, Architecture) and outline.tied_embeddings
         return self._tensors[stored_name(name, self._tensors, is_tied)]
 
     def _scales(self, weight: Stored, part: tuple[range, ...]) -> Tensor:

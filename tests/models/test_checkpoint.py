@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.sizing import survey
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import foreign_about
 from spectre_ray.models.checkpoint import Checkpoint
@@ -60,6 +62,7 @@ def assert_refused(folder, cause):
             "FP8 is read only",
         ),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "1 no_rope_layers for 2 layers"),
         ({"num_key_value_heads": 3}, "4 heads of 16 over 3 KV heads"),
         ({"head_dim": 15}, "4 heads of 15"),
         ({"hidden_size": None}, "hidden_size None"),
@@ -134,9 +137,8 @@ def test_the_config_alone_tells_the_size_of_the_matrices(tmp_path, family, tied)
         ("model.safetensors", None, "neither model.safetensors nor .*; fetch"),
         ("model.safetensors", "pytorch_model.bin", "only as pytorch_model.bin.*save_pretrained"),
         ("model.safetensors", "model.safetensors.index.json", "has no weight_map"),
-        ("config.json", "tiny-q4.gguf", "GGUF.*safetensors release"),
-        ("config.json", "adapter_config.json", "an adapter.*merge"),
-        (None, "adapter_config.json", "an adapter.*merge"),
+        ("model.safetensors", "tiny-q4.gguf", "GGUF.*safetensors release"),
+        (None, "adapter_config.json", "an adapter; name its base"),
     ],
 )
 def test_a_folder_of_other_files_is_refused_with_the_way_out(folder, gone, added, cause):
@@ -146,6 +148,25 @@ def test_a_folder_of_other_files_is_refused_with_the_way_out(folder, gone, added
         (folder / added).write_text("{}")
 
     assert_refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("gguf/tiny-q4.gguf", "is a GGUF file; use the model's safetensors release"),
+        ("gguf", "holds GGUF files; use the model's safetensors release"),
+        ("lora", "adapter of 'acme/base'; name its base as `source`, and list it under `adapters`"),
+    ],
+)
+def test_a_source_that_is_no_model_folder_is_named_for_what_it_is(tmp_path, source, cause):
+    for name in ("gguf", "lora"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "gguf/tiny-q4.gguf").write_bytes(b"GGUF")
+    update_json(tmp_path / "lora/adapter_config.json", base_model_name_or_path="acme/base")
+    save_file({"lora_A.weight": torch.zeros(1)}, tmp_path / "lora/adapter_model.safetensors")
+
+    with pytest.raises(ConfigError, match=rf"models\[0\]\.source: .*{cause}"):
+        survey(FleetConfig.parse({"models": [{"name": "a", "source": str(tmp_path / source)}]}))
 
 
 def test_an_embedder_that_calls_itself_causal_is_refused(folder):

@@ -6,11 +6,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from spectre_ray.engine.gpu_loading import proportions
 from spectre_ray.engine.request import Request
 from spectre_ray.kernels.cpu import CpuKernels
+from spectre_ray.kernels.gpu.samples import Samples
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.ranks import ALONE
 from spectre_ray.models.tensors import EMBEDDING, HEAD
 from spectre_ray.models.weights import StoredWeights
 from tests.engine.driving import answers
@@ -36,6 +39,13 @@ VARIANTS = FAMILIES | {
     "qwen2 with its window off": FAMILIES["qwen2"] | {"use_sliding_window": False},
     "qwen2 with layer_types": FAMILIES["qwen2"]
     | {"layer_types": ["sliding_attention", "full_attention"]},
+    "smollm3 with a window where there is no rope": FAMILIES["smollm3"]
+    | {
+        "no_rope_layers": None,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+    },
     "experts in every other layer": FAMILIES["qwen3_moe"]
     | {
         "num_hidden_layers": 2,
@@ -62,6 +72,13 @@ QUESTIONS = [
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(tmp_path, variant):
     assert_computes_as_transformers(write_checkpoint(tmp_path, **VARIANTS[variant]))
+
+
+def test_a_gpu_checks_the_layers_with_rope_and_those_without(tmp_path):
+    outline = Checkpoint(write_checkpoint(tmp_path, **FAMILIES["smollm3"])).outline
+    samples = Samples(proportions(outline, ALONE), torch.device("cpu"), torch.float32)
+
+    assert [heads.rope is None for _, heads, _, _ in samples.rotate_and_cache()] == [False, True]
 
 
 @pytest.mark.parametrize("layout", TIED_LAYOUTS)

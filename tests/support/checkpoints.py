@@ -52,6 +52,7 @@ FAMILIES = {
         "moe_intermediate_size": 44,
         "norm_topk_prob": True,
     },
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [0, 1], "pad_token_id": 0},
 }
 """Overrides of config.json that use what is particular to each native family."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -46,6 +46,7 @@ class Proportions:
     experts: int = 0
     top_k: int = 0
     rescales: bool = True
+    nope: bool = False  # some layers lack the RoPE that the others have
 
 
 class Samples:
@@ -93,6 +94,8 @@ class Samples:
             torch.stack([angles.cos(), angles.sin()], dim=1) if model.rope else None,
         )
         yield self._random(len(batch.tokens), width), heads, cache, batch
+        if model.nope:
+            yield self._random(len(batch.tokens), width), replace(heads, rope=None), cache, batch
 
     def attend(self, *batches: Sequence[tuple[int, int]]) -> Iterator[Arguments]:
         for runs in batches or (_SHORT_RUNS, _LONG_RUNS, _MANY_RUNS):
