@@ -15,6 +15,7 @@ from spectre_ray.kernels.interface import Fp8Scheme
 from spectre_ray.models import hub
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
 from spectre_ray.models.fields import Config, ModelError, section, size
+from spectre_ray.models.multimodal import is_multimodal, text_config, text_name
 from spectre_ray.models.quantization import fp8_block, has_fp8_activations, is_fp8
 from spectre_ray.models.tensors import (
     DTYPES,
@@ -112,8 +113,9 @@ class Checkpoint:
         """An `Architecture` if the model is native. Refuses one that cannot be served."""
         self._check_generates()
         has_fp8 = is_fp8(self.config)
-        if (setting := foreign_about(self.config)) is None:
-            return Architecture.from_config(self.config)
+        if (setting := foreign_about(self._text_config)) is None:
+            return Architecture.from_config(self._text_config)
+        setting += " in its text model" * is_multimodal(self.config)
         if has_fp8:
             raise ModelError(f"config.json has {setting}; FP8 is read only for the native families")
         from spectre_ray.models.foreign_outline import foreign_outline  # which takes seconds
@@ -121,9 +123,14 @@ class Checkpoint:
         try:
             return foreign_outline(self.folder)
         except ModelError as error:
-            raise ModelError(
-                f"config.json has {setting}, which cannot be served: {error}"
-            ) from None
+            raise _cannot_serve(setting, error) from None
+
+    @cached_property
+    def _text_config(self) -> Config:
+        try:
+            return text_config(self.folder) if is_multimodal(self.config) else self.config
+        except ModelError as error:
+            raise _cannot_serve(f"model_type {self.config.get('model_type')!r}", error) from None
 
     def _check_not_gguf(self) -> None:
         if self._has("*.gguf") and not self._has("*.safetensors"):
@@ -148,17 +155,16 @@ class Checkpoint:
     @property
     def vocab_size(self) -> int:
         """Without the cost of a foreign model's `outline`, where that can be spared."""
-        return (
-            size(self.config, "vocab_size")
-            if "vocab_size" in self.config
-            else self.outline.vocab_size
-        )
+        config = section(self.config, "text_config") or self.config
+        return size(config, "vocab_size") if "vocab_size" in config else self.outline.vocab_size
 
     @cached_property
     def dtype(self) -> str:
         """Of the weights, or for FP8 of those that it widens to."""
-        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
-        if not dtype and foreign_about(self.config):
+        configs = self.config, section(self.config, "text_config")
+        given = (each.get(key) for each in configs for key in ("dtype", "torch_dtype"))
+        dtype = next(filter(None, given), None)
+        if not dtype and foreign_about(self._text_config):
             return "float32"  # as the models were that came before this key
         if not dtype:
             with suppress(ModelError):  # without its weights, the usual one is a guess for sizing
@@ -283,7 +289,7 @@ class Checkpoint:
             return {}
         if not (shards := self.read_json(index).get("weight_map")) or not isinstance(shards, dict):
             raise ModelError(f"{self.folder / index} has no weight_map; fetch it again")
-        return {name: _inside(file, index, (".safetensors",)) for name, file in shards.items()}
+        return {text_name(n): _inside(file, index, (".safetensors",)) for n, file in shards.items()}
 
     @property
     def _weight_files(self) -> list[str]:
@@ -291,6 +297,10 @@ class Checkpoint:
 
     def _has(self, pattern: str) -> bool:
         return any(self.folder.glob(pattern)) or bool(fnmatch.filter(self.downloadable, pattern))
+
+
+def _cannot_serve(setting: str, cause: ModelError) -> ModelError:
+    return ModelError(f"config.json has {setting}, which cannot be served: {cause}")
 
 
 def _inside(name: object, where: str, suffixes: tuple[str, ...]) -> str:

@@ -16,6 +16,8 @@ from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.interface import EXACT, Heads, Kernels, LayerCache, Quantization
 from spectre_ray.models.architecture import Outline
 from spectre_ray.models.fields import ModelError, first_line
+from spectre_ray.models.foreign_outline import causal_config
+from spectre_ray.models.multimodal import TEXT_NAMES
 
 _PAGED = "spectre_paged"
 _PROBE_TOKENS = 12
@@ -121,6 +123,8 @@ class ForeignModel:
     def _load(self, folder: Path, dtype: str, quantization: Quantization) -> Any:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=causal_config(folder),
+            key_mapping=TEXT_NAMES,
             dtype=dtype,
             attn_implementation="eager",
             use_safetensors=True,

@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.hub import check_not_placeholder
+from spectre_ray.models.multimodal import text_name
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -19,7 +20,8 @@ Shape = tuple[int, ...]
 
 
 class Stored(NamedTuple):
-    name: str
+    name: str  # as in a checkpoint of a text model alone
+    key: str  # in its file
     path: Path
     shape: Shape
     dtype: str  # in safetensors' spelling
@@ -36,9 +38,10 @@ def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
         check_not_placeholder(path)
         try:
             with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    view = file.get_slice(name)
-                    tensors[name] = Stored(name, path, tuple(view.get_shape()), view.get_dtype())
+                for key in file.keys():  # noqa: SIM118
+                    name, view = text_name(key), file.get_slice(key)
+                    shape = tuple(view.get_shape())
+                    tensors[name] = Stored(name, key, path, shape, view.get_dtype())
         except (OSError, SafetensorError) as error:
             raise ModelError(
                 f"cannot read {path} ({error}); if it is missing or cut short, fetch it again"

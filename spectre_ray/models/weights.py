@@ -94,10 +94,10 @@ def _read(stored: Stored, part: tuple[range, ...] | None = None) -> Tensor:
     try:
         with safe_open(stored.path, framework="pt") as file:
             tensor: Tensor = (
-                file.get_slice(stored.name)[tuple(slice(axis.start, axis.stop) for axis in part)]
+                file.get_slice(stored.key)[tuple(slice(axis.start, axis.stop) for axis in part)]
                 if part
-                else file.get_tensor(stored.name)
+                else file.get_tensor(stored.key)
             )
     except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {stored.name} from {stored.path}: {error}") from error
+        raise ModelError(f"cannot read {stored.key} from {stored.path}: {error}") from error
     return tensor
