@@ -26,7 +26,7 @@ class EarlierAnswers:
 
     def __init__(self, size: int) -> None:
         self._tokens, self._scopes = np.zeros(size, np.int32), np.zeros(size, np.int64)
-        self._table = np.zeros(_BUCKETS_A_TOKEN * size, np.int64)
+        self._table = np.full(_BUCKETS_A_TOKEN * size, 0)  # takes its memory now, not in rounds
         self._written = 0
 
     def add(self, scope: int, prompt: Tokens, answer: Tokens) -> None:

@@ -29,7 +29,8 @@ def _to_fp8(
     group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
     offsets = (row * groups + group[:, None]) * GROUP + column
     inside = (group < groups)[:, None] & (column < GROUP)
-    values = tl.load(x + offsets, inside & (row < rows), other=0.0).to(tl.float32)
+    is_given = (group < tl.where(row < rows, groups, 0))[:, None] & inside
+    values = tl.load(x + offsets, is_given, other=0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), axis=1), 1e-10) / LARGEST
     tl.store(out + offsets, (values / scale[:, None]).to(out.dtype.element_ty), inside)
     tl.store(scales + group * padded_rows + row, scale, group < groups)
