@@ -12,7 +12,7 @@ _FIRST_STAND_IN = 0xD800  # surrogates, which no decoded text has
 
 
 class Detokenizer:
-    """Never emits part of a character, nor any part of a stop string."""
+    """Never emits part of a character, nor part of a stop string unless told to include it."""
 
     def __init__(
         self,
@@ -20,18 +20,22 @@ class Detokenizer:
         prompt: list[int],
         stop: Sequence[str],
         show_special: bool = False,
+        include_stop: bool = False,
     ) -> None:
         self.stopped = False
+        self.stop_string: str | None = None
+        self._include_stop = include_stop
         self._decode = partial(tokenizer.decode, skip_special_tokens=not show_special)
         # A hidden token that a stop string names goes through the text as one stand-in character.
         named = {} if show_special else _special_tokens_in(stop, tokenizer)
         self._stand_ins = {token: chr(_FIRST_STAND_IN + i) for i, token in enumerate(named)}
         self._hide = dict.fromkeys(map(ord, self._stand_ins.values()))
-        self._stop = set(stop)
-        for text in stop:
+        self._stop = {text: text for text in stop}  # as it would appear, and as it was given
+        for given in stop:
+            text = given
             for token, spelling in named.items():
                 text = text.replace(spelling, self._stand_ins[token])
-            self._stop.add(text)
+            self._stop[text] = given
         self._context = _tail(tokenizer, prompt)
         self._unread: list[int] = []
         self._held = ""
@@ -72,10 +76,11 @@ class Detokenizer:
 
     def _release(self, text: str, may_stop: bool) -> str:
         text, self._held = self._held + text, ""
-        found = [index for stop in self._stop if (index := text.find(stop)) >= 0]
+        found = [(index, stop) for stop in self._stop if (index := text.find(stop)) >= 0]
         if found and may_stop:
-            self.stopped = True
-            return text[: min(found)].translate(self._hide)
+            index, stop = min(found)
+            self.stopped, self.stop_string = True, self._stop[stop]
+            return text[:index].translate(self._hide) + self.stop_string * self._include_stop
         start = next(
             start
             for start in range(len(text) + 1)

@@ -23,16 +23,21 @@ class Generation:
         self.sampling = replace(
             request.sampling,
             answer_start=len(request.prompt),
-            end_tokens=frozenset() if request.ignore_eos else end_tokens,
+            end_tokens=request.stop_token_ids.union(() if request.ignore_eos else end_tokens),
             fingerprint=_fingerprint(request),
         )
         self.usage = Usage(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = None
+        self._stop_reason: str | int | None = None
         self.grammar: Grammar | None = None
         self.was_preempted = False
         self._scores = [Score(request.prompt[0], None)] * request.score_prompt  # not yet sent
         self._detokenizer = Detokenizer(
-            tokenizer, request.prompt, request.stop, request.show_special_tokens
+            tokenizer,
+            request.prompt,
+            request.stop,
+            request.show_special_tokens,
+            request.include_stop,
         )
         for token in request.resume:
             self._append(token)  # the client has this text already
@@ -80,7 +85,15 @@ class Generation:
             pieces = [Piece(text, SOURCES[each]) for text, each in zip(texts, sources, strict=True)]
         text = "".join(texts)
         return Output(
-            request.id, kept, text, copy(usage), self.finish_reason, scores, error, pieces
+            request.id,
+            kept,
+            text,
+            copy(usage),
+            self.finish_reason,
+            scores,
+            error,
+            pieces,
+            self._stop_reason,
         )
 
     def _append(self, token: int) -> str:
@@ -88,11 +101,14 @@ class Generation:
         self.usage.completion_tokens += 1
         ends = token in self.sampling.end_tokens
         may_stop = self.usage.completion_tokens >= self.sampling.min_tokens
-        text = "" if ends else self._detokenizer.push(token, may_stop)
+        is_stop_token = ends and token in self.request.stop_token_ids
+        is_shown = not ends or (is_stop_token and self.request.include_stop)
+        text = self._detokenizer.push(token, may_stop) if is_shown else ""
         is_full = self.usage.completion_tokens >= self.request.max_tokens
         if ends or self._detokenizer.stopped or is_full:
             text += self._detokenizer.flush()
             self.finish_reason = "stop" if ends or self._detokenizer.stopped else "length"
+            self._stop_reason = token if is_stop_token else self._detokenizer.stop_string
         elif self.grammar:
             self.grammar.advance(token)
             self.finish_reason = "error" if self.grammar.error else None

@@ -27,8 +27,7 @@ class Outbox:
         for slot in (self._is_behind & (self._due_at <= now)).nonzero()[0].tolist():
             request = running[slot].request
             self.flush(running[slot])
-            # Only its text can tell that a stop string has come.
-            self._due_at[slot] = 0 if request.stop else now + request.interval_s
+            self._due_at[slot] = 0 if request.has_stops else now + request.interval_s
 
     def flush(self, generation: Generation) -> None:
         """Has a running request take the tokens that its slot has gained."""

@@ -61,8 +61,15 @@ class Request(Struct, frozen=True):
     score_prompt: bool = False
     grammar: str | None = None  # in llguidance's Lark
     show_special_tokens: bool = False
+    stop_token_ids: frozenset[Token] = frozenset()
+    include_stop: bool = False  # the text keeps the stop string or stop token that ended it
     token_sources: bool = False
     interval_s: float = 0.0  # tokens may be held back this long, to go out together
+
+    @property
+    def has_stops(self) -> bool:
+        """Of its own, which are found only as its outputs are made."""
+        return bool(self.stop or self.stop_token_ids)
 
 
 SPECULATION_COUNTS = ("drafted", "accepted", "rounds", "copied", "copied_accepted")
@@ -98,6 +105,7 @@ class Score(Logprob, frozen=True):
     # The replica fills these in, and empties `top`.
     spelling: bytes = b""
     top_json: bytes = b""
+    is_hidden: bool = False  # the text leaves its token out
 
 
 class Piece(Struct, frozen=True, gc=False):
@@ -118,6 +126,7 @@ class Output(Struct, frozen=True):
     scores: list[Score] = []  # the first output's begin with the prompt's, if those were asked for
     error: str | None = None
     pieces: list[Piece] = []  # one for each token, if they were asked for
+    stop_reason: str | int | None = None  # the request's stop string or stop token that ended it
 
 
 def merged(outputs: list[Output]) -> Output:
@@ -134,4 +143,5 @@ def merged(outputs: list[Output]) -> Output:
         usage=last.usage,
         finish_reason=last.finish_reason,
         error=last.error,
+        stop_reason=last.stop_reason,
     )
