@@ -12,6 +12,7 @@ from msgspec import json as strict_json
 from spectre_ray.advise.logs import read_logs
 from spectre_ray.api.job import Dialect, Tools
 from spectre_ray.api.parsing import AnswerParser
+from spectre_ray.api.tool_formats import TOOL_FORMATS
 from spectre_ray.bench.errors import BenchError
 from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.channel.messages import FrameError, Ready, decode, encode
@@ -81,16 +82,23 @@ CALL = b'{"name": "add", "arguments": {"a": [1.5, "\\u00e9"]}}'
 
 @thorough
 @given(
-    spliced(CALL + b"; " + CALL, b"<think>a</think><tool_call>" + CALL + b"</tool_call>"),
-    st.sampled_from(["hermes", "llama3"]),
+    spliced(
+        CALL + b"; " + CALL,
+        b"<think>a</think><tool_call>" + CALL + b"</tool_call>",
+        b"[TOOL_CALLS][" + CALL + b", " + CALL + b"]",
+        b"<tool_call><function=add><parameter=a>\n[1.5]\n</parameter></function></tool_call>",
+        b"<tool_call>add<arg_key>a</arg_key><arg_value>[1.5]</arg_value></tool_call>",
+    ),
+    st.sampled_from(list(TOOL_FORMATS)),
 )
 @example(CALL.replace(b"1.5", b"1e999"), "llama3")
 @example(CALL.replace(b"1.5", b"[" * 5000), "llama3")
 def test_a_tool_call(text, tool_format):
     parser = AnswerParser(Dialect(tool_format), Tools({"add": {}}))
-    for call in parser.feed(text.decode(errors="replace"), final=True).calls:
-        assert call["function"]["name"] == "add"
-        assert isinstance(strict_json.decode(call["function"]["arguments"]), dict)
+    for part, arguments, _ in parser.feed(text.decode(errors="replace"), is_final=True):
+        if part.kind == "call":
+            assert part.name == "add"
+            assert isinstance(strict_json.decode(arguments), dict)
 
 
 HEADER = b"time,prompt_tokens,output_tokens\n"

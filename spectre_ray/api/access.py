@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import is_page
-from spectre_ray.api.http import refusal
+from spectre_ray.api.http import refusal, route_path
 
 _HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
@@ -32,7 +32,7 @@ class Keys:
         is_user, is_admin = _is_among(digest, self.users), _is_among(digest, self.admins)
         is_guarded = self.users or (changes_fleet and self.admins)
         if is_guarded and not (is_user or is_admin):
-            message = "send a valid key as `Authorization: Bearer KEY`"
+            message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise ApiError(401, message, code="invalid_api_key")
         if is_guarded and changes_fleet and not is_admin:
             raise ApiError(403, "changing the fleet takes a key from admin_keys_env")
@@ -99,19 +99,20 @@ class Guard:
             try:
                 self._admit(scope)
             except ApiError as error:
-                app = refusal(error)
+                app = refusal(error, scope)
         await app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> None:
         keys, headers = self._keys, Headers(scope=scope)
-        authorization, is_read = headers.get("authorization", ""), scope["method"] == "GET"
+        authorization = headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"
+        is_read = scope["method"] == "GET"
         # No stranger's page has a key, so a request that needs or has one may come from anywhere.
         if not keys.users and not keys.is_admin(authorization):
             if not keys.open_without_keys:
                 _require_loopback_name(headers)
             if not is_read:
                 _require_own_page(headers, self._cors_origins)
-        path = scope["path"].removeprefix(scope.get("root_path", "")) + "/"
+        path = route_path(scope) + "/"
         changes_fleet = path.startswith("/fleet/") and not is_read
         if changes_fleet or not (path.startswith("/health/") or is_page(path)):
             scope["caller"] = keys.identify(authorization, changes_fleet)

@@ -17,18 +17,20 @@ from spectre_ray.api.choices import run_choices, until_admitted
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import page_routes
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
-from spectre_ray.api.responses import Writer
+from spectre_ray.api.job import Json
 from spectre_ray.api.resuming import Losses, run_job
 from spectre_ray.api.schemas import (
-    ChatRequest,
-    CompletionRequest,
     Detokenize,
+    GenerationRequest,
     ModelChange,
     PolicyChange,
     ReplicaChange,
     Tokenize,
     TokenizeChat,
 )
+from spectre_ray.api.wire.anthropic import MessagesPrompt, MessagesRequest
+from spectre_ray.api.wire.completions import ChatRequest, CompletionRequest
+from spectre_ray.api.wire.responses import ResponsesRequest
 from spectre_ray.controller.policy import Policy
 
 
@@ -54,35 +56,40 @@ def create_app(
     return app
 
 
-def _require(model: str, models: Mapping[str, bool]) -> None:
-    if model not in models:
-        message = f"there is no model {quote(model)}; this fleet serves {', '.join(models)}"
+def _find(name: str, models: Mapping[str, bool]) -> str:
+    """The model that a client means by this name. Every route asks here."""
+    if name not in models:
+        message = f"there is no model {quote(name)}; this fleet serves {', '.join(models)}"
         raise ApiError(404, message, "model", "model_not_found")
+    return name
+
+
+async def _query(backend: Backend, name: str, question: Question, *arguments: object) -> Json:
+    model = _find(name, await backend.models(unless_known=name))
+    return await backend.query(model, question, *arguments)
 
 
 def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
-    async def answer(
-        body: ChatRequest | CompletionRequest, caller: bytes, losses: Losses
-    ) -> Response:
-        _require(body.model, await backend.models(unless_known=body.model))
+    async def answer(body: GenerationRequest, caller: bytes, losses: Losses) -> Response:
+        model = _find(body.model, await backend.models(unless_known=body.model))
         jobs = body.jobs(caller)
-        run = partial(run_job, backend, body.model, resume_timeout_s, losses)
-        arrivals = run_choices(jobs, run)
-        writer = Writer(body, jobs)
+        arrivals = run_choices(jobs, partial(run_job, backend, model, resume_timeout_s, losses))
+        writer = body.writer(jobs)
         if not body.stream:
             return Response(await writer.whole(arrivals), media_type="application/json")
         early = await until_admitted(jobs, arrivals)  # so that a refusal keeps its status
         return EventStream(writer.events(early, arrivals), arrivals)
 
-    async def respond(body: ChatRequest | CompletionRequest, request: Request) -> Response:
+    async def respond(body: GenerationRequest, request: Request) -> Response:
         losses = Losses()
         try:
             answering = answer(body, request.scope["caller"], losses)
             response = await unless_hung_up(request.receive, answering)
         except ApiError as error:
             error.is_final = bool(losses.replicas)  # a retry would have replicas to lose anew
+            error.param = error.param and body.params.get(error.param, error.param)
             raise
         return response or Response(status_code=499)
 
@@ -93,6 +100,19 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     @routes.post("/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
         return await respond(body, request)
+
+    @routes.post("/responses")
+    async def responses(body: ResponsesRequest, request: Request) -> Response:
+        return await respond(body, request)
+
+    @routes.post("/messages")
+    async def messages(body: MessagesRequest, request: Request) -> Response:
+        return await respond(body, request)
+
+    @routes.post("/messages/count_tokens")
+    async def count_tokens(body: MessagesPrompt) -> dict[str, int]:
+        tokenized = await _query(backend, body.model, "tokenize", body.chat(), False)
+        return {"input_tokens": tokenized["count"]}
 
     return routes
 
@@ -113,8 +133,7 @@ def _model_routes(backend: Backend) -> APIRouter:
         return card
 
     async def query(model: str, question: Question, *arguments: object) -> Response:
-        _require(model, await backend.models(unless_known=model))
-        return JSONResponse(await backend.query(model, question, *arguments))
+        return JSONResponse(await _query(backend, model, question, *arguments))
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -124,8 +143,8 @@ def _model_routes(backend: Backend) -> APIRouter:
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         models = await backend.models()
-        _require(name, models)
-        return await card(name, models[name])
+        model = _find(name, models)
+        return await card(model, models[model])
 
     @routes.post("/tokenize")
     async def tokenize(either: Tokenize) -> Response:
@@ -159,8 +178,7 @@ def _health_routes(backend: Backend) -> APIRouter:
     @routes.get("/{name:path}")
     async def model_health(name: str) -> Response:
         models = await backend.models()
-        _require(name, models)
-        return report({name: models[name]})
+        return report({name: models[_find(name, models)]})
 
     return routes
 
@@ -176,7 +194,7 @@ def _fleet_routes(backend: Backend) -> APIRouter:
         action: Action, model: str | None, policy: Policy | None = None
     ) -> dict[str, Any]:
         if model is not None:
-            _require(model, await backend.models())
+            model = _find(model, await backend.models())
         return await backend.change(action, model, policy)
 
     @routes.post("/pause")

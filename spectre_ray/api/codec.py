@@ -5,11 +5,11 @@ import secrets
 
 from msgspec.structs import replace
 
+from spectre_ray.api.constraints import constrain, unenforceable
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.generation_config import generation_defaults
-from spectre_ray.api.grammar_check import grammar_fault
-from spectre_ray.api.grammars import write_grammar
-from spectre_ray.api.job import Chat, Dialect, Job
+from spectre_ray.api.grammar_check import cause_of
+from spectre_ray.api.job import Chat, Dialect, Job, ToolFormatName
 from spectre_ray.api.logprobs import Speller
 from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.engine.request import Output, Request, Sampling
@@ -20,8 +20,10 @@ _SHORT_CHARACTERS, _SHORT_MESSAGES, _SHORT_IDS = 1024, 8, 4096
 
 
 class Codec:
-    def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
-        self.prompts = PromptEncoder(checkpoint, max_model_len)
+    def __init__(
+        self, checkpoint: Checkpoint, max_model_len: int, tool_format: ToolFormatName | None = None
+    ) -> None:
+        self.prompts = PromptEncoder(checkpoint, max_model_len, tool_format)
         self._max_model_len = max_model_len
         self._defaults = generation_defaults(checkpoint)
         self._speller = Speller(self.prompts.tokenizer)
@@ -30,19 +32,19 @@ class Codec:
         if _is_short(job):
             return self._translate(job)
         request, dialect = await asyncio.to_thread(self._translate, job)
+        if not job.constrained_by:
+            return request, dialect
         try:
-            fault = request.grammar and await grammar_fault(request.grammar)
+            grammar, unenforced = await constrain(job, dialect, self.prompts.added_token)
         except TimeoutError as error:
             raise ApiError(503, str(error), code="replica_unavailable") from None
-        if fault:
-            raise _unenforceable(fault, "response_format" if job.schema is not None else "tools")
-        return request, dialect
+        return replace(request, grammar=grammar), replace(dialect, unenforced=unenforced)
 
     def _translate(self, job: Job) -> tuple[Request, Dialect]:
         """It can take a while, and releases the GIL for most of it."""
         prompts, defaults = self.prompts, self._defaults
         chat = job.prompt if isinstance(job.prompt, Chat) else None
-        field, tools = ("messages", chat.callable) if chat else ("prompt", None)
+        field = "messages" if chat else "prompt"
         prompt = prompts.encode(job.prompt)
         if not prompt:
             raise ApiError(400, "the prompt is empty", field)
@@ -50,23 +52,24 @@ class Codec:
         sampling = Sampling(**defaults.sampling | job.sampling)
         sampling = replace(sampling, logit_bias=defaults.logit_bias | sampling.logit_bias)
         prompts.check_ids(sampling.logit_bias, "logit_bias")
+        prompts.check_ids(job.stop_token_ids, "stop_token_ids")
         room, needed = self._max_model_len - len(prompt), job.max_tokens
-        if needed is None:
+        if needed is None or job.may_fill_window:
             needed = max(len(job.resume) + 1, sampling.min_tokens)
         if room < needed:
             raise prompts.too_long(f"{len(prompt)} and the answer needs {needed} more", field)
 
-        dialect = prompts.dialect(prompt) if chat else Dialect()
-        grammar = write_grammar(job.schema, tools, dialect, prompts.added_token)
         max_tokens = job.max_tokens
         if max_tokens is None:
-            max_tokens = min(room, max(needed, defaults.max_new_tokens or room))
+            max_tokens = max(needed, defaults.max_new_tokens or room)
         request = Request(
             id=secrets.token_hex(8),
             prompt=prompt,
-            max_tokens=max_tokens,
+            max_tokens=min(room, max_tokens),
             sampling=sampling,
-            stop=job.stop if job.ignore_eos or grammar else job.stop + defaults.stop,
+            stop=job.stop if job.ignore_eos or job.constrained_by else job.stop + defaults.stop,
+            stop_token_ids=job.stop_token_ids,
+            include_stop=job.include_stop,
             ignore_eos=job.ignore_eos,
             speculation=job.speculation,
             cache_salt=job.cache_salt,
@@ -74,15 +77,14 @@ class Codec:
             prediction=prompts.encode_start(job.prediction) if job.prediction else [],
             logprobs=job.logprobs,
             score_prompt=job.echo and job.logprobs is not None and not job.resume,
-            grammar=grammar,
-            show_special_tokens=bool(chat) and prompts.has_special_markers,
+            show_special_tokens=self._shows_special_tokens(job),
             token_sources=job.token_sources,
         )
-        return request, dialect
+        return request, prompts.dialect(prompt, chat) if chat else Dialect()
 
     def present(self, job: Job, output: Output) -> Output:
         if output.error:
-            raise _unenforceable(output.error, None)
+            raise unenforceable(cause_of(output.error), None)
         if job.echo and output.usage.completion_tokens == len(output.tokens):  # the first
             # Scored tokens may include a start token, which the offsets need in the text too.
             prompt = [s.token for s in output.scores[: output.usage.prompt_tokens]] or job.prompt
@@ -90,14 +92,33 @@ class Codec:
             output = replace(output, text=f"{echoed}{output.text}")
         if not output.scores:
             return output
-        is_chat = isinstance(job.prompt, Chat)
-        return replace(output, scores=[self._speller.spell(s, is_chat) for s in output.scores])
+        is_chat, spell = isinstance(job.prompt, Chat), self._speller.spell
+        hidden = [False] * (len(output.scores) - len(output.tokens)) + self._hidden(job, output)
+        scores = zip(output.scores, hidden, strict=True)
+        return replace(
+            output, scores=[spell(each, is_chat, is_hidden) for each, is_hidden in scores]
+        )
+
+    def _shows_special_tokens(self, job: Job) -> bool:
+        is_parsed = isinstance(job.prompt, Chat) and self.prompts.has_special_markers(job.prompt)
+        return job.show_special_tokens or is_parsed
+
+    def _hidden(self, job: Job, output: Output) -> list[bool]:
+        """For each of its tokens, whether the text leaves it out."""
+        special = set[int]() if self._shows_special_tokens(job) else self.prompts.special_tokens
+        hidden = [token in special for token in output.tokens]
+        if hidden and output.finish_reason == "stop":
+            if isinstance(output.stop_reason, str):
+                hidden[-1] &= not job.include_stop
+            else:
+                hidden[-1] |= output.stop_reason is None or not job.include_stop
+        return hidden
 
 
 def _is_short(job: Job) -> bool:
-    """A job with a schema, tools, tool calls or a template's variables never is."""
+    """A job with a grammar, tools, tool calls or a template's variables never is."""
     prompt = job.prompt
-    if job.schema is not None or len(job.prediction) > _SHORT_CHARACTERS:
+    if job.constrained_by or len(job.prediction) > _SHORT_CHARACTERS:
         return False
     if not isinstance(prompt, Chat):
         return len(prompt) <= (_SHORT_CHARACTERS if isinstance(prompt, str) else _SHORT_IDS)
@@ -107,8 +128,3 @@ def _is_short(job: Job) -> bool:
     return all(isinstance(each, str) for each in fields) and (
         sum(map(len, fields)) <= _SHORT_CHARACTERS
     )
-
-
-def _unenforceable(fault: str, field: str | None) -> ApiError:
-    cause = fault.strip().partition("\n")[0][:300]
-    return ApiError(400, f"the schema cannot be enforced: {cause}", field)

@@ -1,8 +1,9 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors as OpenAI's and Anthropic's clients expect them."""
 
 from typing import Any
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 408: "timeout_error", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -22,6 +23,12 @@ class ApiError(Exception):
         return {
             "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         }
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_KINDS.get(self.status, kind)
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
 
 
 def queue_full(model: str) -> ApiError:

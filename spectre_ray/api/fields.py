@@ -1,19 +1,22 @@
 """What the request bodies are made of, with the limit on each part."""
 
+from collections.abc import Mapping
 from functools import cache
 from itertools import chain
-from typing import Annotated, Any, ClassVar, Final
+from typing import Annotated, Any, ClassVar, Final, Self
 
 from msgspec import json
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from spectre_ray.api.errors import quote
 from spectre_ray.api.keywords import SHAPING
 from spectre_ray.api.refusals import Refusal, Refusals, Spellings, renamed
 
 MAX_BODY_BYTES = 4 << 20
 MAX_SCHEMA_BYTES = 128 << 10
 MAX_SCHEMA_DEPTH = 64
+MAX_GRAMMAR_CHARACTERS = 32 << 10
 MAX_CHOICES = 512  # prompts times `n`
 MAX_LOGPROBS = 2_000_000  # in one response, alternatives included
 MAX_PREDICTED_CHARACTERS = 4 << 20  # over all the choices
@@ -65,6 +68,31 @@ class Body(BaseModel):
         return set(ours), Spellings([*cls.refused, *optional])
 
 
+class Typed(Body):
+    """An object whose `type` says which fields it needs. A type that we lack is refused by name."""
+
+    types: ClassVar[Mapping[str, tuple[str, ...]]]
+
+    type: str = Field(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_served(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        kind = fields.get("type")
+        if isinstance(kind, str) and kind not in cls.types:
+            raise _refused("type", f"it is {quote(kind)}, so use {' or '.join(cls.types)}")
+        return fields
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        for name in self.types[self.type]:
+            if name not in self.model_fields_set:
+                raise ValueError(f"the type {self.type} needs {name.rstrip('_')}")
+        return self
+
+
 def _refused(field: str, way_out: str) -> PydanticCustomError:
     """Pydantic adds where the object is in the body."""
     context = {"field": field, "way_out": way_out}
@@ -80,7 +108,7 @@ def schema_only_in(place: str, fields: Any, way_out: str) -> Any:
     return fields
 
 
-def bounded(value: dict[str, Any]) -> dict[str, Any]:
+def shallow(value: dict[str, Any]) -> dict[str, Any]:
     """For JSON of the client's own shape, which templates and the grammar compiler recurse into."""
     level: list[Any] = [value]
     for _ in range(MAX_SCHEMA_DEPTH):
@@ -90,7 +118,11 @@ def bounded(value: dict[str, Any]) -> dict[str, Any]:
             break
     else:
         raise ValueError(f"it is nested over {MAX_SCHEMA_DEPTH} deep")
-    if len(json.encode(value)) > MAX_SCHEMA_BYTES:
+    return value
+
+
+def bounded(value: dict[str, Any]) -> dict[str, Any]:
+    if len(json.encode(shallow(value))) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it is over {MAX_SCHEMA_BYTES} bytes")
     return value
 
@@ -107,6 +139,8 @@ def _listed(value: Any) -> Any:
 
 Document = Annotated[dict[str, Any], AfterValidator(bounded)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+GrammarText = Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)]
+TokenLimit = Annotated[int, Field(ge=1, lt=2**31)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],

@@ -5,41 +5,53 @@ The compiler is native code: a long chain of `$ref`s overflows its stack and kil
 
 import asyncio
 import contextlib
+import hashlib
+import json
+import re
 import resource
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 _TIMEOUT_S = 60
 _CPU_S = 3
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 2 << 20  # well below what the engine's compiler thread has
-_REMEMBERED = 32
+_REMEMBERED = 256
 
 _waiters = ThreadPoolExecutor(2)  # their own threads, so that checks hold up no tokenising
-_faults: dict[str, str] = {}  # by grammar, the most lately used last
+_faults: dict[bytes, list[str]] = {}  # by the grammars' digest, the most lately used last
 
 
-async def grammar_fault(grammar: str) -> str:
-    """Why the grammar cannot be used, or nothing. Raises `TimeoutError` on a starved machine."""
-    if (fault := _faults.pop(grammar, None)) is None:
-        fault = await asyncio.get_running_loop().run_in_executor(_waiters, _try, grammar)
-    _faults[grammar] = fault
+async def grammar_faults(*grammars: str) -> list[str]:
+    """Why each cannot be used, or nothing. Raises `TimeoutError` on a starved machine."""
+    key = hashlib.sha256("\0".join(grammars).encode()).digest() + b"%d" % len(grammars)
+    if (faults := _faults.pop(key, None)) is None:
+        faults = await asyncio.get_running_loop().run_in_executor(_waiters, _try, grammars)
+    _faults[key] = faults
     if len(_faults) > _REMEMBERED:
         del _faults[next(iter(_faults))]
-    return fault
+    return faults
 
 
-def _try(grammar: str) -> str:
-    command = [sys.executable, "-P", __file__]
+def _try(grammars: Sequence[str]) -> list[str]:
+    command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
     try:
-        run = subprocess.run(
-            command, input=grammar.encode(), capture_output=True, timeout=_TIMEOUT_S
-        )
+        run = subprocess.run(command, input=given, capture_output=True, timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"the schema could not be checked within {_TIMEOUT_S} s") from None
-    return "it is too deep or too complex" if run.returncode else run.stdout.decode()
+    if run.returncode:
+        return ["it is too deep or too complex"] * len(grammars)
+    return list(json.loads(run.stdout))
+
+
+def cause_of(fault: str) -> str:
+    """The compiler's message on one short line, without its quotation of our grammar."""
+    message = re.split(r"\n *\d+ \| ", fault, maxsplit=1)[0]
+    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", message).split())
+    return cause if len(cause) <= 300 else f"{cause[:150]} ... {cause[-150:]}"
 
 
 def _check() -> None:
@@ -54,8 +66,8 @@ def _check() -> None:
             resource.setrlimit(limit, (value, value))
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        fault = thread.submit(LLMatcher.validate_grammar, sys.stdin.buffer.read().decode()).result()
-    sys.stdout.buffer.write(fault.encode())
+        faults = thread.map(LLMatcher.validate_grammar, json.load(sys.stdin))
+        json.dump([cause_of(fault) for fault in faults], sys.stdout)
 
 
 if __name__ == "__main__":

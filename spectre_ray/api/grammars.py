@@ -1,68 +1,48 @@
-"""Writes the grammar that holds an answer to a JSON schema or to its tools."""
+"""Writes the grammar that holds an answer to a schema, a client's own grammar, or its tools."""
 
-import json
 from collections.abc import Callable
 
-from spectre_ray.api.job import Dialect, Json, Tools
+from llguidance.gbnf_to_lark import any_to_lark
 
-# Free whitespace would let a model go on for ever without breaking the grammar.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ANYTHING = "/(?s:.*)/"
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.job import Dialect, Json, Tools
+from spectre_ray.api.lark import Lark
+from spectre_ray.api.tool_formats import TOOL_FORMATS
+
+_ANY_ARGUMENTS = {"type": "object"}
 
 
 def write_grammar(
-    schema: Json | None,
+    content: Json | str | None,
     tools: Tools | None,
     dialect: Dialect,
     token_id: Callable[[str], int | None],
 ) -> str | None:
-    """In llguidance's Lark. `token_id` finds the markers that a tokenizer has as one token."""
-    if schema is None and not (tools and (tools.required or tools.strict)):
+    """`content` is a JSON schema, or a grammar in Lark or GBNF. Thinking before it is free."""
+    if content is None and not (tools and tools.bound):
         return None
-
-    def marker(text: str) -> str:
-        return json.dumps(text) if (token := token_id(text)) is None else f"<[{token}]>"
-
-    def up_to(rule: str, text: str) -> str:
-        """Free text, and then the marker."""
-        return f"{rule}{'[lazy]' * (token_id(text) is None)}: ANYTHING {marker(text)}"
-
-    rules, answers = [f"ANYTHING: {_ANYTHING}"], []
-    if schema is not None and not (tools and tools.required):
-        answers.append(_json(schema))
-    if tools:
-        may_talk = schema is None and not tools.required
-        if dialect.tool_format == "hermes":
-            rules.append(f"function: {_functions(tools, 'arguments')}")
-            rules.append(f'rest: "\\n" function "\\n" {marker("</tool_call>")}')
-            rules.append(f"call: {marker('<tool_call>')} rest")
-            if may_talk:
-                rules.append(up_to("talk", "<tool_call>"))
-                answers += ["ANYTHING", "talk rest" + ' ("\\n" call)*' * tools.parallel]
-            else:
-                answers.append("call" + ' ("\\n" call)*' * tools.parallel)
-        else:
-            rules.append(f"function: {_functions(tools, 'parameters')}")
-            tag = f"{marker('<|python_tag|>')}? " if token_id("<|python_tag|>") is not None else ""
-            answers.append(f"{tag}function" + ' ("; " function)*' * tools.parallel)
-            answers += [r"/[^{\s](?s:.*)/"] * may_talk
-    rules.append(f"answer: {' | '.join(answers)}")
-    thinking = r"thought /\n{0,2}/"
+    lark, answers = Lark(token_id), []
+    if content is not None and not (tools and tools.required):
+        answers.append(lark.json(content) if isinstance(content, dict) else _nested(lark, content))
+    if tools and dialect.tool_format:
+        schemas = dict.fromkeys(tools.schemas, _ANY_ARGUMENTS) | tools.bound
+        may_talk = content is None and not tools.required
+        answers += TOOL_FORMATS[dialect.tool_format].answers(
+            lark, schemas, tools.parallel, may_talk
+        )
+    answer = lark.any_of(answers)
+    if not (dialect.is_thinking or dialect.may_think):
+        return lark.source(answer)
+    markers = TOOL_FORMATS[dialect.tool_format].markers if dialect.tool_format else ()
+    thought = lark.up_to("</think>", mentioning=markers) + r" /\n{0,2}/"
     if dialect.is_thinking:
-        rules += [up_to("thought", "</think>"), f"start: {thinking} answer"]
-    elif token_id("<think>") is not None:
-        rules += [up_to("thought", "</think>"), f"start: ({marker('<think>')} {thinking})? answer"]
-    else:
-        rules.append("start: answer")
-    return "\n".join(rules)
+        return lark.source(f"{thought} {answer}")
+    return lark.source(rf'("\n"? {lark.text("<think>")} {thought})? {answer}')
 
 
-def _functions(tools: Tools, arguments_key: str) -> str:
-    def opening(name: str) -> str:
-        return json.dumps(f'{{"name": "{name}", "{arguments_key}": ')
-
-    return " | ".join(f'{opening(name)} {_json(each)} "}}"' for name, each in tools.schemas.items())
-
-
-def _json(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT})
+def _nested(lark: Lark, grammar: str) -> str:
+    try:
+        return lark.rule(f"%lark {{\n{any_to_lark(grammar)}\n}}")
+    except Exception as error:  # the converter has no error of its own
+        message = f"the grammar is neither Lark nor GBNF: {str(error)[:200]}"
+        raise ApiError(400, message, "structured_outputs") from None

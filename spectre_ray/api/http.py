@@ -1,4 +1,4 @@
-"""HTTP plumbing: bounded bodies, hang-ups, and every error in OpenAI's shape."""
+"""HTTP plumbing: bounded bodies, hang-ups, and every error in its client's shape."""
 
 import asyncio
 import re
@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.routing import APIRoute
 from msgspec import DecodeError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -18,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.fields import MAX_BODY_BYTES, REFUSED
 from spectre_ray.api.json_values import decode_body
+from spectre_ray.api.refusals import unserved_route
 
 T = TypeVar("T")
 
@@ -25,6 +27,11 @@ _BODY_TIMEOUT_S = 60
 _LARGE_BODY_BYTES = 64 << 10
 _PAUSE_S = 0.002  # before a large body is parsed, in which the event loop serves the others
 _BRANCH = re.compile(r"\[|^str$|^[A-Z]")  # how pydantic names the branch of a union
+_LOST_IN_UPGRADE = (
+    "the request has an Upgrade header, and this server's HTTP parser drops the body of such a "
+    "request; use HTTP/1.1 (Java: HttpClient.Version.HTTP_1_1), or start Serve's proxy with "
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=spectre_ray.deployments.proxy:middlewares"
+)
 
 
 class _JsonRequest(Request):
@@ -45,6 +52,8 @@ class _JsonRequest(Request):
         # Browsers send other types across origins without asking, so this also stops forgery.
         if "json" not in self.headers.get("content-type", "").partition(";")[0].lower():
             raise ApiError(400, "send a JSON body, with Content-Type: application/json")
+        if not body and "upgrade" in self.headers:
+            raise ApiError(400, _LOST_IN_UPGRADE)
         if len(body) > _LARGE_BODY_BYTES:
             async with large_bodies:  # or those that arrive together would make one long stall
                 await asyncio.sleep(_PAUSE_S)
@@ -99,37 +108,51 @@ async def unless_hung_up(receive: Receive, work: Awaitable[T]) -> T | None:
         await asyncio.wait([working, watching])
 
 
-def refusal(error: Exception) -> Response:
-    shaped = _as_api_error(error)
+def route_path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+def refusal(error: Exception, scope: Scope) -> Response:
+    path = route_path(scope)
+    shaped = _as_api_error(error, path)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if shaped.is_final:
-        headers["X-Should-Retry"] = "false"  # which OpenAI's SDKs obey
+        headers["X-Should-Retry"] = "false"  # which OpenAI's and Anthropic's SDKs obey
     elif shaped.status in (429, 503):
         headers["Retry-After"] = "1"
     if shaped.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return JSONResponse(shaped.body, shaped.status, headers)
+    is_anthropic = path.startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    return JSONResponse(
+        shaped.anthropic_body if is_anthropic else shaped.body, shaped.status, headers
+    )
 
 
 def shape_errors(app: FastAPI) -> None:
-    async def respond(_: Request, error: Exception) -> Response:
-        return refusal(error)
+    async def respond(request: Request, error: Exception) -> Response:
+        return refusal(error, request.scope)
 
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, respond)
 
 
-def _as_api_error(error: Exception) -> ApiError:
+def _progress(fault: Any) -> tuple[int, bool]:
+    """Of a union's branches, the one that got furthest is the one that was meant."""
+    return len(fault["loc"]), fault["type"] in (REFUSED, "value_error")
+
+
+def _as_api_error(error: Exception, route: str) -> ApiError:
     match error:
         case ApiError():
             return error
+        case HTTPException(status_code=404) if reason := unserved_route(route):
+            return ApiError(404, reason, code="unsupported_route")
         case HTTPException(status_code=404):
             return ApiError(404, "there is no such route; GET /openapi.json lists them")
         case HTTPException():
             return ApiError(error.status_code, error.detail)
         case RequestValidationError():
-            # Of a union's branches, the one that got furthest is the one that was meant.
-            fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
+            fault = max(error.errors(), key=_progress)
             steps = [step for step in fault["loc"][1:] if not _BRANCH.search(str(step))]
             if fault["type"] == REFUSED:
                 steps.append(fault["ctx"]["field"])

@@ -1,4 +1,4 @@
-"""One answer that the gateway wants of a replica, before any tokenising."""
+"""The internal request: one answer that a gateway wants of a replica, in any wire format."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 from spectre_ray.engine.request import Output
 
 Json: TypeAlias = dict[str, Any]
-ToolFormat = Literal["hermes", "llama3"]
+ToolFormatName = Literal["hermes", "llama3", "qwen3_coder", "glm45", "mistral"]
 
 
 class Tools(Struct, frozen=True):
@@ -15,14 +15,20 @@ class Tools(Struct, frozen=True):
 
     schemas: dict[str, Json]  # of their arguments, by name
     required: bool = False
-    strict: bool = False
+    strict: frozenset[str] = frozenset()
     parallel: bool = True
+
+    @property
+    def bound(self) -> dict[str, Json]:
+        """The schemas that a grammar holds calls to."""
+        return {k: v for k, v in self.schemas.items() if self.required or k in self.strict}
 
 
 class Chat(Struct, frozen=True):
     messages: list[Json]
     variables: Json = {}  # for the template: `tools`, and the request's own
     callable: Tools | None = None
+    continues: bool = False  # the answer goes on with the last message
 
 
 Prompt: TypeAlias = Chat | str | list[int]
@@ -33,6 +39,10 @@ class Job(Struct, frozen=True):
     max_tokens: int | None  # none takes the checkpoint's limit, or fills the model's window
     sampling: Json  # the fields of `Sampling` that the request set; the checkpoint has the rest
     stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False
+    show_special_tokens: bool = False
+    may_fill_window: bool = False  # a `max_tokens` past the window ends there, and is no error
     ignore_eos: bool = False
     speculation: bool = True
     cache_salt: bytes = b""
@@ -40,11 +50,26 @@ class Job(Struct, frozen=True):
     logprobs: int | None = None
     echo: bool = False
     schema: Json | None = None
+    is_strict: bool = False  # a keyword of `schema` that cannot be enforced is an error
+    grammar: str | None = None  # in Lark or GBNF, in place of a schema
     prediction: str = ""
     token_sources: bool = False
     resume: list[int] = []
     weights: str = ""  # of the replica that last took it
     is_admitted: bool = False  # its request is under way, so it waits for room in a full queue
+
+    @property
+    def tools(self) -> Tools | None:
+        return self.prompt.callable if isinstance(self.prompt, Chat) else None
+
+    @property
+    def constrained_by(self) -> str | None:
+        """The field that makes it need a grammar, as chat completions name it."""
+        if self.schema is not None:
+            return "response_format"
+        if self.grammar:
+            return "structured_outputs"
+        return "tools" if self.tools and self.tools.bound else None
 
     @property
     def prefix(self) -> bytes:
@@ -56,11 +81,22 @@ class Job(Struct, frozen=True):
         return self.cache_salt + opening[:512].encode()
 
 
+class Unenforced(Struct, frozen=True, omit_defaults=True):
+    """A keyword that an answer is not held to."""
+
+    keyword: str
+    path: str  # a JSON pointer to the schema that has it
+    tool: str | None = None
+
+
 class Dialect(Struct, frozen=True):
     """How to read a model's answer."""
 
-    tool_format: ToolFormat | None = None
-    is_thinking: bool = False  # the template has opened <think> for it
+    tool_format: ToolFormatName | None = None
+    is_thinking: bool = False  # the prompt has opened <think> for it
+    may_think: bool = False  # it may open <think> itself
+    thought_end: int | None = None  # </think>, where that is one token
+    unenforced: tuple[Unenforced, ...] = ()
 
 
 class Taken(Output, frozen=True):

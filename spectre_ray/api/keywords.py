@@ -1,11 +1,14 @@
 """Finds what a JSON schema means to ask for and does not, since unknown keywords are ignored."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from spectre_ray.api.errors import quote
 from spectre_ray.api.job import Json
 from spectre_ray.api.refusals import Spellings
+
+T = TypeVar("T")
 
 SHAPING = {"properties", "items", "$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
 _BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
@@ -41,6 +44,7 @@ _TYPES = (
 )
 _SPELLINGS = Spellings(_RULES - _LOGIC)
 _MOST_SPELLINGS = 128  # checked in a request, as each takes 0.1 ms
+_LONGEST_STEP = 64
 _FORM = 'write it as {"type": "object", "properties": {NAME: SCHEMA}}'
 
 
@@ -48,7 +52,7 @@ def schema_fault(schemas: Iterable[Json]) -> str | None:
     """What the schemas have that would be ignored, and the way out. Annotations are let be."""
     checked: set[str] = set()
     for schema in schemas:
-        for part in _parts(schema):
+        for _, part in subschemas(schema):
             for key in filter(_is_unknown, part):
                 if key not in checked and len(checked) < _MOST_SPELLINGS:
                     checked.add(key)
@@ -70,19 +74,49 @@ def _is_unknown(key: str) -> bool:
     return key not in _RULES and key not in _NOTES and not key.startswith("x-")
 
 
-def _parts(schema: Any) -> Iterator[Json]:
-    """It and the schemas within. A property's name and a constant's content are no keywords."""
-    waiting = [schema]
+def subschemas(schema: Json, skipped: Collection[str] = ()) -> Iterator[tuple[str, Json]]:
+    """It and the schemas within, each with its JSON pointer, but for those under `skipped`.
+
+    A property's name and a constant's content are no keywords.
+    """
+    waiting: list[tuple[str, Any]] = [("#", schema)]
     while waiting:
-        if isinstance(part := waiting.pop(), list):
-            waiting += part
+        path, part = waiting.pop()
+        if isinstance(part, list):
+            waiting += ((f"{path}/{index}", each) for index, each in enumerate(part) if each)
         elif isinstance(part, dict) and part:
-            yield part
+            yield path, part
             for key, value in part.items():
+                if key in skipped:
+                    continue
                 if key in _IN_PLACE:
-                    waiting.append(value)
+                    waiting.append((f"{path}/{key}", value))
                 elif key in _BY_NAME and isinstance(value, dict):
-                    waiting += value.values()
+                    waiting += ((f"{path}/{key}/{_step(k)}", v) for k, v in value.items())
+
+
+def _step(name: str) -> str:
+    """Cut short, or a long name would be copied for every schema below it."""
+    return name[:_LONGEST_STEP].replace("~", "~0").replace("/", "~1")
+
+
+def referent(schema: Any, root: Json) -> Json:
+    """What its `$ref` points to, or an empty schema."""
+    reference = schema.get("$ref") if isinstance(schema, dict) else None
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return {}
+    part: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        part = (
+            part.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(part, dict) else {}
+        )
+    return part if isinstance(part, dict) else {}
+
+
+def member(schema: Json, keyword: str, kind: type[T]) -> T:
+    """Empty if it is missing or of another kind: nothing has validated a client's schema."""
+    value = schema.get(keyword)
+    return value if isinstance(value, kind) else kind()
 
 
 def _bare_property(part: Json) -> str | None:

@@ -32,7 +32,7 @@ class Speller:
         self._is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._bytes = lru_cache(_REMEMBERED_TOKENS)(self._look_up)
 
-    def spell(self, score: Score, is_chat: bool) -> Score:
+    def spell(self, score: Score, is_chat: bool, is_hidden: bool = False) -> Score:
         """Adds its `spelling`, and turns its `top` into `top_json`."""
         spell = self._bytes
         top: Any = None
@@ -40,7 +40,9 @@ class Speller:
             top = [_entry(spell(each.token), each.logprob) for each in score.top]
         elif score.logprob is not None:
             top = {_name(spell(each.token)): each.logprob for each in (*score.top, score)}
-        return Score(score.token, score.logprob, (), spell(score.token), json.encode(top))
+        return Score(
+            score.token, score.logprob, (), spell(score.token), json.encode(top), is_hidden
+        )
 
     def _look_up(self, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token) or ""  # padding rows have none
@@ -74,7 +76,8 @@ class ChatLogprobs(Logprobs):
     def add(self, scores: list[Score]) -> None:
         self._extend(
             content=[
-                _entry(each.spelling, each.logprob) | {"top_logprobs": Raw(each.top_json)}
+                _entry(each.spelling, each.logprob, each.is_hidden)
+                | {"top_logprobs": Raw(each.top_json)}
                 for each in scores
             ]
         )
@@ -84,7 +87,8 @@ class TextLogprobs(Logprobs):
     _offset = 0
 
     def add(self, scores: list[Score]) -> None:
-        begun = (len(each.spelling.translate(None, _CONTINUATIONS)) for each in scores)
+        shown = (b"" if each.is_hidden else each.spelling for each in scores)
+        begun = (len(each.translate(None, _CONTINUATIONS)) for each in shown)
         *offsets, self._offset = accumulate(begun, initial=self._offset)
         self._extend(
             tokens=[_name(each.spelling) for each in scores],
@@ -94,8 +98,12 @@ class TextLogprobs(Logprobs):
         )
 
 
-def _entry(spelling: bytes, logprob: float | None) -> Json:
-    return {"token": _name(spelling), "logprob": logprob, "bytes": list(spelling)}
+def _entry(spelling: bytes, logprob: float | None, is_hidden: bool = False) -> Json:
+    return {
+        "token": _name(spelling),
+        "logprob": logprob,
+        "bytes": [] if is_hidden else list(spelling),
+    }
 
 
 def _name(spelling: bytes) -> str:

@@ -73,7 +73,10 @@ class ChatEncoder:
             for message in chat.messages
         ]
         try:
-            return self._stray_seal.sub("", self._template.render(messages, chat.variables))
+            rendered = self._template.render(
+                messages, chat.variables, chat.callable, chat.continues
+            )
+            return self._stray_seal.sub("", rendered)
         except ApiError as error:  # which may quote the template
             raise ApiError(error.status, self.unsealed(error.message), error.param) from None
 

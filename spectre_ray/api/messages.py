@@ -1,19 +1,25 @@
 """A chat's messages and tools, as clients send them and as templates want them."""
 
 import json
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from spectre_ray.api import refusals
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import Body, Document, bounded, schema_only_in
-from spectre_ray.api.job import Json
+from spectre_ray.api.fields import Body, Document, Typed, schema_only_in, shallow
+from spectre_ray.api.job import Json, Tools
 from spectre_ray.api.json_values import MAX_VALUES, have_too_many_values
+from spectre_ray.api.keywords import schema_fault
 
+MAX_MESSAGES = 4096
 MAX_PARTS = 8192
+MAX_TOOLS = 256
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+ToolMode = Literal["none", "auto", "required"]
+NO_PARAMETERS: Json = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
 def few_parts(messages: Any) -> Any:
@@ -25,17 +31,18 @@ def few_parts(messages: Any) -> Any:
     return messages
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class TextPart(Typed):
+    types = {"text": ("text",)}
+
+    text: str = ""
 
 
 Content = Annotated[
-    list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(_as_parts)
+    list[TextPart], Field(max_length=256, fail_fast=True), BeforeValidator(as_parts)
 ]
 
 
@@ -54,7 +61,7 @@ class Call(Body):
         """Templates expect the arguments parsed, where they do parse."""
         try:
             arguments = json.loads(self.arguments or "{}")
-            return {"name": self.name, "arguments": bounded({"": arguments})[""]}
+            return {"name": self.name, "arguments": shallow({"": arguments})[""]}
         except (ValueError, RecursionError):
             return {"name": self.name, "arguments": self.arguments}
 
@@ -72,6 +79,7 @@ class Message(Body):
     content: Content = []
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # the newer name. Some clients keep an object of their own in it.
     tool_calls: list[ToolCall] = Field([], max_length=128, fail_fast=True)
     tool_call_id: str | None = None
 
@@ -85,9 +93,11 @@ class Message(Body):
 
     def for_template(self) -> Json:
         message: Json = {"role": "system" if self.role == "developer" else self.role}
-        for field in ("name", "reasoning_content", "tool_call_id"):
+        for field in ("name", "tool_call_id"):
             if (value := getattr(self, field)) is not None:
                 message[field] = value
+        if isinstance(reasoning := self.reasoning_content or self.reasoning, str):
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         message["content"] = "".join(part.text for part in self.content)
         if self.tool_calls:
             message["tool_calls"] = [
@@ -97,12 +107,11 @@ class Message(Body):
         return message
 
 
-def check_arguments(messages: list[Message]) -> None:
+def check_arguments(arguments: Sequence[str], field: str) -> None:
     """They are text in the body, so its own limit has not counted their values."""
-    calls = (call for message in messages for call in message.tool_calls)
-    if have_too_many_values([call.function.arguments for call in calls]):
+    if have_too_many_values(arguments):
         message = f"the arguments of the tool calls have over {MAX_VALUES} JSON values in all"
-        raise ApiError(400, message, "messages")
+        raise ApiError(400, message, field)
 
 
 class Function(Body):
@@ -110,7 +119,7 @@ class Function(Body):
 
     name: Name
     description: str = ""
-    parameters: Document = {"type": "object", "properties": {}, "additionalProperties": False}
+    parameters: Document = NO_PARAMETERS
     strict: bool = False
 
     @model_validator(mode="before")
@@ -119,10 +128,10 @@ class Function(Body):
         return schema_only_in("parameters", fields, refusals.TOOL_PLACE)
 
 
-class Tool(Body):
+class Tool(Typed):
     refused = refusals.TOOL
+    types = {"function": ()}
 
-    type: Literal["function"]
     function: Function
 
 
@@ -130,6 +139,47 @@ class FunctionName(Body):
     name: Name
 
 
-class NamedTool(Body):
-    type: Literal["function"]
+class NamedTool(Typed):
+    types = {"function": ()}
+
     function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class ToolChoice(Typed):
+    types = {"function": ("function",), "allowed_tools": ("allowed_tools",)}
+
+    function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+def callable_tools(
+    functions: Sequence[Function], mode: ToolMode, names: Collection[str] | None, parallel: bool
+) -> Tools | None:
+    """`names` narrows the functions to those that the request's `tool_choice` names."""
+    by_name = {each.name: each for each in functions}
+    if clash := next((each for each in functions if each != by_name[each.name]), None):
+        message = f"two different tools are named {clash.name}; give each a name of its own"
+        raise ApiError(400, message, "tools")
+    chosen = {name: each for name, each in by_name.items() if names is None or name in names}
+    if len(chosen) < len(set(names or ())) or (mode == "required" and not chosen):
+        raise ApiError(400, "tool_choice asks for a tool that is not in tools", "tool_choice")
+    if not chosen or mode == "none":
+        return None
+    tools = Tools(
+        schemas={name: {"type": "object"} | each.parameters for name, each in chosen.items()},
+        required=mode == "required",
+        strict=frozenset(name for name, each in chosen.items() if each.strict),
+        parallel=parallel,
+    )
+    check_enforceable(tools.bound.values(), "tools")
+    return tools
+
+
+def check_enforceable(schemas: Iterable[Json], field: str) -> None:
+    if fault := schema_fault(schemas):
+        raise ApiError(400, f"{field} has {fault}", field)

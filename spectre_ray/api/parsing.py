@@ -1,140 +1,153 @@
-"""Splits an answer, as it streams, into reasoning, content and tool calls."""
+"""Splits an answer, as it streams, into reasoning, text and tool calls."""
 
-import json
 import secrets
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
+from spectre_ray.api.cursor import Cursor, Reading, UnreadableError
 from spectre_ray.api.job import Dialect, Json, Tools
+from spectre_ray.api.tool_formats import TOOL_FORMATS, ToolFormat
 
-_THINK, _THOUGHT = "<think>", "</think>"
-_CALL, _CALLED = "<tool_call>", "</tool_call>"
-_PYTHON_TAG = "<|python_tag|>"
+MAX_UNREADABLE_CALLS = 16  # each is read twice, so after these the rest of an answer is text
+
+Kind = Literal["reasoning", "text", "call"]
 
 
-@dataclass
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Json] = field(default_factory=list)
+@dataclass(eq=False, slots=True)
+class Part:
+    """A stretch of an answer. The text of a call is its arguments, as JSON."""
+
+    kind: Kind
+    name: str = ""
+    call_id: str = ""
+    is_broken: bool = False  # a call that proved unreadable after some of it had been sent
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Delta(NamedTuple):
+    """The event that every wire format is written from: more text for a part."""
+
+    part: Part
+    text: str
+    is_first: bool
 
 
 class AnswerParser:
-    """The result does not depend on how the text is cut. What only looks like a call is content."""
+    """What only looks like a call is text. Apart from broken calls, cuts make no difference."""
 
     def __init__(self, dialect: Dialect, tools: Tools | None) -> None:
-        self.calls = 0
-        self._tools = tools
-        self._format = dialect.tool_format if tools else None
-        self._state = self._thinking if dialect.is_thinking else self._opening
-        self._text = ""
-        self._final = False
-        self._delta = Delta()
+        self.parts: list[Part] = []
+        self.calls = 0  # that were read to their end
+        self.thought_length: int | None = None  # in characters, once </think> has come
+        self.is_thinking = dialect.is_thinking
+        self.may_end_thought = True  # until the answer is past its thinking, or has none
+        self._tools = tools or Tools({})
+        self._cursor, self._fed = Cursor(), 0
+        self._call: Part | None = None
+        self._sent: dict[Part, int] = {}  # the pieces that each had before this feed added some
+        tool_format = TOOL_FORMATS[dialect.tool_format] if tools and dialect.tool_format else None
+        self._reading: Reading[None] | None = self._read(tool_format)
 
-    def feed(self, text: str, final: bool) -> Delta:
-        self._text += text
-        self._final, self._delta = final, Delta()
-        while self._state():
-            pass
-        return self._delta
-
-    # Each state takes what it can from the text, and says whether it has moved on to another.
-
-    def _opening(self) -> bool:
-        text = self._text.lstrip()
-        if text.startswith(_THINK):
-            self._text, self._state = text.removeprefix(_THINK), self._thinking
-        elif self._final or not _THINK.startswith(text):
-            self._state = self._answering
+    def feed(self, text: str, is_final: bool) -> list[Delta]:
+        if self._reading is None:  # the path of most tokens: nothing but text can follow
+            if text and self.parts and (part := self.parts[-1]).kind == "text":
+                part.pieces.append(text)
+                return [Delta(part, text, False)]
+            self._say(text)
         else:
-            return False
-        return True
+            self._fed += len(text)
+            self._cursor.feed(text, is_final)
+            if next(self._reading, True):
+                self._reading = None
+        sent, self._sent = self._sent, {}
+        return [Delta(part, "".join(part.pieces[n:]), not n) for part, n in sent.items()]
 
-    def _thinking(self) -> bool:
-        thought, is_over = self._take_until(_THOUGHT)
-        self._delta.reasoning += thought
-        if is_over:
-            self._state = self._between
-        return is_over
+    def _read(self, tool_format: ToolFormat | None) -> Reading[None]:
+        cursor, space = self._cursor, ""
+        if not self.is_thinking:
+            space = yield from cursor.space()
+            self.is_thinking = yield from cursor.skip("<think>")
+        if self.is_thinking:
+            space = ""
+            yield from cursor.copy_until(["</think>"], self._think)
+            if (yield from cursor.skip("</think>")):
+                self.is_thinking, self.thought_length = False, self._fed - cursor.unread
+            yield from cursor.space()
+        self.may_end_thought = False
+        if tool_format:
+            yield from self._read_calls(tool_format, space)
+        else:
+            self._say(space)
+        self._say(cursor.take(cursor.unread))
 
-    def _between(self) -> bool:
-        self._text = self._text.lstrip()
-        if self._text:
-            self._state = self._answering
-        return bool(self._text)
-
-    def _answering(self) -> bool:
-        if self._format == "hermes":
-            content, is_call = self._take_until(_CALL)
-            self._delta.content += content
-            if is_call:
-                self._state = self._in_hermes_call
-            return is_call
-        text = self._text.lstrip()
-        if self._format == "llama3" and (
-            text.startswith(("{", _PYTHON_TAG)) or _PYTHON_TAG.startswith(text)
-        ):
-            if not self._final:
-                return False
-            if self._add_calls(text.removeprefix(_PYTHON_TAG)):
-                self._text = ""
-        self._state = self._talking
-        return True
-
-    def _in_hermes_call(self) -> bool:
-        start = len(self._text) - len(self._text.lstrip())
-        if _CALLED in self._text and (parsed := _parse_at(self._text, start)):
-            rest = self._text[parsed[1] :].lstrip()  # the marker may also be inside a string
-            if rest.startswith(_CALLED) and self._add_calls(self._text[: parsed[1]]):
-                self._text, self._state = rest.removeprefix(_CALLED), self._between
-                return True
-        if self._final:
-            self._text, self._state = _CALL + self._text, self._talking
-        return self._final
-
-    def _talking(self) -> bool:
-        self._delta.content += self._text
-        self._text = ""
-        return False
-
-    def _take_until(self, marker: str) -> tuple[str, bool]:
-        """Takes the text up to and including the marker, or else all that cannot be its start."""
-        before, found, self._text = self._text.partition(marker)
-        if not found and not self._final:
-            held = next(n for n in range(len(marker) - 1, -1, -1) if before.endswith(marker[:n]))
-            before, self._text = before[: len(before) - held], before[len(before) - held :]
-        return before, bool(found)
-
-    def _add_calls(self, text: str) -> bool:
-        """Adds the calls that `text` lists, if it is nothing else."""
-        assert self._tools is not None
-        functions, text = [], text.strip()
-        while text:
-            if not (parsed := _parse_at(text, 0)):
-                return False
-            call, text = parsed[0], text[parsed[1] :].lstrip("; \n")
-            name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-            if not (
-                isinstance(name, str)
-                and name in self._tools.schemas
-                and isinstance(arguments, dict)
-            ):
-                return False
+    def _read_calls(self, tool_format: ToolFormat, space: str) -> Reading[None]:
+        """`space` is what the answer opened with, which is dropped before a call."""
+        cursor, is_at_call, unreadable = self._cursor, False, 0
+        for lead in tool_format.leads or [tool_format.opener]:
+            is_at_call = is_at_call or (yield from cursor.sees(lead))
+        if not is_at_call:
+            self._say(space)
+        starts = openers = [] if tool_format.leads else [tool_format.opener]
+        while is_at_call or (starts and (yield from cursor.copy_until(starts, self._say))):
+            cursor.mark()
             try:
-                spelt = json.dumps(arguments, allow_nan=False)
-            except (ValueError, RecursionError):  # Python reads NaN and 1e999, which no client can
-                return False
-            functions.append({"name": name, "arguments": spelt})
-        for function in functions:
-            if self._tools.parallel or not self.calls:
-                call_id = "call_" + secrets.token_hex(12)
-                self._delta.calls.append({"id": call_id, "type": "function", "function": function})
-                self.calls += 1
-        return bool(functions)
+                yield from tool_format.read(cursor, self)
+                yield from cursor.space()
+                starts = openers
+            except UnreadableError:
+                self._abandon_call()
+                cursor.rewind()
+                self._say(space * (is_at_call and not self.calls) + cursor.take(1))
+                starts, unreadable = [*openers, *tool_format.restarts], unreadable + 1
+                if unreadable == MAX_UNREADABLE_CALLS:
+                    return
+            is_at_call = False
 
+    # What a format calls, as `tool_formats.Calls`.
 
-def _parse_at(text: str, start: int) -> tuple[Json, int] | None:
-    try:
-        value, end = json.JSONDecoder().raw_decode(text, start)
-    except (ValueError, RecursionError):
-        return None
-    return (value, end) if isinstance(value, dict) else None
+    def schema(self, name: str) -> Json:
+        if name not in self._tools.schemas:
+            raise UnreadableError
+        return self._tools.schemas[name]
+
+    def begin(self, name: str) -> None:
+        if self._tools.parallel or not self.calls:
+            self._call = Part("call", name, "call_" + secrets.token_hex(12))
+            self.parts.append(self._call)
+
+    def write(self, arguments: str) -> None:
+        if self._call:
+            self._add(self._call, arguments)
+
+    def end(self) -> None:
+        self.calls += self._call is not None
+        self._call = None
+        self._cursor.mark()
+
+    def _abandon_call(self) -> None:
+        call, self._call = self._call, None
+        if call and self._sent.get(call, len(call.pieces)):
+            call.is_broken = True
+        elif call:
+            self._sent.pop(call, None)
+            self.parts.pop()
+
+    def _think(self, text: str) -> None:
+        self._add(self._last("reasoning"), text)
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._add(self._last("text"), text)
+
+    def _last(self, kind: Kind) -> Part:
+        if not self.parts or self.parts[-1].kind != kind:
+            self.parts.append(Part(kind))
+        return self.parts[-1]
+
+    def _add(self, part: Part, text: str) -> None:
+        self._sent.setdefault(part, len(part.pieces))
+        part.pieces.append(text)

@@ -3,29 +3,36 @@
 from collections.abc import Iterable
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.job import Chat, Dialect, Prompt
+from spectre_ray.api.history import FALLBACK
+from spectre_ray.api.job import Chat, Dialect, Prompt, ToolFormatName
 from spectre_ray.api.markers import ChatEncoder
 from spectre_ray.api.template import ChatTemplate
+from spectre_ray.api.tool_formats import TOOL_FORMATS
 from spectre_ray.models.checkpoint import Checkpoint
 
 _MOST_CHARACTERS_A_TOKEN = 8  # on average over a long text
-_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_THINK, _THOUGHT = "<think>", "</think>"
 
 
 class PromptEncoder:
     """Thread-safe, and it releases the GIL while it tokenises."""
 
-    def __init__(self, checkpoint: Checkpoint, max_model_len: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, max_model_len: int, tool_format: ToolFormatName | None = None
+    ) -> None:
         self.tokenizer = checkpoint.tokenizer()
         self._max_model_len = max_model_len
         self._vocab_size = checkpoint.vocab_size
-        self._template = ChatTemplate.of(checkpoint)
+        self._template = ChatTemplate.of(checkpoint, tool_format)
         self._chats = ChatEncoder(self._template, self.tokenizer) if self._template else None
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         added = self.tokenizer.get_added_tokens_decoder()
         self._added = {token.content: id_ for id_, token in added.items()}
-        special = [token.content for token in added.values() if token.special]
-        self.has_special_markers = any(marker in special for marker in _MARKERS)
+        self.special_tokens = {id_ for id_, token in added.items() if token.special}
+        self._tool_format = self._template.abilities.tool_format if self._template else None
+        self._thinks = _THINK in self._added or bool(
+            self._template and self._template.mentions_thinking
+        )
 
     def encode(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, Chat):
@@ -49,10 +56,23 @@ class PromptEncoder:
         self.check_ids(tokens, "tokens")
         return str(self.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 
-    def dialect(self, prompt: list[int]) -> Dialect:
+    def dialect(self, prompt: list[int], chat: Chat | None = None) -> Dialect:
         """Of the answer to a chat."""
-        tool_format = self._template.tool_format if self._template else None
-        return Dialect(tool_format, self.decode(prompt[-16:]).rstrip().endswith("<think>"))
+        end = self.decode(prompt[-16:]).rstrip()
+        is_thinking, has_begun = end.endswith(_THINK), end.endswith(_THOUGHT)
+        if chat and chat.continues and (begun := chat.messages[-1]["content"].lstrip()):
+            is_thinking, has_begun = begun.startswith(_THINK) and _THOUGHT not in begun, True
+        return Dialect(
+            tool_format=self._tool_format or (FALLBACK if chat and chat.callable else None),
+            is_thinking=is_thinking,
+            may_think=self._thinks and not has_begun,
+            thought_end=self._added.get(_THOUGHT),
+        )
+
+    def has_special_markers(self, chat: Chat) -> bool:
+        """Whether its answer's text must show special tokens, for the gateway to parse it."""
+        calls = TOOL_FORMATS[self._tool_format or FALLBACK].markers if chat.callable else ()
+        return any(self._added.get(m) in self.special_tokens for m in (_THINK, _THOUGHT, *calls))
 
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)

@@ -1,10 +1,11 @@
-"""The fields that ask for something under a name that we do not obey, and what to send instead."""
+"""The fields and routes that ask for something that we do not do, and what to send instead."""
 
 import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, NamedTuple, TypeAlias
 
+from spectre_ray.api.errors import quote
 from spectre_ray.api.job import Json
 
 _EMPTY: tuple[Any, ...] = ("", [], {})
@@ -70,25 +71,60 @@ def renamed(names: str, ours: str, *harmless: Any) -> Refusals:
     return _refuse(names, f"use {ours}", *harmless, ours=ours)
 
 
+def _limits(ours: str) -> Refusals:
+    names = "max_new_tokens max_output_tokens max_tokens max_tokens_to_sample max_generated_tokens"
+    theirs = {
+        **renamed(f"{names} max_gen_len max_length max_len", ours),
+        **renamed("n_predict num_predict", ours, -1),
+    }
+    return {name: refusal for name, refusal in theirs.items() if name != ours}
+
+
+def _schemas(place: str) -> Refusals:
+    return {
+        **_refuse("json_schema schema response_schema output_schema response_json_schema", place),
+        **_refuse("guided_decoding output_format text_format", place),
+        **_refuse("format response_mime_type json_mode", place, False, "text", "text/plain"),
+    }
+
+
+def _other_routes(ours: str, schema_place: str) -> Refusals:
+    """For a wire format that lacks some fields of chat completions."""
+    return {
+        **_SAMPLING,
+        **_TEMPLATE,
+        **_limits(ours),
+        **_schemas(schema_place),
+        **renamed("max_completion_tokens", ours),
+        **_refuse("response_format guided_json", schema_place),
+        **_refuse("structured_outputs guided_regex guided_choice guided_grammar", _CHAT_ROUTE),
+        **_refuse("grammar ebnf regex functions continue_final_message", _CHAT_ROUTE, False),
+        **_refuse("logprobs top_logprobs token_sources", _CHAT_ROUTE, 0, False),
+        **_refuse("n", _CHAT_ROUTE, 1),
+        **_refuse("add_generation_prompt", _CHAT_ROUTE, True),
+    }
+
+
 SCHEMA_PLACE = 'send response_format: {"type": "json_schema", "json_schema": {"schema": SCHEMA}}'
 TOOL_PLACE = 'send {"type": "function", "function": {"name": NAME, "parameters": SCHEMA}}'
+_RESPONSES_SCHEMA = 'send text: {"format": {"type": "json_schema", "schema": SCHEMA}}'
+_RESPONSES_TOOL = 'send {"type": "function", "name": NAME, "parameters": SCHEMA}'
+_ANTHROPIC_SCHEMA = 'send output_config: {"format": {"type": "json_schema", "schema": SCHEMA}}'
+_ANTHROPIC_TOOL = 'send {"name": NAME, "input_schema": SCHEMA}'
 _SCHEMA_NAMES = "input_schema inputSchema args_schema parameters_schema params"
 _SCHEMA_PARTS = "properties required additionalProperties items enum anyOf oneOf allOf $ref $defs"
-_THINKING = (
-    "leave it out, unless the model's chat template reads such a variable (Qwen3's reads "
-    "enable_thinking): set that in chat_template_kwargs, where any other has no effect"
-)
+_THINKING = 'use reasoning_effort, where "none" turns thinking off, or chat_template_kwargs'
 _DOCUMENTS = "put their text in a message, or in chat_template_kwargs if the template reads them"
 _PLAIN_FORMAT, _PLAIN_VERBOSITY = {"format": {"type": "text"}}, {"verbosity": "medium"}
 _PLAIN_TEXT = (*_EMPTY, _PLAIN_FORMAT, _PLAIN_VERBOSITY, {**_PLAIN_FORMAT, **_PLAIN_VERBOSITY})
 _CHAT_ROUTE = "use /v1/chat/completions"
+_STATELESS = "this server stores no responses, so send the whole conversation in input"
 
-GENERATION: Refusals = {
-    **renamed("max_new_tokens max_output_tokens max_tokens_to_sample", "max_tokens"),
-    **renamed("max_gen_len max_length max_len max_generated_tokens", "max_tokens"),
-    **renamed("n_predict num_predict", "max_tokens", -1),
+_SAMPLING: Refusals = {
     **renamed("min_new_tokens min_length", "min_tokens", 0),
-    **renamed("stop_sequences stop_strings stop_words stop_str stopping_strings", "stop"),
+    **renamed("stop_strings stop_words stop_str stopping_strings", "stop"),
+    **renamed("eos_token_id", "stop_token_ids"),
+    **renamed("no_stop_trim", "include_stop_str_in_output", False),
     **renamed("repeat_penalty rep_pen", "repetition_penalty", 1),
     **renamed("num_return_sequences candidate_count num_generations n_cmpl", "n", 1),
     **renamed("random_seed sampling_seed sampler_seed", "seed"),
@@ -96,20 +132,12 @@ GENERATION: Refusals = {
     **renamed("ban_eos_token", "ignore_eos", False),
     **renamed("streaming", "stream", False),
     **renamed("n_probs top_n_tokens return_logprob", "logprobs", 0, False),
-    **renamed("include_usage", "stream_options.include_usage", False),
     **renamed("speculative speculate speculative_decoding spec_decode", "speculation", True),
     **renamed("use_speculation enable_speculation allow_speculation", "speculation", True),
     **_refuse("disable_speculation no_speculation", "use speculation: false", False),
-    **_refuse("stop_token_ids eos_token_id stop_regex", "put the text in stop"),
+    **_refuse("stop_regex", "put the text in stop"),
     **_refuse("bad_words bad_words_ids banned_strings suppress_tokens", "use logit_bias"),
     **_refuse("sequence_bias allowed_token_ids", "use logit_bias"),
-    **_refuse("json_schema schema response_schema output_schema guided_json", SCHEMA_PLACE),
-    **_refuse("structured_outputs guided_decoding output_format output_config", SCHEMA_PLACE),
-    **_refuse("format response_mime_type json_mode", SCHEMA_PLACE, False, "text", "text/plain"),
-    **_refuse("text_format response_json_schema", SCHEMA_PLACE),
-    "text": Refusal(f"leave it out, and for a format {SCHEMA_PLACE}", _PLAIN_TEXT, kind=dict),
-    **_refuse("grammar ebnf regex structural_tag", f"only JSON can be enforced: {SCHEMA_PLACE}"),
-    **_refuse("guided_grammar guided_regex guided_choice", SCHEMA_PLACE),
     **_refuse(
         "extra_body model_kwargs options parameters sampling_params generation_config nvext",
         "put its fields at the top of the body",
@@ -122,24 +150,40 @@ GENERATION: Refusals = {
     **_lacking("top_a epsilon_cutoff eta_cutoff penalty_alpha no_repeat_ngram_size", 0),
     **_lacking("mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range", 0),
     **_lacking("top_n_sigma max_time", 0, -1),
-    **_lacking("use_beam_search include_stop_str_in_output no_stop_trim token_healing", False),
-    **_lacking("skip_special_tokens", True),
+    **_lacking("use_beam_search token_healing", False),
     **_lacking("logits_processors custom_logit_processor prompt_embeds moderation"),
+    **_lacking("structural_tag guided_whitespace_pattern"),
+}
+
+_TEMPLATE: Refusals = {
+    **_refuse("documents", _DOCUMENTS),
+    **renamed("chat_template_args template_kwargs template_vars", "chat_template_kwargs"),
+    **_lacking("chat_template images"),
+    **_lacking("add_special_tokens", False),
+    **_lacking("thinking_budget thinking_token_budget reasoning_budget", -1),
+}
+
+GENERATION: Refusals = {
+    **_SAMPLING,
+    **_limits("max_tokens"),
+    **_schemas(SCHEMA_PLACE),
+    **_refuse("output_config", SCHEMA_PLACE),
+    **renamed("stop_sequences", "stop"),
+    **renamed("include_usage", "stream_options.include_usage", False),
+    **renamed("grammar ebnf", "structured_outputs.grammar"),
+    **renamed("regex", "structured_outputs.regex"),
+    "text": Refusal(f"leave it out, and for a format {SCHEMA_PLACE}", _PLAIN_TEXT, kind=dict),
 }
 
 CONVERSATION: Refusals = {
+    **_TEMPLATE,
     **_refuse(
         "system system_prompt system_message system_instruction instructions preamble",
         'put it first in messages, as {"role": "system", "content": TEXT}',
     ),
     **_refuse("prompt input inputs contents chat_history history", "put the text in messages"),
-    **_refuse("enable_thinking thinking think reasoning reasoning_effort", _THINKING),
-    **_refuse("documents", _DOCUMENTS),
-    **renamed("chat_template_args template_kwargs template_vars", "chat_template_kwargs"),
+    **_refuse("enable_thinking thinking think reasoning", _THINKING),
     **renamed("functions", "tools"),
-    **_lacking("chat_template images"),
-    **_lacking("add_generation_prompt", True),
-    **_lacking("continue_final_message add_special_tokens", False),
 }
 
 CHAT: Refusals = {
@@ -147,11 +191,9 @@ CHAT: Refusals = {
     **CONVERSATION,
     **renamed("function_call", "tool_choice", "none"),
     **_refuse("echo suffix", "use /v1/completions", False),
-    **_lacking("thinking_budget thinking_token_budget reasoning_budget", -1),
     **_lacking("include_reasoning", True),
     **_lacking("modalities", ["text"]),
-    **_lacking("verbosity", "medium"),
-    **_lacking("audio store", False),
+    **_lacking("audio", False),
     "web_search_options": Refusal("leave it out", harmless=()),  # an empty one turns search on
 }
 
@@ -165,12 +207,41 @@ COMPLETION: Refusals = {
     **_lacking("add_special_tokens", True),
 }
 
+RESPONSES: Refusals = {
+    **_other_routes("max_output_tokens", _RESPONSES_SCHEMA),
+    **_refuse("previous_response_id conversation", _STATELESS),
+    **_refuse("background", "this server stores no responses, so use stream", False),
+    **_refuse("prompt messages", "put the text in input"),
+    **renamed("system system_prompt", "instructions"),
+    **renamed("stop_sequences", "stop"),
+    **renamed("reasoning_effort enable_thinking thinking", "reasoning.effort"),
+    **_refuse("output_config", _RESPONSES_SCHEMA),
+    **_lacking("context_management"),
+}
+RESPONSES_ITEM = _refuse("tool_calls", "send each call as an item of the type function_call")
+RESPONSES_TOOL = _refuse(f"function schema {_SCHEMA_NAMES} {_SCHEMA_PARTS}", _RESPONSES_TOOL)
+RESPONSES_FORMAT = _refuse(f"json_schema {_SCHEMA_NAMES} {_SCHEMA_PARTS}", _RESPONSES_SCHEMA)
+
+ANTHROPIC: Refusals = {
+    **_other_routes("max_tokens", _ANTHROPIC_SCHEMA),
+    **_refuse("prompt input", "put the text in messages"),
+    **renamed("instructions system_prompt", "system"),
+    **renamed("reasoning reasoning_effort enable_thinking", "thinking"),
+    **renamed("parallel_tool_calls", "tool_choice.disable_parallel_tool_use", True),
+    **_lacking("container mcp_servers"),
+}
+ANTHROPIC_TURN = _refuse("tool_calls", "send each call as a block of the type tool_use")
+ANTHROPIC_TOOL = _refuse(f"function parameters {_SCHEMA_PARTS}", _ANTHROPIC_TOOL)
+
 MESSAGE: Refusals = {
     **renamed("function_call", "tool_calls"),
     **_lacking("audio images"),
-    **_lacking("prefix partial", False),  # which ask for this message to be continued
+    **_refuse("prefix partial", "use continue_final_message", False),
 }
 
+STRUCTURED_OUTPUTS = _lacking(
+    "structural_tag whitespace_pattern disable_additional_properties", False
+)
 RESPONSE_FORMAT = _refuse(
     f"schema value parameters {_SCHEMA_NAMES} {_SCHEMA_PARTS} grammar regex", SCHEMA_PLACE
 )
@@ -181,3 +252,22 @@ TOOL: Refusals = {
     **_refuse("parameters", TOOL_PLACE),
     **_refuse("strict description", "put it in function", False),
 }
+
+_ROUTES = {
+    r"/v1/(responses/|conversations)": _STATELESS,
+    r"/v1/(chat/completions/|files|uploads|vector_stores|assistants|threads)": "it stores nothing",
+    r"/v1/(messages/)?batches": "send the requests side by side, and they are batched as they run",
+    r"(/v[12])?/(embed|rerank|score|classify|pooling|moderations)": "its models only generate text",
+    r"/v1/(audio|images|videos|realtime|fine_tuning)": "its models only generate text",
+    r"/v1/complete$": "use /v1/messages",
+    r"/api/|/generate": _CHAT_ROUTE,
+    r"/metrics": "Ray exports the fleet's metrics on a port of its own",
+    r"/(chat/completions|completions|responses|models)$": "end the base URL with /v1",
+    r"/v1/v1/": "leave /v1 off the base URL, since this client adds it",
+}
+
+
+def unserved_route(path: str) -> str | None:
+    """What to say of a route that other servers have."""
+    reasons = (reason for pattern, reason in _ROUTES.items() if re.match(pattern, path))
+    return next((f"this server does not serve {quote(path)}: {each}" for each in reasons), None)

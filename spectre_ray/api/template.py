@@ -1,7 +1,9 @@
 """Renders a checkpoint's chat template, which is untrusted code, in a sandbox."""
 
 import json
+import secrets
 from collections.abc import Callable
+from copy import copy
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,7 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.job import Json, ToolFormat
+from spectre_ray.api.history import Abilities
+from spectre_ray.api.job import Json, ToolFormatName, Tools
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 
@@ -21,9 +24,68 @@ _DEFAULTS: Json = {"add_generation_prompt": True, "tools": None, "documents": No
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: dict[str, str], rewrite: Callable[[str], str] = str
+        self, source: str, special_tokens: dict[str, str], tool_format: ToolFormatName | None = None
     ) -> None:
+        """`tool_format` overrides the one that the template is found to write."""
         self._source, self._special_tokens = source, special_tokens
+        self._compile(str)
+        self.abilities = Abilities.probe(self._try, tool_format)
+        self.mentions_thinking = "<think>" in source
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, tool_format: ToolFormatName | None = None
+    ) -> "ChatTemplate | None":
+        named = checkpoint.tokenization.templates
+        source = named.get("default")
+        if source and "tool_use" in named:
+            uses = "tools or messages | selectattr('tool_calls') | first"
+            source = f"{{% if {uses} %}}{named['tool_use']}{{% else %}}{source}{{% endif %}}"
+        return cls(source, checkpoint.tokenization.special_tokens, tool_format) if source else None
+
+    def with_literals(self, rewrite: Callable[[str], str]) -> "ChatTemplate":
+        """A copy in which all of the template's own text has gone through `rewrite`."""
+        rewritten = copy(self)
+        rewritten._compile(rewrite)
+        return rewritten
+
+    def render(
+        self,
+        messages: list[Json],
+        variables: Json,
+        tools: Tools | None = None,
+        continues: bool = False,
+    ) -> str:
+        """If the answer `continues` the last message, the text ends where that message does."""
+        if variables.get("documents") and "documents" not in self._reads:
+            message = "this model's chat template reads no documents; put their text in a message"
+            raise ApiError(400, message, "chat_template_kwargs")
+        messages = self.abilities.fit(messages, variables.get("tools", []), tools, self._rewrite)
+        if not continues:
+            return self._render(messages, variables)
+        end = f"{secrets.randbits(128):039}"
+        messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + end}]
+        rendered = self._render(messages, variables | {"add_generation_prompt": False})
+        if end not in rendered:
+            message = "the model's chat template drops the last message, so it cannot be continued"
+            raise ApiError(400, message, "messages")
+        return rendered.partition(end)[0]
+
+    def _render(self, messages: list[Json], variables: Json) -> str:
+        try:
+            return self._template.render(_DEFAULTS | variables, messages=messages)
+        except Exception as error:  # a template can fail in any way that Python can
+            message = f"the model's chat template refused the messages: {error}"
+            raise ApiError(400, message, "messages") from error
+
+    def _try(self, messages: list[Json], variables: Json) -> str:
+        try:
+            return self._render(messages, variables)
+        except ApiError:
+            return ""
+
+    def _compile(self, rewrite: Callable[[str], str]) -> None:
+        self._rewrite = rewrite
         # The settings and names that templates on the hub are written against.
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
@@ -31,9 +93,9 @@ class ChatTemplate:
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {"dict": _Dict(), "namespace": _Namespace}
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _now}
-        sandbox.globals |= {name: rewrite(token) for name, token in special_tokens.items()}
+        sandbox.globals |= {name: rewrite(token) for name, token in self._special_tokens.items()}
         try:
-            tree = sandbox.parse(source)
+            tree = sandbox.parse(self._source)
             self._reads = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
             for data in tree.find_all(nodes.TemplateData):
                 data.data = rewrite(data.data)
@@ -43,40 +105,6 @@ class ChatTemplate:
             self._template = sandbox.from_string(tree)
         except TemplateError as error:
             raise ModelError(f"the chat template does not parse: {error}") from error
-        self.tool_format: ToolFormat | None = None
-        if "<tool_call>" in source:
-            self.tool_format = "hermes"
-        elif "ipython" in source and '"parameters"' in source:
-            self.tool_format = "llama3"
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
-        named = checkpoint.tokenization.templates
-        source = named.get("default")
-        if source and "tool_use" in named:
-            uses = "tools or messages | selectattr('tool_calls') | first"
-            source = f"{{% if {uses} %}}{named['tool_use']}{{% else %}}{source}{{% endif %}}"
-        return cls(source, checkpoint.tokenization.special_tokens) if source else None
-
-    def with_literals(self, rewrite: Callable[[str], str]) -> "ChatTemplate":
-        """A copy in which all of the template's own text has gone through `rewrite`."""
-        return ChatTemplate(self._source, self._special_tokens, rewrite)
-
-    def render(self, messages: list[Json], variables: Json) -> str:
-        has_used_tools = any(each["role"] == "tool" or "tool_calls" in each for each in messages)
-        if (has_used_tools or "tools" in variables) and not self.tool_format:
-            message = "this model has no tool support: its chat template is not Hermes or Llama 3"
-            raise ApiError(400, message, "messages" if has_used_tools else "tools")
-        if variables.get("documents") and "documents" not in self._reads:
-            message = "this model's chat template reads no documents; put their text in a message"
-            raise ApiError(400, message, "chat_template_kwargs")
-        if self.tool_format == "llama3":
-            messages = [part for message in messages for part in _one_call_each(message)]
-        try:
-            return self._template.render(_DEFAULTS | variables, messages=messages)
-        except Exception as error:  # a template can fail in any way that Python can
-            message = f"the model's chat template refused the messages: {error}"
-            raise ApiError(400, message, "messages") from error
 
 
 class _Generation(Extension):
@@ -110,11 +138,6 @@ class _Namespace(Namespace):
         if str(name).startswith("_"):
             _refuse(f"the name {name!r} is unsafe in a namespace")
         super().__setitem__(name, value)
-
-
-def _one_call_each(message: Json) -> list[Json]:
-    """Llama 3's templates refuse a message with several calls."""
-    return [message | {"tool_calls": [call]} for call in message.get("tool_calls", [])] or [message]
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from spectre_ray.api.job import ToolFormatName
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
@@ -286,6 +287,7 @@ class ModelConfig(Tuning):
     max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
     max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
+    tool_call_parser: Annotated[ToolFormatName | None, Word] = None
     remembered_tokens: Whole = Field(250_000, ge=0, le=2_000_000)
 
     @property

@@ -121,7 +121,7 @@ class ModelReplica:
         await self._engine.start()
         followers.watch(fail=self._engine.close)
         self._window = self._engine.status.max_model_len
-        self._codec = Codec(checkpoint, self._window)
+        self._codec = Codec(checkpoint, self._window, config.tool_call_parser)
 
         ranks_here = 1 + sum(place.node == here.node for place in followers.places)
         profile = replace(
@@ -171,7 +171,7 @@ class ModelReplica:
                 replica=self._id,
                 is_emulated=bool(config.emulate),
                 weights=weights,
-                hold_s=interval_s if request.stop else 0.0,  # it has an output in every round
+                hold_s=interval_s if request.has_stops else 0.0,  # an output in every round
             )
             outputs = self._engine.generate(replace(request, id=id_, interval_s=interval_s))
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))

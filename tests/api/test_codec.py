@@ -6,7 +6,7 @@ import pytest
 from spectre_ray.api import grammar_check
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.job import Chat, Job
+from spectre_ray.api.job import Chat, Job, Tools
 from spectre_ray.api.logprobs import Speller
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.engine.request import Output, Score, Usage
@@ -79,9 +79,10 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path, template):
         (Job("x" * 250, 7, {}), "256 tokens, but the prompt has 250 and the answer needs 7"),
         (Job("x" * 250, None, {}, resume=[5] * 6), "needs 7"),
         (Job("x" * 100_000, 5, {}), "at least"),
-        (Job("Hi", 5, {}, schema={"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (Job("Hi", 5, {}, stop_token_ids=frozenset([259])), "token id 259"),
+        (Job("Hi", 5, {}, schema={"uniqueItems": True}, is_strict=True), "uniqueItems"),
         (Job("Hi", 5, {}, schema=reference_chain(4000)), "too deep"),
-        (Job(Chat(HELLO, {"tools": [{}]}), 5, {}), "no tool support"),
+        (Job(Chat(HELLO, {"tools": [{}]}, Tools({"f": {}})), 5, {}), "no tool support"),
     ],
 )
 def test_a_job_that_cannot_be_served_is_a_400_with_the_cause(tiny, job, cause):
@@ -93,7 +94,7 @@ def test_a_job_that_cannot_be_served_is_a_400_with_the_cause(tiny, job, cause):
 def test_schemas_that_are_being_checked_hold_up_no_other_request(tiny, monkeypatch):
     codec, release = codec_of(tiny), threading.Event()
     monkeypatch.setattr(grammar_check, "_faults", {})
-    monkeypatch.setattr(grammar_check, "_try", lambda grammar: "" if release.wait(60) else "late")
+    monkeypatch.setattr(grammar_check, "_try", lambda _: ["" if release.wait(60) else "late"])
 
     async def run():
         jobs = [Job("Hi", 5, {}, schema={"const": number}) for number in range(40)]

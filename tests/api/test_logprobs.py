@@ -8,10 +8,9 @@ import threading
 import pytest
 from msgspec import msgpack
 
-from spectre_ray.api import logprobs, responses
+from spectre_ray.api import answers, logprobs
 from spectre_ray.api.logprobs import Speller
-from spectre_ray.api.responses import Writer
-from spectre_ray.api.schemas import ChatRequest, CompletionRequest
+from spectre_ray.api.wire.completions import ChatRequest, CompletionRequest
 from spectre_ray.engine.request import Logprob, Output, Score, Usage
 from tests.api.test_routes import CHAT, COMPLETION
 from tests.support.checkpoints import byte_tokenizer
@@ -37,7 +36,7 @@ async def write(request, *outputs):
         for output in outputs:
             yield 0, output
 
-    writer = Writer(request, request.jobs(b""))
+    writer = request.writer(request.jobs(b""))
     if not request.stream:
         return json.loads(await writer.whole(arrivals()))
     events = [event async for event in writer.events([], arrivals()) if event]
@@ -106,7 +105,7 @@ def test_only_a_long_answer_is_written_in_a_thread(monkeypatch, tokens, is_inlin
         threads.append(threading.current_thread())
         return outputs[0]
 
-    monkeypatch.setattr(responses, "merged", merged)
+    monkeypatch.setattr(answers, "merged", merged)
     output = Output("r", [A] * tokens, "a" * tokens, Usage(), "length")
     asyncio.run(write(ChatRequest(**CHAT), output))
     assert (threads == [threading.current_thread()]) == is_inline

@@ -38,7 +38,7 @@ def function(**fields):
     ("name", "value", "way_out"),
     [
         ("json_schema", SCHEMA, FORMAT),
-        ("grammar", "root ::= 'a'", FORMAT),
+        ("grammar", "root ::= 'a'", "use structured_outputs.grammar"),
         ("format", "json", FORMAT),
         ("system", "Be brief.", "messages|chat/completions"),
         ("extra_body", {"top_k": 3}, "top of the body"),
@@ -59,7 +59,7 @@ def function(**fields):
         ("speculate", False, "use speculation"),
         ("disable_speculation", True, "use speculation"),
         ("best_of", 2, "leave it out"),
-        ("reasoning_effort", "low", "unless the model's chat template reads|chat/completions"),
+        ("moderation", {"model": "omni-moderation-latest"}, "leave it out"),
     ],
 )
 def test_another_name_for_a_field_is_refused_with_ours(post, body, name, value, way_out):
@@ -107,7 +107,12 @@ def test_another_name_for_a_field_is_refused_with_ours(post, body, name, value, 
         ({"stream_options": {"includeUsage": True}}, "stream_options.includeUsage", "include_u"),
         ({"enable_thinking": False}, "enable_thinking", "chat_template_kwargs"),
         ({"web_search_options": {}}, "web_search_options", "leave it out"),
-        ({"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix", "leave it"),
+        ({"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix", "continue_"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type", "'custom'"),
+        ({"tool_choice": {"type": "custom", "custom": {}}}, "tool_choice.type", "'custom'"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice", "needs function"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "keep one"),
+        ({"structured_outputs": {"regexp": "a"}}, "structured_outputs.regexp", "use regex"),
         (dict.fromkeys(map(str, range(200)), 1), None, "over 128 fields"),
     ],
 )
@@ -128,6 +133,8 @@ def test_what_is_in_the_wrong_place_is_refused_with_the_right_one(post, fields, 
         {"cache_prompt": True, "return_token_ids": True, "models": ["a"], "tags": ["a"]},
         {"text": {"format": {"type": "text"}}, "speculative": True},
         {"text": "a"},
+        {"store": True, "metadata": {"a": "b"}, "verbosity": "low", "service_tier": "flex"},
+        {"guided_json": {}, "guided_choice": [], "structured_outputs": {}, "stop_token_ids": []},
         {"reasoning_format": "auto", "": 1},
     ],
 )
@@ -151,8 +158,8 @@ def test_no_field_of_openais_is_taken_for_a_misspelling(post, body, fields):
         if isinstance(error, dict) and error["code"] == "unsupported_parameter"
     }
     assert refused <= {
-        *("audio", "best_of", "function_call", "functions", "modalities", "moderation", "store"),
-        *("reasoning_effort", "suffix", "verbosity", "web_search_options"),
+        *("audio", "best_of", "function_call", "functions", "modalities", "moderation"),
+        *("suffix", "web_search_options"),
     }
 
 

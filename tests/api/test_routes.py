@@ -70,6 +70,7 @@ def test_a_prediction_reaches_the_replica_and_its_counts_outlive_one(monkeypatch
 
     assert [job.prediction for job in script.jobs] == ["ab", "ab"]
     assert usage["completion_tokens_details"] == {
+        "reasoning_tokens": 0,
         "accepted_prediction_tokens": 3,
         "rejected_prediction_tokens": 6,
     }

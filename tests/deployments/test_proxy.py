@@ -4,12 +4,15 @@ import asyncio
 import socket
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 import uvloop
 from ray.serve._private import http_util
 from ray.serve.config import HTTPOptions
+from uvicorn.config import HTTP_PROTOCOLS
 
 from spectre_ray.deployments.proxy import ReadStallLimit, middlewares
+from tests.api.test_routes import COMPLETION, serve
 
 LIMIT_S = 0.5
 LAST_CHUNK = b"0\r\n\r\n"
@@ -151,3 +154,27 @@ def test_requests_are_served_with_one_warning_where_the_socket_is_out_of_reach(c
     assert served == ["a", "b"]
     [warning] = caplog.messages
     assert "will not be cut off" in warning
+
+
+@pytest.mark.parametrize("has_our_callback", [True, False])
+def test_a_post_that_offers_http2_is_served_or_told_the_cause(monkeypatch, has_our_callback):
+    monkeypatch.setitem(HTTP_PROTOCOLS, "auto", HTTP_PROTOCOLS["httptools"])
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+
+    async def scenario():
+        async with request_to(serve().app, middlewares() if has_our_callback else []) as (
+            client,
+            _,
+        ):
+            url = f"http://127.0.0.1:{client.getpeername()[1]}/v1/completions"
+            async with httpx.AsyncClient(trust_env=False) as http:
+                return [await http.post(url, json=COMPLETION, headers=offer) for _ in range(2)]
+
+    for response in asyncio.run(scenario())[: 1 + has_our_callback]:
+        if has_our_callback:
+            assert (response.http_version, response.json()["choices"][0]["text"]) == (
+                "HTTP/1.1",
+                "abc",
+            )
+        else:
+            assert "Upgrade header" in response.json()["error"]["message"]

@@ -133,7 +133,7 @@ def test_a_tool_round_trip(client):
     )
     assert second.usage.prompt_tokens > first.usage.prompt_tokens + len(call.function.arguments)
     with pytest.raises(openai.BadRequestError, match="no tool support"):
-        client.chat.completions.create(model=SMALL, messages=history)
+        client.chat.completions.create(model=SMALL, messages=history, tools=[TOOL])
 
 
 def test_text_after_an_opened_think_is_reasoning(client):
