@@ -33,10 +33,11 @@ from spectre_ray.engine.setup import (
 from spectre_ray.engine.slots import MAX_SESSIONS, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.kernels.interface import EXACT, FP8_GROUP, Quantization
-from spectre_ray.models.architecture import Architecture, Outline
+from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.quantization import is_fp8
+from spectre_ray.models.weight_bytes import cpu_bytes, table_values, widened_bytes
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.prices import is_unpriced
 from spectre_ray.router.reports import Hardware, Profile
@@ -65,6 +66,7 @@ class Footprint:
     gpu_share: float = 0.0  # of each rank; 0 is a CPU
     gpu_working_bytes: int = 0
     fp8_saving_bytes: int = 0  # of `weight_bytes`, where its GPU need not widen them
+    is_packed: bool = False  # it keeps a checkpoint's 4-bit or 8-bit weights
     emulation: Emulation | None = None
     emulated_kv_tokens: int = 0
     emulated_vocab_size: int | None = None
@@ -93,12 +95,13 @@ class Footprint:
             return False
         if self.config.drafting.int8 is not None:
             return self.config.drafting.int8
-        return not self.gpu_share and self.weight_bytes <= _DRAFTER_BYTES
+        return not (self.gpu_share or self.is_packed) and self.weight_bytes <= _DRAFTER_BYTES
 
     @property
     def rank_weight_bytes(self) -> int:
-        """An int8 copy is at most that of 16-bit weights."""
-        copy_bytes = self.int8_copy * int(self.weight_bytes * Quantization.W8A8.itemsize(2) / 2)
+        """An int8 copy is at most that of 16-bit weights, or as large as packed ones."""
+        share = 1 if self.is_packed else Quantization.W8A8.itemsize(2) / 2
+        copy_bytes = self.int8_copy * int(self.weight_bytes * share)
         return (
             self.weight_bytes - self.fp8_saving_bytes + copy_bytes
         ) // self.config.tensor_parallel
@@ -233,7 +236,10 @@ def _survey(fleet: FleetConfig, gpus: int, sources: _Sources) -> list[Footprint]
         except ConfigError as error:
             faults.append((index, str(error)))
     configs = [fleet.models[index] for index in opened]
-    sizes = list(map(_weight_bytes, configs, opened.values()))
+    sizes = [
+        _weight_bytes(config, checkpoint, on_gpu=True)
+        for config, checkpoint in zip(configs, opened.values(), strict=True)
+    ]
     # The application that is joined has shared out the GPUs already.
     shares = gpu_shares(configs, sizes, 0 if fleet.join else gpus)
     found |= zip(opened, map(_footprint, configs, opened.values(), shares), strict=True)
@@ -333,18 +339,13 @@ def _dtype(model: ModelConfig, checkpoint: Checkpoint) -> Dtype:
     return Dtype(checkpoint.dtype if model.dtype == "auto" else model.dtype)
 
 
-def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
-    outline, rounding = checkpoint.outline, model.quantization
-    usual, of_tables = (
-        q.itemsize(_dtype(model, checkpoint).itemsize) for q in (rounding, rounding.of_tables)
-    )
-    return int(outline.parameters * usual + _table_values(outline) * (of_tables - usual))
-
-
-def _table_values(outline: Outline) -> int:
-    """Of the embedding and the output layer. Through transformers they are never shared."""
-    is_tied = isinstance(outline, Architecture) and outline.tied_embeddings
-    return (2 - is_tied) * outline.vocab_size * outline.hidden_size
+def _weight_bytes(model: ModelConfig, checkpoint: Checkpoint, on_gpu: bool) -> int:
+    """A GPU widens a 4-bit or 8-bit checkpoint, and a CPU keeps it packed."""
+    rounding = model.quantization
+    if on_gpu:
+        return widened_bytes(checkpoint.outline, _dtype(model, checkpoint).itemsize, rounding)
+    itemsize = None if model.dtype == "auto" else Dtype(model.dtype).itemsize
+    return cpu_bytes(checkpoint, itemsize, rounding, model.tensor_parallel)
 
 
 def _fp8_saving_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
@@ -354,7 +355,7 @@ def _fp8_saving_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
     if not (is_kept and is_fp8(checkpoint.config) and model.quantization is EXACT):
         return 0
     assert isinstance(outline, Architecture)
-    kept, mixture = outline.parameters - _table_values(outline), outline.mixture
+    kept, mixture = outline.parameters - table_values(outline), outline.mixture
     width, copies = (mixture.mlp_size, mixture.experts) if mixture else (outline.mlp_size, 1)
     if width % (model.tensor_parallel * FP8_GROUP):
         kept -= (
@@ -373,13 +374,14 @@ def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> 
     return Footprint(
         # A branch can move, and every replica and rank must hold the same weights.
         model.model_copy(update={"revision": checkpoint.commit}),
-        _weight_bytes(model, checkpoint),
+        _weight_bytes(model, checkpoint, on_gpu=bool(gpu_share)),
         kv_block_bytes(outline, device, dtype, model.tensor_parallel) // BLOCK_TOKENS,
         outline.max_positions,
         vocabulary=checkpoint.vocabulary_digest(),
         gpu_share=gpu_share,
         gpu_working_bytes=gpu_working_bytes(outline, dtype, tokens),
         fp8_saving_bytes=_fp8_saving_bytes(model, checkpoint) if gpu_share else 0,
+        is_packed=bool(checkpoint.integer_scheme) and not gpu_share,
     )
 
 

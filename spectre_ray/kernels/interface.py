@@ -41,6 +41,10 @@ class Quantization(StrEnum):
         """An error in the embedding or the output layer is not evened out by any other."""
         return Quantization.W8A8 if self is Quantization.W4A8 else self
 
+    def keeps(self, bits: int) -> bool:
+        """Whether a CPU keeps a checkpoint's own steps. If not, it rounds them to fewer bits."""
+        return self is not Quantization.W4A8 or bits == 4
+
     def itemsize(self, unrounded: int) -> float:
         """The bytes of a weight."""
         return {"int8": 1, "w8a8": 34 / 32, "w4a8": 18 / 32}.get(self, unrounded)
@@ -64,7 +68,17 @@ class Fp8Scheme(NamedTuple):
     )
 
 
-Weight: TypeAlias = "Tensor | Fp8"
+class Quantized(NamedTuple):
+    """An [outputs, inputs] weight as a 4-bit or 8-bit checkpoint has it: (step − zero) · scale."""
+
+    steps: "Tensor"  # uint8, below 2 ** bits
+    zeros: "Tensor"  # uint8 [outputs, groups]
+    scales: "Tensor"  # [outputs, groups], in the checkpoint's dtype
+    groups: "Tensor"  # int64, of each input
+    bits: int
+
+
+Weight: TypeAlias = "Tensor | Fp8 | Quantized"
 
 
 @dataclass(frozen=True, slots=True)

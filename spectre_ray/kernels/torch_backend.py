@@ -23,10 +23,11 @@ from spectre_ray.kernels.interface import (
     Mlp,
     Norm,
     Quantization,
+    Quantized,
     Weight,
 )
 from spectre_ray.kernels.reference import REFERENCE, Matrix, Ops
-from spectre_ray.kernels.rounding import to_int8
+from spectre_ray.kernels.rounding import dequantize, to_int8
 
 _ALIGNMENT = 16  # bytes. Triton compiles a kernel anew for a pointer that is not a multiple.
 
@@ -68,6 +69,8 @@ class TorchKernels:
             layout = torch.contiguous_format
             return Matrix(*(p.to(self.device, copy=True, memory_format=layout) for p in parts))
         assert not quantization.needs_cpu
+        if isinstance(weight, Quantized):
+            weight = dequantize(weight, self.dtype, self.device)
         if quantization is Quantization.INT8:
             steps, scales = to_int8(weight.to(self.device).contiguous())
             return Matrix(steps, scales[None])

@@ -16,9 +16,17 @@ from spectre_ray.models import hub
 from spectre_ray.models.architecture import Architecture, Outline, foreign_about
 from spectre_ray.models.fields import Config, ModelError, section, size
 from spectre_ray.models.multimodal import is_multimodal, text_config, text_name
-from spectre_ray.models.quantization import fp8_block, has_fp8_activations, is_fp8
+from spectre_ray.models.quantization import (
+    IntegerScheme,
+    fp8_block,
+    has_fp8_activations,
+    integer_scheme,
+    is_fp8,
+)
+from spectre_ray.models.quantized_tensors import Kind, StoredMatrix, quantized_matrix, steps_name
 from spectre_ray.models.tensors import (
     DTYPES,
+    Shape,
     Stored,
     check_tensor,
     needed_tensors,
@@ -112,12 +120,15 @@ class Checkpoint:
     def outline(self) -> Outline:
         """An `Architecture` if the model is native. Refuses one that cannot be served."""
         self._check_generates()
-        has_fp8 = is_fp8(self.config)
+        is_quantized = self.integer_scheme or is_fp8(self.config)
         if (setting := foreign_about(self._text_config)) is None:
             return Architecture.from_config(self._text_config)
         setting += " in its text model" * is_multimodal(self.config)
-        if has_fp8:
-            raise ModelError(f"config.json has {setting}; FP8 is read only for the native families")
+        if is_quantized:
+            raise ModelError(
+                f"config.json has {setting}; a quantised checkpoint is read only for the native "
+                "families, so use an unquantised one with `quantization`"
+            )
         from spectre_ray.models.foreign_outline import foreign_outline  # which takes seconds
 
         try:
@@ -186,6 +197,23 @@ class Checkpoint:
         return Fp8Scheme(is_grouped, has_fp8_activations(self.config))
 
     @cached_property
+    def integer_scheme(self) -> IntegerScheme | None:
+        """If it has 4-bit or 8-bit weights."""
+        return integer_scheme(self.config)
+
+    def quantized(self, name: str, shape: Shape) -> StoredMatrix | None:
+        return quantized_matrix(name, shape, self.tensors, self.integer_scheme)
+
+    def kind_of(self, name: str, shape: Shape) -> Kind | None:
+        """Until the weights are downloaded, every projection is taken to have the most bits."""
+        if not (scheme := self.integer_scheme):
+            return None
+        if self._has_weights:
+            return matrix.kind if (matrix := self.quantized(name, shape)) else None
+        bits, group_size, _ = scheme.grids[0]
+        return Kind(bits, group_size, "F16") if name.endswith("_proj.weight") else None
+
+    @cached_property
     def tokenization(self) -> Tokenization:
         return read_tokenization(self.folder)
 
@@ -231,21 +259,28 @@ class Checkpoint:
                 f"{self.folder} lacks {absent[0]} ({len(absent)} of {len(files)} weight files "
                 f"are missing); {self._way_to_weights}"
             )
-        is_here = all((self.folder / name).exists() for name in files)
         if not isinstance(outline, Architecture):
-            if is_here:
+            if self._has_weights:
                 from spectre_ray.models.foreign_outline import check_foreign_tensors
 
                 check_foreign_tensors(self.folder, self.tensors)
-        elif is_here:
+        elif self._has_weights:
             for name, shape in needed_tensors(outline).items():
+                if self.quantized(name, shape):
+                    continue
                 stored = self.tensors[stored_name(name, self.tensors, outline.tied_embeddings)]
                 check_tensor(stored, shape)
                 if stored.is_fp8:
                     scales_of(stored, self.tensors, self.fp8_block)
         elif self._shards:
+            layouts = self.integer_scheme.layouts if self.integer_scheme else ()
             for name in needed_tensors(outline):
-                stored_name(name, self._shards, outline.tied_embeddings)
+                if not any(steps_name(name, layout) in self._shards for layout in layouts):
+                    stored_name(name, self._shards, outline.tied_embeddings)
+
+    @cached_property
+    def _has_weights(self) -> bool:
+        return all((self.folder / name).exists() for name in self._weight_files)
 
     @property
     def _named_weights(self) -> str | None:

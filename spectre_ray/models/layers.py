@@ -1,7 +1,6 @@
 """Loads one rank's share of each part of a decoder, by the names that checkpoints give them."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,19 +17,12 @@ from spectre_ray.kernels.interface import (
     Mlp,
     Norm,
     Quantization,
+    Quantized,
     Weight,
 )
 from spectre_ray.models.architecture import Architecture, Mixture
 from spectre_ray.models.ranks import Ranks
-from spectre_ray.models.weights import Weights
-
-
-class _Part(NamedTuple):
-    """This rank's part of a stored matrix."""
-
-    name: str
-    shape: tuple[int, int]
-    own: tuple[range, range]
+from spectre_ray.models.weights import Part, Weights
 
 
 class Layers:
@@ -49,9 +41,18 @@ class Layers:
 
     def table(self, name: str, tokens: range, height: int) -> Array:
         """The rows of `tokens`, and zeros below them."""
-        rows = self._weights.read(*self._rows(name, self._shape.vocab_size, tokens))
-        padded = pad(rows, (0, 0, 0, height - len(rows))) if height > len(rows) else rows
-        return self._kernels.matrix(padded, self._quantization.of_tables)
+        weights, part = self._weights, self._rows(name, self._shape.vocab_size, tokens)
+
+        def padded(rows: Tensor) -> Tensor:
+            return pad(rows, (0, 0, 0, height - len(rows))) if height > len(rows) else rows
+
+        table: Weight
+        if weights.stay_quantized([[part]]):
+            steps, zeros, scales, groups, bits = weights.read_quantized(part)
+            table = Quantized(padded(steps), padded(zeros), padded(scales), groups, bits)
+        else:
+            table = padded(weights.read(*part))
+        return self._kernels.matrix(table, self._quantization.of_tables)
 
     def norm(self, name: str) -> Norm:
         weight = self._vector(f"{name}.weight", self._shape.hidden_size)
@@ -105,11 +106,11 @@ class Layers:
         router = self._kernels.matrix(weight)
         return Experts(norm, router, gate_up, down, mixture.top_k, mixture.rescales)
 
-    def _gate_up(self, prefix: str, width: int) -> list[_Part]:
+    def _gate_up(self, prefix: str, width: int) -> list[Part]:
         own = self._ranks.share(width)
         return [self._rows(f"{prefix}.{name}_proj", width, own) for name in ("gate", "up")]
 
-    def _down(self, prefix: str, width: int) -> list[_Part]:
+    def _down(self, prefix: str, width: int) -> list[Part]:
         return [self._columns(f"{prefix}.down_proj", width, self._ranks.share(width))]
 
     def _channels(self, heads: int) -> tuple[int, range]:
@@ -117,30 +118,36 @@ class Layers:
         own, size = self._ranks.share(heads), self._shape.head_dim
         return heads * size, range(own.start * size, own.stop * size)
 
-    def _rows(self, name: str, total: int, own: range) -> _Part:
+    def _rows(self, name: str, total: int, own: range) -> Part:
         hidden = self._shape.hidden_size
-        return _Part(f"{name}.weight", (total, hidden), (own, range(hidden)))
+        return Part(f"{name}.weight", (total, hidden), (own, range(hidden)))
 
-    def _columns(self, name: str, total: int, own: range) -> _Part:
+    def _columns(self, name: str, total: int, own: range) -> Part:
         hidden = self._shape.hidden_size
-        return _Part(f"{name}.weight", (hidden, total), (range(hidden), own))
+        return Part(f"{name}.weight", (hidden, total), (range(hidden), own))
 
     def _vector(self, name: str, total: int, own: range | None = None) -> Tensor:
         return self._weights.read(name, (total,), (own or range(total),))
 
-    def _matrix(self, parts: Sequence[_Part]) -> Array:
+    def _matrix(self, parts: Sequence[Part]) -> Array:
         return self._kernels.matrix(next(self._stacked([parts])), self._quantization)
 
-    def _stacked(self, matrices: Sequence[Sequence[_Part]]) -> Iterator[Weight]:
-        """Each one's parts, one above another. They stay FP8 only if all of them can, alike."""
+    def _stacked(self, matrices: Sequence[Sequence[Part]]) -> Iterator[Weight]:
+        """Each one's parts, one above another. They stay quantised only if all can, alike."""
         weights, groups = self._weights, {0}
         if self._kernels.has_fp8 and self._quantization is EXACT:
             groups = {weights.fp8_groups(p.name, p.own) for parts in matrices for p in parts}
+        stay_quantized, dtype = weights.stay_quantized(matrices), weights.common_dtype(matrices)
         for parts in matrices:
-            if len(groups) == 1 and 0 not in groups:
+            if stay_quantized:
+                steps, zeros, scales, order, bits = zip(
+                    *map(weights.read_quantized, parts), strict=True
+                )
+                yield Quantized(_stack(steps), _stack(zeros), _stack(scales), order[0], bits[0])
+            elif len(groups) == 1 and 0 not in groups:
                 yield Fp8(*map(_stack, zip(*(weights.read_fp8(*p) for p in parts), strict=True)))
             else:
-                yield _stack([weights.read(*part) for part in parts])
+                yield _stack([weights.read(*part).to(dtype) for part in parts])
 
 
 def _stack(parts: Sequence[Tensor]) -> Tensor:

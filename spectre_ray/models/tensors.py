@@ -1,8 +1,8 @@
-"""The tensors that a checkpoint has, and those that it needs. Reads only the files' headers."""
+"""The tensors that a checkpoint has, and those that it needs. Only `read_tensor` loads torch."""
 
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -10,6 +10,9 @@ from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.hub import check_not_placeholder
 from spectre_ray.models.multimodal import text_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
@@ -49,12 +52,32 @@ def read_headers(paths: Iterable[Path]) -> dict[str, Stored]:
     return tensors
 
 
+def read_tensor(stored: Stored, part: tuple[range, ...] | None = None) -> "Tensor":
+    # The file is mapped anew for each tensor, so pages already packed leave our memory.
+    try:
+        with safe_open(stored.path, framework="pt") as file:
+            tensor: Tensor = (
+                file.get_slice(stored.key)[tuple(slice(axis.start, axis.stop) for axis in part)]
+                if part
+                else file.get_tensor(stored.key)
+            )
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {stored.key} from {stored.path}: {error}") from error
+    return tensor
+
+
 def stored_name(name: str, names: Container[str], is_tied: bool) -> str:
     """As in transformers, the prefix may be left out, and either of two tied tables stored."""
     spellings = [name, name.removeprefix("model.")] + [HEAD] * (is_tied and name == EMBEDDING)
     for spelling in spellings:
         if spelling in names:
             return spelling
+    for packed in (name + "_packed", name.removesuffix("weight") + "qweight"):
+        if packed in names:
+            raise ModelError(
+                f"its weights have {packed}, but no quantization_config in config.json describes "
+                "it; use the config.json that was saved with them"
+            )
     raise ModelError(f"its weights lack {name}, which config.json implies; fetch both again")
 
 

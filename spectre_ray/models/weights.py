@@ -1,18 +1,36 @@
 """Reads tensors, or one rank's part of them, from a checkpoint's safetensors files."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from spectre_ray.kernels.interface import FP8_GROUP, Fp8
+from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Quantized
+from spectre_ray.kernels.rounding import dequantize
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.fields import ModelError
-from spectre_ray.models.tensors import EMBEDDING, HEAD, Stored, check_tensor, scales_of, stored_name
+from spectre_ray.models.quantized_tensors import StoredMatrix
+from spectre_ray.models.tensors import (
+    EMBEDDING,
+    HEAD,
+    Stored,
+    check_tensor,
+    read_tensor,
+    scales_of,
+    stored_name,
+)
+from spectre_ray.models.unpacking import groups_of_inputs, unpack
 
 _FP8_ALIGNMENT = 16  # of both sides of a matrix, for torch's FP8 product
+
+
+class Part(NamedTuple):
+    """One rank's part of a stored matrix."""
+
+    name: str
+    shape: tuple[int, int]
+    own: tuple[range, range]
 
 
 class Weights(Protocol):
@@ -24,12 +42,20 @@ class Weights(Protocol):
 
     def read_fp8(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Fp8: ...
 
+    def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
+        """Whether all are quantised alike, and each one's parts group their inputs alike."""
+
+    def read_quantized(self, part: Part) -> Quantized: ...
+
+    def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
+        """In which to stack them, where `read` would give some in one dtype and some in another."""
+
     def has_own_head(self) -> bool:
         """A head unlike the embedding. transformers uses it, even if the config ties them."""
 
 
 class StoredWeights:
-    """In `dtype`, or else as they are stored. `read` widens FP8, on `device`."""
+    """In `dtype`, or else as they are stored. `read` widens quantised ones, on `device`."""
 
     def __init__(
         self, checkpoint: Checkpoint, dtype: str | None = None, device: torch.device | None = None
@@ -38,9 +64,13 @@ class StoredWeights:
         self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None
 
     def read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
+        if matrix := self._checkpoint.quantized(name, shape):
+            return dequantize(
+                unpack(matrix, shape, part), self._dtype or torch.float32, self._device
+            )
         stored = self._find(name)
         check_tensor(stored, shape)
-        tensor = _read(stored, part)
+        tensor = read_tensor(stored, part)
         if stored.is_fp8:
             tensor = tensor.to(self._device).float() * self._scales(stored, part)
             return tensor.to(self._dtype or getattr(torch, self._checkpoint.dtype))
@@ -62,13 +92,40 @@ class StoredWeights:
         check_tensor(stored := self._find(name), shape)
         (outputs, inputs), groups = part, self.fp8_groups(name, part)
         scales = self._scales(stored, (outputs, inputs[:: len(inputs) // groups]))
-        return Fp8(_read(stored, part), scales.expand(len(outputs), groups))
+        return Fp8(read_tensor(stored, part), scales.expand(len(outputs), groups))
+
+    def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
+        found = (self._checkpoint.quantized(p.name, p.shape) for parts in matrices for p in parts)
+        kinds = {matrix and matrix.kind for matrix in found}
+        if len(kinds) > 1 or None in kinds:
+            return False
+        orders = ([groups_of_inputs(self._matrix(p), p.shape) for p in parts] for parts in matrices)
+        return all(torch.equal(first, other) for first, *others in orders for other in others)
+
+    def read_quantized(self, part: Part) -> Quantized:
+        return unpack(self._matrix(part), part.shape, part.own)
+
+    def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
+        found = (self._checkpoint.quantized(p.name, p.shape) for parts in matrices for p in parts)
+        return self._dtype or (torch.float32 if any(found) else None)
 
     def has_own_head(self) -> bool:
+        shape = self._checkpoint.outline.vocab_size, self._checkpoint.outline.hidden_size
+        if self._checkpoint.quantized(HEAD, shape):
+            return True
+        if self._checkpoint.quantized(EMBEDDING, shape):
+            return HEAD in self._tensors
         embedding, head = self._find(EMBEDDING), self._tensors.get(HEAD)
         if head is None or head == embedding:
             return False
-        return head.dtype != embedding.dtype or not torch.equal(_read(head), _read(embedding))
+        return head.dtype != embedding.dtype or not torch.equal(
+            read_tensor(head), read_tensor(embedding)
+        )
+
+    def _matrix(self, part: Part) -> StoredMatrix:
+        matrix = self._checkpoint.quantized(part.name, part.shape)
+        assert matrix
+        return matrix
 
     def _find(self, name: str) -> Stored:
         outline = self._checkpoint.outline
@@ -78,7 +135,9 @@ class StoredWeights:
     def _scales(self, weight: Stored, part: tuple[range, ...]) -> Tensor:
         """For each value of the part."""
         blocks = self._checkpoint.fp8_block
-        scales = _read(scales_of(weight, self._tensors, blocks)).to(self._device, torch.float32)
+        scales = read_tensor(scales_of(weight, self._tensors, blocks)).to(
+            self._device, torch.float32
+        )
         scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
         for axis, block in enumerate(blocks):
             count, length = scales.shape[axis], weight.shape[axis]
@@ -87,17 +146,3 @@ class StoredWeights:
                 places = torch.arange(own.start, own.stop, own.step, device=self._device)
                 scales = scales.index_select(axis, places if count == length else places // block)
         return scales
-
-
-def _read(stored: Stored, part: tuple[range, ...] | None = None) -> Tensor:
-    # The file is mapped anew for each tensor, so pages already packed leave our memory.
-    try:
-        with safe_open(stored.path, framework="pt") as file:
-            tensor: Tensor = (
-                file.get_slice(stored.key)[tuple(slice(axis.start, axis.stop) for axis in part)]
-                if part
-                else file.get_tensor(stored.key)
-            )
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {stored.key} from {stored.path}: {error}") from error
-    return tensor

@@ -1,12 +1,14 @@
 """The models of a trial: real shapes, random weights."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spectre_ray.engine.setup import Dtype
-from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Fp8Scheme
+from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Fp8Scheme, Quantized
+from spectre_ray.models.weights import Part
 
 
 class Shapes(NamedTuple):
@@ -83,6 +85,15 @@ class RandomWeights:
         values = self.read(name, shape, part).mul_(1024).to(torch.float8_e4m3fn)
         size = len(values), self.fp8_groups(name, part)
         return Fp8(values, torch.full(size, 1 / 1024, device=self._device))
+
+    def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
+        return False
+
+    def read_quantized(self, part: Part) -> Quantized:
+        raise NotImplementedError("random weights are never integers")
+
+    def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
+        return None
 
     def has_own_head(self) -> bool:
         return False

@@ -47,21 +47,11 @@ def assert_refused(folder, cause):
         ({"attention_bias": True}, "lack .*model.layers.0.self_attn.k_proj.bias"),
         ({"model_type": "mistral", "sliding_window": -1}, "sliding_window -1"),
         ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok 8 of 4"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
-        (
-            {
-                "quantization_config": {
-                    "quant_method": "compressed-tensors",
-                    "format": "pack-quantized",
-                }
-            },
-            "'compressed-tensors' in format 'pack-quantized'",
-        ),
         (
             {"model_type": "gpt2", "quantization_config": {"quant_method": "fp8"}},
-            "FP8 is read only",
+            "read only for the native families",
         ),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "method 'bitsandbytes'"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "1 no_rope_layers for 2 layers"),
         ({"num_key_value_heads": 3}, "4 heads of 16 over 3 KV heads"),
         ({"head_dim": 15}, "4 heads of 15"),

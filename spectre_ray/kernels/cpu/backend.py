@@ -1,6 +1,8 @@
 """The `Kernels` interface over the compiled blocks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +19,20 @@ from spectre_ray.kernels.cpu.blocks import (
 )
 from spectre_ray.kernels.cpu.integer_matmul import pack_grouped, unpack_grouped
 from spectre_ray.kernels.cpu.integer_tile import GROUP
-from spectre_ray.kernels.cpu.matmul import PANEL, matmul
+from spectre_ray.kernels.cpu.matmul import PANEL, Matrix, matmul
 from spectre_ray.kernels.cpu.packing import (
     Allocator,
     Arena,
-    Panels,
     lazy_zeros,
     pack,
     pack_int8,
     unpack_rows,
+)
+from spectre_ray.kernels.cpu.quantized_matmul import (
+    QuantizedPanels,
+    pack_quantized,
+    stack_quantized,
+    unpack_quantized,
 )
 from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import (
@@ -38,9 +45,11 @@ from spectre_ray.kernels.interface import (
     Mlp,
     Norm,
     Quantization,
+    Quantized,
     Weight,
 )
 from spectre_ray.kernels.isa import HOST, Dot
+from spectre_ray.kernels.rounding import dequantize
 
 # An empty array in place of None, so that one compiled block serves every family.
 _NO_BIAS, _NO_NORM, _NO_ROPE = (np.empty((0,) * rank, np.float32) for rank in (1, 2, 3))
@@ -56,19 +65,18 @@ class CpuKernels:
         self._pool = ThreadPool(threads)
         self._arena = Arena()
 
-    def matrix(self, weight: Weight, quantization: Quantization = EXACT) -> Panels:
+    def matrix(self, weight: Weight, quantization: Quantization = EXACT) -> Matrix:
         return _pack(weight, quantization, self._arena.take)
 
     def matrices(
         self, weights: Iterable[Weight], count: int, quantization: Quantization = EXACT
-    ) -> Panels:
-        stack = None
-        for index, weight in enumerate(weights):
-            panels = _pack(weight, quantization, np.empty)
-            if stack is None:
-                stack = self._arena.take((count, *panels.shape), panels.dtype)
+    ) -> Matrix:
+        packed: Iterator[Any] = (_pack(weight, quantization, np.empty) for weight in weights)
+        if isinstance(first := next(packed), QuantizedPanels):
+            return stack_quantized([first, *packed], self._arena.take)
+        stack = self._arena.take((count, *first.shape), first.dtype)
+        for index, panels in enumerate(chain([first], packed)):
             stack[index] = panels
-        assert stack is not None
         return stack
 
     def constant(self, values: Tensor) -> Floats:
@@ -84,7 +92,9 @@ class CpuKernels:
     def stage(self, batch: Batch) -> Batch:
         return batch
 
-    def embed(self, table: Panels, tokens: Ints) -> Floats:
+    def embed(self, table: Matrix, tokens: Ints) -> Floats:
+        if isinstance(table, QuantizedPanels):
+            return unpack_quantized(table, tokens)
         return (unpack_grouped if table.ndim == 4 else unpack_rows)(table, tokens)
 
     def attention(self, x: Floats, layer: Attention, cache: LayerCache, batch: Batch) -> Floats:
@@ -105,22 +115,24 @@ class CpuKernels:
         return mlp_block(x, norm.weight, norm.eps, layer.gate_up, layer.down, self._pool.board)
 
     def experts(self, x: Floats, layer: Experts) -> Floats:
+        down = layer.down
         return experts_block(
             x,
             layer.norm.weight,
             layer.norm.eps,
             layer.router,
             layer.gate_up,
-            layer.down,
+            down,
+            len(down.steps if isinstance(down, QuantizedPanels) else down),
             layer.top_k,
             layer.rescales,
             self._pool.board,
         )
 
-    def logits(self, x: Floats, rows: Ints, norm: Norm, head: Panels, outputs: int) -> Floats:
+    def logits(self, x: Floats, rows: Ints, norm: Norm, head: Matrix, outputs: int) -> Floats:
         return norm_and_project(x[rows], norm.weight, norm.eps, head, self._pool.board)[:, :outputs]
 
-    def project(self, x: Tensor, weight: Panels, outputs: int) -> Tensor:
+    def project(self, x: Tensor, weight: Matrix, outputs: int) -> Tensor:
         product = matmul(x.contiguous().numpy(), weight, self._pool.board)
         return torch.from_numpy(product)[:, :outputs].contiguous()
 
@@ -130,8 +142,12 @@ class CpuKernels:
         return torch.from_numpy(mixed)[:, : heads.count * cache.keys.shape[2]]
 
 
-def _pack(weight: Weight, quantization: Quantization, allocate: Allocator) -> Panels:
+def _pack(weight: Weight, quantization: Quantization, allocate: Allocator) -> Matrix:
     """Inputs that do not make whole groups get `int8`."""
+    if isinstance(weight, Quantized):
+        if quantization.keeps(weight.bits):
+            return pack_quantized(weight, allocate, rounds_rows=quantization.needs_cpu)
+        weight = dequantize(weight)
     assert isinstance(weight, Tensor)
     if quantization.needs_cpu and not weight.shape[1] % GROUP:
         return pack_grouped(weight, allocate, 4 if quantization is Quantization.W4A8 else 8)

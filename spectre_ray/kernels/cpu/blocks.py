@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from spectre_ray.kernels.cpu.attention import Cache, Layout, Recipe, attend, rotate_and_cache
-from spectre_ray.kernels.cpu.matmul import inputs_of, matmul, scratch
-from spectre_ray.kernels.cpu.packing import Panels
+from spectre_ray.kernels.cpu.matmul import Matrix, expert_of, inputs_of, matmul, scratch
 from spectre_ray.kernels.cpu.simd import LANES, at, exp, lane_sum, load, splat, store
 from spectre_ray.kernels.cpu.threads import Board
 from spectre_ray.kernels.interface import Floats
@@ -41,7 +40,7 @@ def _gate(gate_up: Floats, width: int, out: Floats) -> None:
 
 
 @kernel
-def norm_and_project(x: Floats, norm: Floats, eps: float, weights: Panels, board: Board) -> Floats:
+def norm_and_project(x: Floats, norm: Floats, eps: float, weights: Matrix, board: Board) -> Floats:
     return matmul(_normalise(x, norm, eps), weights, board)
 
 
@@ -56,8 +55,8 @@ def attention_block(
     x: Floats,
     norm: Floats,
     eps: float,
-    qkv: Panels,
-    output: Panels,
+    qkv: Matrix,
+    output: Matrix,
     recipe: Recipe,
     cache: Cache,
     layout: Layout,
@@ -68,7 +67,7 @@ def attention_block(
 
 
 @kernel
-def _feed_forward(x: Floats, gate_up: Panels, down: Panels, board: Board) -> Floats:
+def _feed_forward(x: Floats, gate_up: Matrix, down: Matrix, board: Board) -> Floats:
     width = inputs_of(down)
     hidden = scratch(len(x), width)
     _gate(matmul(x, gate_up, board), width, hidden)
@@ -77,7 +76,7 @@ def _feed_forward(x: Floats, gate_up: Panels, down: Panels, board: Board) -> Flo
 
 @kernel
 def mlp_block(
-    x: Floats, norm: Floats, eps: float, gate_up: Panels, down: Panels, board: Board
+    x: Floats, norm: Floats, eps: float, gate_up: Matrix, down: Matrix, board: Board
 ) -> Floats:
     return _feed_forward(_normalise(x, norm, eps), gate_up, down, board)[:, : x.shape[1]]
 
@@ -106,19 +105,20 @@ def experts_block(
     x: Floats,
     norm: Floats,
     eps: float,
-    router: Panels,
-    gate_up: Panels,
-    down: Panels,
+    router: Matrix,
+    gate_up: Matrix,
+    down: Matrix,
+    experts: int,
     top_k: int,
     rescales: bool,
     board: Board,
 ) -> Floats:
     """Each expert runs once, on all its tokens. A token's experts are summed in their own order."""
     normalised, width = _normalise(x, norm, eps), x.shape[1]
-    shares = _route(matmul(normalised, router, board), len(down), top_k, rescales)
+    shares = _route(matmul(normalised, router, board), experts, top_k, rescales)
     out, gathered = np.zeros(x.shape, np.float32), scratch(len(x), width)
     tokens = np.empty(len(x), np.int64)
-    for expert in range(len(down)):
+    for expert in range(experts):
         count = 0
         for token in range(len(x)):
             if shares[expert, token] > 0:
@@ -126,7 +126,9 @@ def experts_block(
                     gathered[count, i] = normalised[token, i]
                 tokens[count], count = token, count + 1
         if count:
-            results = _feed_forward(gathered[:count], gate_up[expert], down[expert], board)
+            results = _feed_forward(
+                gathered[:count], expert_of(gate_up, expert), expert_of(down, expert), board
+            )
             for row, token in enumerate(tokens[:count]):
                 for i in range(width):
                     out[token, i] += shares[expert, token] * results[row, i]

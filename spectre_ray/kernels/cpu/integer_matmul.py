@@ -18,6 +18,7 @@ from spectre_ray.kernels.cpu.integer_tile import (
 from spectre_ray.kernels.cpu.packing import Allocator
 from spectre_ray.kernels.cpu.simd import (
     LANES,
+    Pointer,
     at,
     lane_max,
     lane_sum,
@@ -158,9 +159,13 @@ def unpack_grouped(panels: Grouped, rows: NDArray[np.int32]) -> Floats:
 
 
 @kernel
-def round_rows(x: Floats, weights: Grouped) -> Rounded:
+def offset_of(weights: Grouped) -> int:
+    return 1 << _bits_of(weights) - 1
+
+
+@kernel
+def round_rows(x: Floats, groups: int, offset: int) -> Rounded:
     """Each group of each row by itself."""
-    groups, offset = weights.shape[1], 1 << _bits_of(weights) - 1
     out = np.empty((groups, len(x), ROW_WORDS), np.int32)
     scales = out.view(np.float32)
     for row in range(len(x)):
@@ -179,15 +184,22 @@ def round_rows(x: Floats, weights: Grouped) -> Rounded:
 
 @kernel
 def multiply_panels(x: Rounded, weights: Grouped, first: int, end: int, out: Floats) -> None:
-    groups, rows, _ = x.shape
     for panel in range(first, end):
-        for top in range(0, rows, _ROWS_AT_ONCE):
-            height = min(_ROWS_AT_ONCE, rows - top)
-            for row in range(top, top + height):
-                for column in range(PANEL):
-                    out[row, panel * PANEL + column] = 0
-            operands = (
-                at(x, (0, top)), rows * ROW_WORDS, height, at(weights, (panel,)), groups,
-                at(out, (top, panel * PANEL)), out.shape[1],
-            )  # fmt: skip
-            run_panel(_bits_of(weights), operands)
+        multiply_panel(x, _bits_of(weights), at(weights, (panel,)), None, out, panel * PANEL)
+
+
+@kernel
+def multiply_panel(
+    x: Rounded, bits: int, panel: Pointer, scaling: Any, out: Floats, column: int
+) -> None:
+    groups, rows, _ = x.shape
+    for top in range(0, rows, _ROWS_AT_ONCE):
+        height = min(_ROWS_AT_ONCE, rows - top)
+        for row in range(top, top + height):
+            for index in range(PANEL):
+                out[row, column + index] = 0
+        operands = (
+            at(x, (0, top)), rows * ROW_WORDS, height, panel, groups,
+            at(out, (top, column)), out.shape[1],
+        )  # fmt: skip
+        run_panel(bits, operands, scaling)

@@ -10,6 +10,9 @@ each group in turn it holds:
 The rows are laid out as [groups, rows, ROW_WORDS]: a group's bytes, its fp32 scale, and its sum
 times the weights' offset, negated. A group's products add up exactly, and groups are added in
 order. So a row's result depends neither on its batch nor on the instruction that multiplies.
+
+A checkpoint's own steps come with a `Scaling`. Their panel then has no word of scales, each column
+has its own offset, and the rows are laid out for an offset of 1.
 """
 
 from collections.abc import Sequence
@@ -19,7 +22,7 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from spectre_ray.kernels.cpu.tile import call, prefetch, splat
+from spectre_ray.kernels.cpu.tile import call, load_columns, prefetch, splat
 from spectre_ray.kernels.isa import Dot, Isa
 
 GROUP = 32
@@ -28,6 +31,7 @@ SCALE_WORD, OFFSET_WORD, ROW_WORDS = QUADS, QUADS + 1, QUADS + 2
 
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F32 = ir.FloatType()
+_FIRST_PANEL = _I64(0)
 _CACHE_LINE, _PREFETCH_BYTES = 64, 4096
 
 
@@ -43,22 +47,53 @@ class Operands(NamedTuple):
     out_stride: ir.Value
 
 
+class Scaling(NamedTuple):
+    """A panel's scales and zero points, where a checkpoint gives them."""
+
+    scales: ir.Value  # a panel in one of `tile`'s formats
+    zeros: ir.Value  # a byte for each of those
+    index: ir.Value  # for each group, the `k` of its scales
+    element: ir.Type  # of `scales`
+
+
+def load_scaling(
+    builder: ir.IRBuilder,
+    isa: Isa,
+    scaling: Scaling,
+    group: ir.Value,
+    half: int,
+    skipped: ir.Value = _FIRST_PANEL,
+) -> tuple[ir.Value, ir.Value]:
+    """One vector's fp32 scales and int32 zero points, in the panel that is `skipped` scales on."""
+    k = builder.add(skipped, builder.zext(builder.load(builder.gep(scaling.index, [group])), _I64))
+    octets = builder.bitcast(scaling.zeros, ir.VectorType(_I8, isa.lanes).as_pointer())
+    zeros = builder.load(builder.gep(octets, [builder.add(builder.add(k, k), _I64(half))]), align=1)
+    scales = load_columns(builder, isa, scaling.element, scaling.scales, k)[half]
+    return scales, builder.zext(zeros, ir.VectorType(_I32, isa.lanes))
+
+
 def group_bytes(bits: int) -> int:
     """For each column."""
     return GROUP * bits // 8 + 2
 
 
-def emit_panel(builder: ir.IRBuilder, isa: Isa, bits: int, op: Operands) -> None:
+def emit_panel(
+    builder: ir.IRBuilder, isa: Isa, bits: int, op: Operands, scaling: Scaling | None
+) -> None:
     """A group's weights stay in registers while all the rows pass over them."""
-    size = group_bytes(bits) * isa.panel
+    size = (GROUP * bits // 8 if scaling else group_bytes(bits)) * isa.panel
+    panel = builder.bitcast(op.panel, _I8.as_pointer())
     has_room = isa.lanes == 16 and (bits == 4 or isa.dot is Dot.QUADS)  # in 32 registers
     with cgutils.for_range(builder, op.groups) as group:
-        start = builder.gep(op.panel, [builder.mul(group.index, _I64(size))])
+        start = builder.gep(panel, [builder.mul(group.index, _I64(size))])
         x = builder.gep(op.x, [builder.mul(group.index, op.x_stride)])
         for line in range(0, size, _CACHE_LINE):
             prefetch(builder, start, _I64(_PREFETCH_BYTES + line))
         for halves in [(0, 1)] if has_room else [(0,), (1,)]:
-            columns = {half: _load_columns(builder, isa, bits, start, half) for half in halves}
+            columns = {}
+            for half in halves:
+                own = load_scaling(builder, isa, scaling, group.index, half) if scaling else None
+                columns[half] = _load_group(builder, isa, bits, start, half, own)
             # Several rows at once, since one row's sum is a chain of slow instructions.
             done = _I64(0)
             for height in (4, 2, 1) if isa.dot is Dot.QUADS else (1,):
@@ -75,28 +110,37 @@ class _Columns(NamedTuple):
 
     planes: list[list[ir.Value]]  # by quad: whole bytes, or else their low and high four bits
     scales: ir.Value
+    zeros: ir.Value | None = None
 
 
-def _load_columns(
-    builder: ir.IRBuilder, isa: Isa, bits: int, start: ir.Value, half: int
+def _load_group(
+    builder: ir.IRBuilder,
+    isa: Isa,
+    bits: int,
+    start: ir.Value,
+    half: int,
+    own: tuple[ir.Value, ir.Value] | None,
 ) -> _Columns:
     words, stored = ir.VectorType(_I32, isa.lanes), QUADS * bits // 8
     pointer = builder.bitcast(start, words.as_pointer())
-    *packed, pairs = (
-        builder.load(builder.gep(pointer, [_I64(index)]), align=4)
-        for index in (*range(half * stored, (half + 1) * stored), 2 * stored)
-    )
+
+    def load(index: int) -> ir.Value:
+        return builder.load(builder.gep(pointer, [_I64(index)]), align=4)
 
     def constant(value: int) -> ir.Value:
         return words([value] * isa.lanes)
 
-    scales = builder.and_(pairs, constant(-(1 << 16))) if half else builder.shl(pairs, constant(16))
+    packed = [load(index) for index in range(half * stored, (half + 1) * stored)]
     planes = [packed]
     if bits == 4 or isa.dot is Dot.PAIRS:
         mask = constant(0x0F0F0F0F)
         low = [builder.and_(each, mask) for each in packed]
         high = [builder.and_(builder.lshr(each, constant(4)), mask) for each in packed]
         planes = [low + high] if bits == 4 else [low, high]
+    if own:
+        return _Columns(planes, *own)
+    pairs = load(2 * stored)
+    scales = builder.and_(pairs, constant(-(1 << 16))) if half else builder.shl(pairs, constant(16))
     return _Columns(planes, builder.bitcast(scales, ir.VectorType(_F32, isa.lanes)))
 
 
@@ -116,6 +160,9 @@ def _emit_rows(
 
     cells = [(row, half) for row in range(len(rows)) for half in columns]
     sums = {(row, half): word(row, OFFSET_WORD) for row, half in cells}
+    for row, half in cells:
+        if (zeros := columns[half].zeros) is not None:
+            sums[row, half] = builder.mul(sums[row, half], zeros)
     if isa.dot is Dot.PAIRS:
         for row, half in cells:
             quads = [word(row, quad) for quad in range(QUADS)]

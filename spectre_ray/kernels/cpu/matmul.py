@@ -1,15 +1,27 @@
 """The product of fp32 rows and packed weights."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 
-from spectre_ray.kernels.cpu.integer_matmul import Rounded, multiply_panels, round_rows
+from spectre_ray.kernels.cpu.integer_matmul import Rounded, multiply_panels, offset_of, round_rows
 from spectre_ray.kernels.cpu.integer_tile import GROUP
 from spectre_ray.kernels.cpu.packing import SCALE_ROWS, Panels
+from spectre_ray.kernels.cpu.quantized_matmul import (
+    QuantizedPanels,
+    in_order,
+    multiply_exactly,
+    multiply_rounded,
+    quantized_expert,
+)
 from spectre_ray.kernels.cpu.simd import LANES, Pointer, advance, at, run_tile
 from spectre_ray.kernels.cpu.threads import THREADS, Board, job_of, run_all
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.isa import HOST
-from spectre_ray.kernels.jit import kernel
+from spectre_ray.kernels.jit import kernel, overloaded
+
+Matrix: TypeAlias = Panels | QuantizedPanels
 
 PANEL = HOST.panel
 TILE_ROWS = HOST.tile_rows
@@ -26,10 +38,27 @@ def scratch(rows: int, width: int) -> Floats:
 
 
 @kernel
-def inputs_of(weights: Panels) -> int:
+def _inputs_of(weights: Panels) -> int:
     if weights.ndim == 4:
         return int(weights.shape[1] * GROUP)
     return int(weights.shape[1] - SCALE_ROWS * (weights.itemsize == 1))
+
+
+@kernel
+def _quantized_inputs_of(weights: QuantizedPanels) -> int:
+    return weights.inputs
+
+
+inputs_of: Callable[[Matrix], int] = overloaded(_inputs_of, _quantized_inputs_of)
+
+
+@kernel
+def _expert_of(stack: Panels, index: int) -> Panels:
+    expert: Panels = stack[index]
+    return expert
+
+
+expert_of: Callable[[Matrix, int], Matrix] = overloaded(_expert_of, quantized_expert)
 
 
 @kernel
@@ -102,7 +131,19 @@ def _multiply_rounded_share(
     multiply_panels(x, weights, first, end, out)
 
 
+@kernel
+def _multiply_quantized_share(
+    x: Floats, rounded: Rounded, weights: QuantizedPanels, out: Floats, shares: int, task: int
+) -> None:
+    first, end = _cut(len(weights.steps), shares, task), _cut(len(weights.steps), shares, task + 1)
+    if weights.rounds_rows:
+        multiply_rounded(rounded, weights, first, end, out)
+    else:
+        multiply_exactly(x, weights, first, end, out)
+
+
 _multiplying, _multiplying_rounded = job_of(_multiply_share), job_of(_multiply_rounded_share)
+_multiplying_quantized = job_of(_multiply_quantized_share)
 
 
 @kernel
@@ -111,13 +152,36 @@ def _run_rounded(x: Rounded, weights: Panels, out: Floats, shares: int, board: B
 
 
 @kernel
-def matmul(x: Floats, weights: Panels, board: Board) -> Floats:
-    """Returns `scratch` rows of x · weightsᵀ."""
-    out = scratch(len(x), len(weights) * PANEL)
-    threads, work = board[THREADS], weights.nbytes * -(-len(x) // TILE_ROWS)
-    shares = threads * min(max(1, work // (threads * _SHARE_BYTES)), _SHARES_PER_THREAD)
+def _run_quantized(x: Floats, rounded: Rounded, weights: QuantizedPanels, board: Board) -> Floats:
+    out = scratch(len(x), len(weights.steps) * PANEL)
+    shares = _shares(len(x), weights.steps.nbytes, board)
+    run_all(board, _multiplying_quantized((x, rounded, weights, out, shares)), shares)
+    return out
+
+
+@kernel
+def _shares(rows: int, weight_bytes: int, board: Board) -> int:
+    threads, work = board[THREADS], weight_bytes * -(-rows // TILE_ROWS)
+    return int(threads * min(max(1, work // (threads * _SHARE_BYTES)), _SHARES_PER_THREAD))
+
+
+@kernel
+def _matmul(x: Floats, weights: Panels, board: Board) -> Floats:
+    out, shares = scratch(len(x), len(weights) * PANEL), _shares(len(x), weights.nbytes, board)
     if weights.ndim == 4:  # which is settled as it compiles
-        _run_rounded(round_rows(x, weights), weights, out, shares, board)
+        rounded = round_rows(x, weights.shape[1], offset_of(weights))
+        _run_rounded(rounded, weights, out, shares, board)
     else:
         run_all(board, _multiplying((x, weights, out, shares)), shares)
     return out
+
+
+@kernel
+def _quantized_matmul(x: Floats, weights: QuantizedPanels, board: Board) -> Floats:
+    ordered = in_order(x, weights.order)
+    rounded = round_rows(ordered, len(weights.scale_index) if weights.rounds_rows else 0, 1)
+    return _run_quantized(ordered, rounded, weights, board)
+
+
+matmul: Callable[[Floats, Matrix, Board], Floats] = overloaded(_matmul, _quantized_matmul)
+"""Returns `scratch` rows of x · weightsᵀ."""

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from spectre_ray.kernels.cpu import integer_tile, tile
+from spectre_ray.kernels.cpu import integer_tile, quantized_tile, tile
 from spectre_ray.kernels.isa import HOST
 
 LANES = 16
@@ -143,21 +143,30 @@ def _run_tile(_: Any, rows: Any, panel_count: Any, operands: Any) -> Any:
     return types.int64(types.int64, types.int64, operands), lower
 
 
-def _run_panel(_: Any, bits: Any, operands: Any) -> Any:
-    """`run_panel(bits, operands)`: see `integer_tile.emit_panel`."""
+def _panel_loop(emit: Callable[..., None], kind: Callable[..., Any]) -> Any:
+    """`loop(bits, operands, scaling)`, for 4 or 8 bits. `scaling` is three pointers, or None."""
 
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
-        values = integer_tile.Operands(*cgutils.unpack_tuple(builder, arguments[1]))
-        is_narrow = builder.icmp_signed("==", arguments[0], arguments[0].type(4))
-        with builder.if_else(is_narrow) as branches:
-            for width, branch in zip((4, 8), branches, strict=True):
-                with branch:
-                    integer_tile.emit_panel(builder, HOST, width, values)
-        return context.get_dummy_value()
+    def loop(_: Any, bits: Any, operands: Any, scaling: Any) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> ir.Value:
+            values, own = kind(*cgutils.unpack_tuple(builder, arguments[1])), None
+            if scaling != types.none:
+                scales, zeros, index = cgutils.unpack_tuple(builder, arguments[2])
+                element = context.get_value_type(scaling[0].dtype)
+                own = integer_tile.Scaling(scales, zeros, index, element)
+            is_narrow = builder.icmp_signed("==", arguments[0], arguments[0].type(4))
+            with builder.if_else(is_narrow) as branches:
+                for width, branch in zip((4, 8), branches, strict=True):
+                    with branch:
+                        emit(builder, HOST, width, values, own)
+            return context.get_dummy_value()
 
-    return types.void(types.int64, operands), lower
+        return types.void(types.int64, operands, scaling), lower
+
+    return intrinsic(loop)
 
 
-run_panel: Any = intrinsic(_run_panel)
+run_panel = _panel_loop(integer_tile.emit_panel, integer_tile.Operands)
+widen = _panel_loop(quantized_tile.emit_widening, quantized_tile.Widening)
+run_quantized_tile = _panel_loop(quantized_tile.emit_product, quantized_tile.Product)
 at: Any = intrinsic(_at)
 run_tile: Any = intrinsic(_run_tile)

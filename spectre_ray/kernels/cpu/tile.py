@@ -96,7 +96,7 @@ def _emit_tile(
         weights, ahead = [], builder.add(op.ahead, builder.mul(k.index, op.pace))
         for panel in (step(op.panels, index, op.panel_stride) for index in range(width)):
             prefetch(builder, panel, ahead)
-            weights += _load_columns(builder, isa, element, panel, k.index)
+            weights += load_columns(builder, isa, element, panel, k.index)
         for row in range(height):
             x = builder.load(builder.gep(step(op.x, row, op.x_stride), [k.index]))
             x = splat(builder, x, isa.lanes)
@@ -113,7 +113,7 @@ def _emit_tile(
         builder.store(result, outputs[row, column], align=4)
 
 
-def _load_columns(
+def load_columns(
     builder: ir.IRBuilder, isa: Isa, element: ir.Type, panel: ir.Value, k: ir.Value
 ) -> list[ir.Value]:
     """One `k` of a panel, widened to two fp32 vectors."""
