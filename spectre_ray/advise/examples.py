@@ -1,6 +1,5 @@
 """Turns logged exchanges into the tokens that the target read and wrote, without its weights."""
 
-import json
 import random
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from spectre_ray.api.job import Dialect
 from spectre_ray.api.messages import Message
 from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.api.schemas import Conversation
+from spectre_ray.api.tool_formats import TOOL_FORMATS
 from spectre_ray.bench.dataset import Skipped
 from spectre_ray.models.checkpoint import Checkpoint
 
@@ -89,12 +89,11 @@ def _as_written(message: Message, dialect: Dialect) -> str:
         text = f"{opening}{message.reasoning_content.strip()}\n</think>\n\n{text.lstrip()}"
     calls = []
     for call in (each.function.for_template() for each in message.tool_calls):
-        if dialect.tool_format == "hermes":
-            calls.append(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>")
-        elif dialect.tool_format == "llama3":
-            spelt = {"name": call["name"], "parameters": call["arguments"]}
-            calls.append(json.dumps(spelt, ensure_ascii=False))
-        else:
+        if not dialect.tool_format:
             raise ValueError("its answer calls a tool, and the target's template has no tools")
+        tool_format = TOOL_FORMATS[dialect.tool_format]
+        if tool_format.takes_objects_only and not isinstance(call["arguments"], dict):
+            raise ValueError("its answer calls a tool with arguments that are not a JSON object")
+        calls.append(tool_format.write(call["name"], call["arguments"]))
     gap = "\n" if calls and text and not text.endswith("\n") else ""
     return text + gap + "\n".join(calls)

@@ -4,15 +4,16 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import starmap
+from itertools import islice
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from msgspec.structs import replace
 
 from spectre_ray.api.access import Guard, Keys
-from spectre_ray.api.backend import Action, Backend, Question
+from spectre_ray.api.backend import Action, Backend, Listing, Question
 from spectre_ray.api.choices import run_choices, until_admitted
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import page_routes
@@ -32,6 +33,8 @@ from spectre_ray.api.wire.anthropic import MessagesPrompt, MessagesRequest
 from spectre_ray.api.wire.completions import ChatRequest, CompletionRequest
 from spectre_ray.api.wire.responses import ResponsesRequest
 from spectre_ray.controller.policy import Policy
+
+_NAMES_QUOTED = 20
 
 
 def create_app(
@@ -56,25 +59,27 @@ def create_app(
     return app
 
 
-def _find(name: str, models: Mapping[str, bool]) -> str:
+def _find(name: str, models: Mapping[str, Listing]) -> Listing:
     """The model that a client means by this name. Every route asks here."""
     if name not in models:
-        message = f"there is no model {quote(name)}; this fleet serves {', '.join(models)}"
+        more = f" and {len(models) - _NAMES_QUOTED} more" * (len(models) > _NAMES_QUOTED)
+        served = ", ".join(islice(models, _NAMES_QUOTED)) + more
+        message = f"there is no model {quote(name)}; this fleet serves {served}"
         raise ApiError(404, message, "model", "model_not_found")
-    return name
+    return models[name]
 
 
 async def _query(backend: Backend, name: str, question: Question, *arguments: object) -> Json:
-    model = _find(name, await backend.models(unless_known=name))
-    return await backend.query(model, question, *arguments)
+    listing = _find(name, await backend.models(unless_known=name))
+    return await backend.query(listing.model, question, *arguments)
 
 
 def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
     async def answer(body: GenerationRequest, caller: bytes, losses: Losses) -> Response:
-        model = _find(body.model, await backend.models(unless_known=body.model))
-        jobs = body.jobs(caller)
+        model, _, adapter = _find(body.model, await backend.models(unless_known=body.model))
+        jobs = [replace(job, adapter=adapter) for job in body.jobs(caller)]
         arrivals = run_choices(jobs, partial(run_job, backend, model, resume_timeout_s, losses))
         writer = body.writer(jobs)
         if not body.stream:
@@ -120,31 +125,32 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
 def _model_routes(backend: Backend) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
-    async def card(name: str, is_ready: bool) -> dict[str, Any]:
-        card = {
-            "id": name,
-            "object": "model",
-            "created": 0,
-            "owned_by": "spectre-ray",
-            "root": name,
-        }
+    async def describe(model: str) -> Json:
         with suppress(ApiError):  # a model that cannot answer is listed all the same
-            return card | await backend.query(name, "describe") if is_ready else card
-        return card
+            return await backend.query(model, "describe")
+        return {}
+
+    async def cards(names: Mapping[str, Listing]) -> list[Json]:
+        ready = list({each.model for each in names.values() if each.is_ready})
+        described = dict(zip(ready, await asyncio.gather(*map(describe, ready)), strict=True))
+        return [
+            {"id": name, "object": "model", "created": 0, "owned_by": "spectre-ray", "root": model}
+            | described.get(model, {})
+            | ({"root": adapter.source, "parent": model} if adapter else {})
+            for name, (model, _, adapter) in names.items()
+        ]
 
     async def query(model: str, question: Question, *arguments: object) -> Response:
         return JSONResponse(await _query(backend, model, question, *arguments))
 
     @routes.get("/v1/models")
     async def models() -> dict[str, Any]:
-        cards = starmap(card, (await backend.models()).items())
-        return {"object": "list", "data": await asyncio.gather(*cards)}
+        return {"object": "list", "data": await cards(await backend.models())}
 
     @routes.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        models = await backend.models()
-        model = _find(name, models)
-        return await card(model, models[model])
+        (card,) = await cards({name: _find(name, await backend.models())})
+        return card
 
     @routes.post("/tokenize")
     async def tokenize(either: Tokenize) -> Response:
@@ -169,7 +175,7 @@ def _health_routes(backend: Backend) -> APIRouter:
 
     @routes.get("")
     async def fleet_health() -> Response:
-        return report(dict(await backend.models()))
+        return report({each.model: each.is_ready for each in (await backend.models()).values()})
 
     @routes.get("/live")
     async def live() -> dict[str, bool]:
@@ -177,8 +183,7 @@ def _health_routes(backend: Backend) -> APIRouter:
 
     @routes.get("/{name:path}")
     async def model_health(name: str) -> Response:
-        models = await backend.models()
-        return report({name: models[_find(name, models)]})
+        return report({name: _find(name, await backend.models()).is_ready})
 
     return routes
 
@@ -194,7 +199,7 @@ def _fleet_routes(backend: Backend) -> APIRouter:
         action: Action, model: str | None, policy: Policy | None = None
     ) -> dict[str, Any]:
         if model is not None:
-            model = _find(model, await backend.models())
+            model = _find(model, await backend.models()).model
         return await backend.change(action, model, policy)
 
     @routes.post("/pause")

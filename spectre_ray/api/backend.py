@@ -1,9 +1,9 @@
 """What the HTTP routes need of a fleet."""
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from spectre_ray.api.job import Job
+from spectre_ray.api.job import AdapterSource, Job
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Output
 
@@ -15,9 +15,17 @@ class ReplicaLostError(Exception):
     """The replica died, froze or could not be reached. The job itself is not at fault."""
 
 
+class Listing(NamedTuple):
+    """What a name stands for: a model, one of its aliases or one of its adapters."""
+
+    model: str
+    is_ready: bool  # it can answer, or wake to
+    adapter: AdapterSource | None = None
+
+
 class Backend(Protocol):
-    async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:
-        """Each model's name, and whether it can answer, or wake to. Fresh, unless it is known."""
+    async def models(self, unless_known: str | None = None) -> Mapping[str, Listing]:
+        """Every name that a client may use. Fresh, unless that one is known."""
 
     def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
         """Runs a job on one replica. The first output comes as soon as the job is taken."""

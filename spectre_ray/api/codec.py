@@ -5,6 +5,7 @@ import secrets
 
 from msgspec.structs import replace
 
+from spectre_ray.api.adapter_folders import unloadable
 from spectre_ray.api.constraints import constrain, unenforceable
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.generation_config import generation_defaults
@@ -12,7 +13,7 @@ from spectre_ray.api.grammar_check import cause_of
 from spectre_ray.api.job import Chat, Dialect, Job, ToolFormatName
 from spectre_ray.api.logprobs import Speller
 from spectre_ray.api.prompts import PromptEncoder
-from spectre_ray.engine.request import Output, Request, Sampling
+from spectre_ray.engine.request import ADAPTER_FAULT, Output, Request, Sampling
 from spectre_ray.models.checkpoint import Checkpoint
 
 # A job within these is translated in about a millisecond, and most in less than a thread costs.
@@ -83,6 +84,8 @@ class Codec:
         return request, prompts.dialect(prompt, chat) if chat else Dialect()
 
     def present(self, job: Job, output: Output) -> Output:
+        if output.error and job.adapter and output.error.startswith(ADAPTER_FAULT):
+            raise unloadable(job.adapter, output.error.removeprefix(ADAPTER_FAULT))
         if output.error:
             raise unenforceable(cause_of(output.error), None)
         if job.echo and output.usage.completion_tokens == len(output.tokens):  # the first

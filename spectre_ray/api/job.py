@@ -34,10 +34,19 @@ class Chat(Struct, frozen=True):
 Prompt: TypeAlias = Chat | str | list[int]
 
 
+class AdapterSource(Struct, frozen=True):
+    """As a model's config lists it."""
+
+    name: str
+    source: str
+    revision: str | None = None
+
+
 class Job(Struct, frozen=True):
     prompt: Prompt
     max_tokens: int | None  # none takes the checkpoint's limit, or fills the model's window
     sampling: Json  # the fields of `Sampling` that the request set; the checkpoint has the rest
+    adapter: AdapterSource | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     include_stop: bool = False
@@ -78,7 +87,7 @@ class Job(Struct, frozen=True):
             opening = "".join(str(message["content"])[:512] for message in self.prompt.messages[:2])
         else:
             opening = str(self.prompt[:512])
-        return self.cache_salt + opening[:512].encode()
+        return self.cache_salt + f"{self.adapter or ''}{opening[:512]}".encode()
 
 
 class Unenforced(Struct, frozen=True, omit_defaults=True):

@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from spectre_ray.api.job import ToolFormatName
+from spectre_ray.api.job import AdapterSource, ToolFormatName
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
@@ -31,6 +31,7 @@ from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Ve
 from spectre_ray.worker.commands import CHANNEL_PORTS
 
 MOST_REPLICAS = 1000
+_USUAL_LOADED_ADAPTERS = 8
 _MOST_FAULTS = 20
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 
@@ -101,6 +102,7 @@ Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Chance = Annotated[Number, Field(ge=0, le=1)]
 Word = BeforeValidator(_word)
+Name = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
 Port = Annotated[Whole, Field(ge=1024, le=65535)]
 
 
@@ -232,6 +234,12 @@ class EmulateConfig(CostKeys):
         return self
 
 
+class AdapterConfig(Section):
+    name: Name
+    source: str = Field(min_length=1)
+    revision: str | None = None
+
+
 class Tuning(Section):
     """A model's keys that a running replica can take up."""
 
@@ -239,6 +247,13 @@ class Tuning(Section):
     speculation: SpeculationConfig = SpeculationConfig()
     drafting: DraftingConfig = DraftingConfig()
     latency_target: LatencyTargetConfig | None = None
+    aliases: list[Name] = Field([], max_length=64)
+    adapters: list[AdapterConfig] | None = Field(None, max_length=2000)
+
+    def other_names(self) -> dict[str, AdapterSource | None]:
+        """By which clients may ask for the model, or for it with an adapter."""
+        adapters = (AdapterSource(**each.model_dump()) for each in self.adapters or ())
+        return dict.fromkeys(self.aliases) | {each.name: each for each in adapters}
 
     def lending(self) -> Lending:
         keys, target = self.drafting, self.latency_target
@@ -267,7 +282,7 @@ class Tuning(Section):
 class ModelConfig(Tuning):
     place = "a model"
 
-    name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
+    name: Name
     source: str = Field(min_length=1)
     revision: str | None = None
     device: Annotated[Literal["auto", "cpu", "cuda", "emulated"], Word] = "auto"
@@ -287,8 +302,19 @@ class ModelConfig(Tuning):
     max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
     max_queued_requests: Whole = Field(64, ge=0, le=4096)
     max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
+    max_loaded_adapters: Whole | None = Field(None, ge=1, le=256)
+    max_adapter_rank: Whole = Field(32, ge=1, le=512)
+    chat_template: str | None = Field(None, min_length=1)
     tool_call_parser: Annotated[ToolFormatName | None, Word] = None
     remembered_tokens: Whole = Field(250_000, ge=0, le=2_000_000)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases, *(each.name for each in self.adapters or ())]
+
+    @property
+    def adapter_seats(self) -> int:
+        return self.max_loaded_adapters or _USUAL_LOADED_ADAPTERS * (self.adapters is not None)
 
     @property
     def most_replicas(self) -> int:
@@ -315,12 +341,22 @@ class ModelConfig(Tuning):
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
         return batch_limits(on_gpu, self.max_running_requests, self.max_batch_tokens)
 
+    @field_validator("chat_template")
+    @classmethod
+    def _is_a_path(cls, path: str) -> str:
+        if "{{" in path or "{%" in path:
+            raise ValueError("put the template in a file, and give its path")
+        return path
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.device == "cpu" and self.wants_gpu:
             raise ValueError("num_gpus and accelerator_type are for a GPU, and device is cpu")
         if self.quantization.needs_cpu and (self.wants_gpu or self.emulate):
-            raise ValueError(f"quantization {self.quantization} runs only on a CPU; use int8")
+            raise ValueError(
+                f"quantization {self.quantization} runs only on a CPU; use int8, "
+                "or leave out device, num_gpus and accelerator_type"
+            )
         if (self.num_gpus or 1) > 1:
             raise ValueError(
                 "num_gpus is each rank's share of one GPU; for more, use tensor_parallel"
@@ -340,7 +376,7 @@ class ModelConfig(Tuning):
         if self.kv_cache_gib:
             raise ValueError("kv_cache_gib is for real memory; use emulate.kv_tokens")
         unused = ["num_gpus", "accelerator_type", "allow_slow_kernels", "dtype", "threads"]
-        unused += ["remembered_tokens"]
+        unused += ["remembered_tokens", "adapters", "max_loaded_adapters", "max_adapter_rank"]
         if self.emulate.pass_ms is not None:
             unused += ["tensor_parallel", "quantization"]
         given = [k for k in unused if getattr(self, k) != ModelConfig.model_fields[k].default]
@@ -399,7 +435,9 @@ class FleetConfig(GatewayConfig):
 
     @model_validator(mode="after")
     def _has_consistent_models(self) -> Self:
-        name, count = Counter(model.name for model in self.models).most_common(1)[0]
+        name, count = Counter(name for model in self.models for name in model.names).most_common(1)[
+            0
+        ]
         if count > 1:
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
         access = self.api_keys_env, self.admin_keys_env, self.open_without_keys, self.cors_origins

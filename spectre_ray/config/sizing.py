@@ -33,7 +33,8 @@ from spectre_ray.engine.setup import (
 from spectre_ray.engine.slots import MAX_SESSIONS, blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.kernels.interface import EXACT, FP8_GROUP, Quantization
-from spectre_ray.models.architecture import Architecture
+from spectre_ray.models.adapter import Adapter, projections
+from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.quantization import is_fp8
@@ -64,6 +65,8 @@ class Footprint:
     max_positions: int
     vocabulary: str = ""
     gpu_share: float = 0.0  # of each rank; 0 is a CPU
+    spells_bytes: bool = False
+    adapter_bytes: int = 0  # on each rank, with every seat full
     gpu_working_bytes: int = 0
     fp8_saving_bytes: int = 0  # of `weight_bytes`, where its GPU need not widen them
     is_packed: bool = False  # it keeps a checkpoint's 4-bit or 8-bit weights
@@ -102,9 +105,8 @@ class Footprint:
         """An int8 copy is at most that of 16-bit weights, or as large as packed ones."""
         share = 1 if self.is_packed else Quantization.W8A8.itemsize(2) / 2
         copy_bytes = self.int8_copy * int(self.weight_bytes * share)
-        return (
-            self.weight_bytes - self.fp8_saving_bytes + copy_bytes
-        ) // self.config.tensor_parallel
+        whole = self.weight_bytes - self.fp8_saving_bytes + copy_bytes
+        return whole // self.config.tensor_parallel + self.adapter_bytes
 
     @property
     def fewest_kv_blocks(self) -> int:
@@ -155,6 +157,8 @@ class Footprint:
             dtype=None if config.dtype == "auto" else Dtype(config.dtype),
             quantization=config.quantization,
             int8_copy=self.int8_copy,
+            adapter_seats=config.adapter_seats,
+            max_adapter_rank=config.max_adapter_rank,
             threads=config.threads or max(1, cores // config.tensor_parallel),
             gpu_share=self.gpu_share,
             allow_slow_kernels=config.allow_slow_kernels,
@@ -170,6 +174,7 @@ class Footprint:
             node="",
             pid=0,
             vocabulary=self.vocabulary,
+            spells_bytes=self.spells_bytes,
             weight_bytes=self.weight_bytes,
             window=self.max_positions,
             gpu_share=self.gpu_share,
@@ -192,11 +197,11 @@ class _Sources:
     """Checks each source once, however many models name it."""
 
     def __init__(self) -> None:
-        self._checked: dict[tuple[str, str | None, bool], Checkpoint | str] = {}  # or its fault
+        self._checked: dict[tuple[object, ...], Checkpoint | str] = {}  # or its fault
         self._parsed_templates: list[dict[str, str]] = []
 
     def open(self, model: ModelConfig, key: str) -> Checkpoint:
-        source = model.source, model.revision, not model.emulate
+        source = model.source, model.revision, model.chat_template, not model.emulate
         if source not in self._checked:
             try:
                 self._checked[source] = self._check(*source)
@@ -206,8 +211,10 @@ class _Sources:
             raise ConfigError(f"{key}.source: {found}")
         return found
 
-    def _check(self, source: str, revision: str | None, needs_weights: bool) -> Checkpoint:
-        checkpoint = Checkpoint.fetch(source, revision, weights=False)
+    def _check(
+        self, source: str, revision: str | None, template: str | None, needs_weights: bool
+    ) -> Checkpoint:
+        checkpoint = Checkpoint.fetch(source, revision, weights=False).with_template(template)
         _ = checkpoint.outline, checkpoint.end_tokens
         if needs_weights:
             checkpoint.check_weights()
@@ -312,7 +319,24 @@ def _open(model: ModelConfig, key: str, sources: _Sources) -> Checkpoint:
         checkpoint.outline.check_split(model.tensor_parallel)
     except ModelError as error:
         raise ConfigError(f"{key}.tensor_parallel is {model.tensor_parallel}; {error}") from None
+    if faults := model.adapter_seats and list(_adapter_faults(model, checkpoint.outline)):
+        raise ConfigError("\n".join(f"{key}.adapters{fault}" for fault in faults))
     return checkpoint
+
+
+def _adapter_faults(model: ModelConfig, outline: Outline) -> Iterator[str]:
+    """Of one that is still on the hub, it sees only the options."""
+    try:
+        projections(outline)
+    except ModelError as error:
+        yield f": {error}"
+        return
+    for index, listed in enumerate(model.adapters or ()):
+        try:
+            adapter = Adapter.fetch(listed.source, listed.revision, weights=False)
+            adapter.check(outline, model.max_adapter_rank)
+        except ModelError as error:
+            yield f"[{index}] ({listed.name}): {error}"
 
 
 def _emulated(model: ModelConfig, keys: EmulateConfig, key: str, sources: _Sources) -> Footprint:
@@ -367,6 +391,13 @@ def _fp8_saving_bytes(model: ModelConfig, checkpoint: Checkpoint) -> int:
     return int(kept * (_dtype(model, checkpoint).itemsize - 1 - 4 / FP8_GROUP))
 
 
+def _adapter_values(model: ModelConfig, outline: Outline) -> int:
+    """On each rank. One of each pair of factors is split, and it is taken to be the smaller."""
+    sizes = projections(outline).values() if model.adapter_seats else ()
+    row = sum(max(size) + min(size) // model.tensor_parallel for size in sizes)
+    return model.adapter_seats * model.max_adapter_rank * row
+
+
 def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> Footprint:
     outline, dtype = checkpoint.outline, _dtype(model, checkpoint)
     _, tokens = model.batch_limits(on_gpu=bool(gpu_share))
@@ -378,6 +409,8 @@ def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> 
         kv_block_bytes(outline, device, dtype, model.tensor_parallel) // BLOCK_TOKENS,
         outline.max_positions,
         vocabulary=checkpoint.vocabulary_digest(),
+        spells_bytes=checkpoint.tokenization.spells_bytes,
+        adapter_bytes=_adapter_values(model, outline) * (dtype.itemsize if gpu_share else 4),
         gpu_share=gpu_share,
         gpu_working_bytes=gpu_working_bytes(outline, dtype, tokens),
         fp8_saving_bytes=_fp8_saving_bytes(model, checkpoint) if gpu_share else 0,

@@ -11,7 +11,8 @@ from msgspec import Struct, json
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.backend import Listing, ReplicaLostError
+from spectre_ray.api.job import AdapterSource
 from spectre_ray.config.schema import Tuning
 from spectre_ray.deployments.claims import claimants, holder_among
 from spectre_ray.deployments.layout import policy_of
@@ -55,6 +56,7 @@ class _Entry(NamedTuple):
     card: Card
     census: Census
     config: dict[str, Any]  # Serve's, of its deployment
+    other_names: dict[str, AdapterSource | None]
 
 
 class Directory:
@@ -63,6 +65,7 @@ class Directory:
         self.own_models = self._bound_models = list(own_models)
         self._fleet, self._fresh_s = fleet, fresh_s
         self._entries: dict[str, _Entry] = {}
+        self.listings = self._list()
         self._read_at = -math.inf
         self._reading: asyncio.Task[None] | None = None
 
@@ -71,11 +74,8 @@ class Directory:
         now = time.monotonic()
         if not self._reading or (self._reading.done() and now > self._read_at + self._fresh_s):
             self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
-        if not self._reading.done() and unless_known not in self._entries:
+        if not self._reading.done() and not self._knows(unless_known):
             await asyncio.wait([self._reading], timeout=max(0, self._read_at + _PATIENCE_S - now))
-
-    def readiness(self) -> dict[str, bool]:
-        return {model: census.can_answer for model, census in self._censuses().items()}
 
     def census(self) -> list[dict[str, Any]]:
         counts, entries = ("running", "starting", "stopping"), self._entries
@@ -126,6 +126,17 @@ class Directory:
             raise ReplicaLostError("the model has no deployment")
         return entry
 
+    def _knows(self, name: str | None) -> bool:
+        return name in self.listings and self.listings[name].model in self._entries
+
+    def _list(self) -> dict[str, Listing]:
+        """A model keeps its name from any alias or adapter, and so do the fleet's own of those."""
+        listings = {name: Listing(name, each.can_answer) for name, each in self._censuses().items()}
+        for model in [each for each in listings if each in self._entries]:
+            for name, adapter in self._entries[model].other_names.items():
+                listings.setdefault(name, listings[model]._replace(adapter=adapter))
+        return listings
+
     def _censuses(self) -> dict[str, Census]:
         found = {model: entry.census for model, entry in self._entries.items()}
         return dict.fromkeys(self.own_models, Census()) | found
@@ -152,6 +163,7 @@ class Directory:
                 if application in building and (old := read_unlisted(application, name)):
                     entries |= self._find(model, application, name, old)
             self.own_models, self._entries = own_models, entries
+            self.listings = self._list()
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)
 
@@ -171,7 +183,11 @@ class Directory:
         else:
             handle = serve.get_deployment_handle(name, application)
         found = json.decode(card, type=Card)
-        return {model: _Entry(application, handle, found, deployment.census, config)}
+        if known and known.config["user_config"] == config["user_config"]:
+            names = known.other_names
+        else:
+            names = Tuning.parse(config["user_config"]).other_names()
+        return {model: _Entry(application, handle, found, deployment.census, config, names)}
 
 
 def _lone_models(applications: Mapping[str, ApplicationState], fleet: str) -> list[str]:

@@ -17,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from spectre_ray.api.app import create_app
-from spectre_ray.api.backend import Action, Question, ReplicaLostError
+from spectre_ray.api.backend import Action, Listing, Question, ReplicaLostError
 from spectre_ray.api.choices import Occupancy
 from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job
@@ -65,9 +65,9 @@ class Gateway:
         gc.freeze()  # or a full collection would walk Ray's modules in the middle of a burst
         return app
 
-    async def models(self, unless_known: str | None = None) -> Mapping[str, bool]:
+    async def models(self, unless_known: str | None = None) -> Mapping[str, Listing]:
         await self._directory.refresh(unless_known)
-        return self._directory.readiness()
+        return self._directory.listings
 
     def attempt(self, model: str, job: Job) -> AsyncGenerator[Output, None]:
         return self._receiver.receive(partial(self._call, model, job), job.stream)

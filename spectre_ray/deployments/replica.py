@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 from ray import serve
 
+from spectre_ray.api.adapter_folders import AdapterFolders
 from spectre_ray.api.backend import Question, ReplicaLostError
 from spectre_ray.api.choices import Occupancy
 from spectre_ray.api.codec import Codec
@@ -102,11 +103,13 @@ class ModelReplica:
             )
         self._followers = followers = Followers(model)
         checkpoint = Checkpoint.fetch(config.source, config.revision, weights=not model.emulation)
+        checkpoint = checkpoint.with_template(config.chat_template)
         if model.emulation:  # on a new node this imports torch, which the engine is then spared
             _ = checkpoint.tokenization
         here, cores = Place.here(), machine.usable_cores()
         spec = EngineSpec(
             checkpoint=str(checkpoint.folder),
+            chat_template=config.chat_template,
             limits=limits,
             setup=model.setup(cores),
             rank=await followers.prepare(),
@@ -122,6 +125,7 @@ class ModelReplica:
         followers.watch(fail=self._engine.close)
         self._window = self._engine.status.max_model_len
         self._codec = Codec(checkpoint, self._window, config.tool_call_parser)
+        self._adapters = AdapterFolders(checkpoint, config.max_adapter_rank)
 
         ranks_here = 1 + sum(place.node == here.node for place in followers.places)
         profile = replace(
@@ -139,14 +143,18 @@ class ModelReplica:
         self._sender, self._refusals = Sender(here.node), Refusals(profile.id)
         self._refusals.count(config.name, False)
         self._metrics = Metrics(config.name, profile.id, profile.is_emulated)
-        fleet = membership.fleet or context.app_name
-        self._leases = LeaseKeeper(self._engine, profile, fleet, self._metrics)
+        self._profile, self._fleet = profile, membership.fleet or context.app_name
 
     async def reconfigure(self, user_config: Json) -> None:
         """Serve calls it after the constructor too."""
         self._tuning = tuning = Tuning.parse(user_config)
         self._engine.send(Configure(tuning.speculation.borrowing(), tuning.lending()))
-        self._leases.profile = tuning.tuned(self._leases.profile)
+        self._adapters.keep_only(set(filter(None, tuning.other_names().values())))
+        profile = tuning.tuned(self._profile)
+        if hasattr(self, "_leases"):
+            self._leases.profile = profile
+        else:  # only now, or it could be paired before its allow-lists are known
+            self._leases = LeaseKeeper(self._engine, profile, self._fleet, self._metrics)
 
     async def generate(self, job: Job, ticket: Ticket) -> Failure | None:
         if not self._occupancy.has_room(job, self._capacity):
@@ -157,7 +165,9 @@ class ModelReplica:
 
     async def _run(self, job: Job, id_: str) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
-        check_resumable(job, weights := config.revision or config.source)
+        adapter = job.adapter and await self._adapters.find(job.adapter)
+        weights = " with ".join(filter(None, (config.revision or config.source, adapter)))
+        check_resumable(job, weights)
         interval_s = self._tuning.stream_interval_s if job.stream else PULSE_S
         try:
             self._engine.check()
@@ -173,7 +183,8 @@ class ModelReplica:
                 weights=weights,
                 hold_s=interval_s if request.has_stops else 0.0,  # an output in every round
             )
-            outputs = self._engine.generate(replace(request, id=id_, interval_s=interval_s))
+            request = replace(request, id=id_, interval_s=interval_s, adapter=adapter)
+            outputs = self._engine.generate(request)
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):
                 async for output in outputs:

@@ -119,10 +119,10 @@ class ServeFile:
 def _refuse_shared_names(fleets: dict[str, FleetConfig]) -> None:
     holders: dict[tuple[str, str], str] = {}
     for application, fleet in sorted(fleets.items(), key=lambda each: bool(each[1].join)):
-        for model in fleet.models:
-            holder = holders.setdefault((fleet.join or application, model.name), application)
+        for name in (name for model in fleet.models for name in model.names):
+            holder = holders.setdefault((fleet.join or application, name), application)
             if holder != application:
-                raise name_taken(model.name, application, holder)
+                raise name_taken(name, application, holder)
 
 
 def _check_port(http: HTTPOptionsSchema) -> None:

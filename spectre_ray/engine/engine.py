@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from spectre_ray.engine.adapters import AdapterSeats
 from spectre_ray.engine.blocks import BlockPool
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.grammar import Grammar, GrammarCompiler
 from spectre_ray.engine.outbox import Outbox
 from spectre_ray.engine.plan import Picks, Plan, Runner
-from spectre_ray.engine.request import Output, Request
+from spectre_ray.engine.request import ADAPTER_FAULT, Output, Request
 from spectre_ray.engine.scheduler import Scheduler
 from spectre_ray.engine.slots import MAX_REQUESTS, Slots, Tokens
 from spectre_ray.models.turns import NO_CHAT_FORMAT, ChatFormat
@@ -51,7 +52,9 @@ class Engine:
         fallbacks: Mapping[str, str] | None = None,
         has_int8_copy: bool = False,
         chat_format: ChatFormat = NO_CHAT_FORMAT,
+        adapters: AdapterSeats | None = None,
     ) -> None:
+        self._adapters = adapters
         self.chat_format = chat_format
         self.has_int8_copy = has_int8_copy
         self.fallbacks = dict(fallbacks or {})  # why each of these GPU kernels is not in use
@@ -72,23 +75,33 @@ class Engine:
     def add(self, request: Request) -> None:
         generation = Generation(request, self._tokenizer, self.end_tokens)
         self.generations[request.id] = generation
-        if request.grammar is None:
-            self.scheduler.waiting.append(generation)
+        if request.adapter is None:
+            self._enqueue(generation)
+        elif self._adapters:
+            self._adapters.waiting[request.id] = generation
         else:
-            self._compiling[request.id] = self.compiler.compile(request.grammar, request.resume)
+            self._fail(generation, f"{ADAPTER_FAULT}this replica started before its model had any")
 
     def remove(self, request_id: str) -> None:
         """Never during a pass."""
         if generation := self.generations.pop(request_id, None):
             self._outbox.outputs = [each for each in self._outbox.outputs if each.id != request_id]
+        was_unseated = generation and self._adapters and self._adapters.release(generation)
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
-        elif generation and not generation.finish_reason:
+        elif generation and not was_unseated and not generation.finish_reason:
             generation.finish_reason = "error"  # so that it has nothing more to say
             self.scheduler.remove(generation)
 
     def admit(self, may_wait: bool = False) -> None:
-        """If it `may_wait`, and has nothing else to do, it waits briefly for a grammar."""
+        """If it `may_wait`, and has nothing else to do, it waits briefly for its threads."""
+        if (adapters := self._adapters) and adapters.waiting:
+            is_idle = may_wait and len(adapters.waiting) == len(self.generations)
+            for generation, fault in adapters.collect(_COMPILE_WAIT_S * is_idle):
+                if fault:
+                    self._fail(generation, ADAPTER_FAULT + fault)
+                else:
+                    self._enqueue(generation)
         if self._compiling:
             self._collect_grammars(may_wait)
         self.scheduler.admit()
@@ -130,6 +143,19 @@ class Engine:
         while self._stopped:
             if (generation := self._stopped.pop()).slot is not None:
                 self.scheduler.remove(generation)
+            if self._adapters:
+                self._adapters.release(generation)
+
+    def _enqueue(self, generation: Generation) -> None:
+        if (request := generation.request).grammar is None:
+            self.scheduler.waiting.append(generation)
+        else:
+            self._compiling[request.id] = self.compiler.compile(request.grammar, request.resume)
+
+    def _fail(self, generation: Generation, cause: str) -> None:
+        generation.finish_reason = "error"
+        failure = Output(generation.request.id, [], "", generation.usage, "error", [], cause)
+        self._outbox.outputs.append(failure)
 
     def _collect_grammars(self, may_wait: bool) -> None:
         """Queues the requests whose grammar has compiled, and ends those whose grammar failed."""
@@ -138,9 +164,7 @@ class Engine:
         for request_id in [key for key, future in self._compiling.items() if future.done()]:
             future, generation = self._compiling.pop(request_id), self.generations[request_id]
             if error := future.exception() or future.result().error:
-                generation.finish_reason = "error"
-                failure = Output(request_id, [], "", generation.usage, "error", [], str(error))
-                self._outbox.outputs.append(failure)
+                self._fail(generation, str(error))
             else:
                 generation.grammar = future.result()
                 self.scheduler.waiting.append(generation)

@@ -30,6 +30,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self._stop_reason: str | int | None = None
         self.grammar: Grammar | None = None
+        self.adapter_seat, self.adapter_digest = 0, b""
         self.was_preempted = False
         self._scores = [Score(request.prompt[0], None)] * request.score_prompt  # not yet sent
         self._detokenizer = Detokenizer(

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
+from spectre_ray.engine.adapters import AdapterSeats
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.gpu_loading import Loaded, load_on_gpu
 from spectre_ray.engine.group import Group
@@ -16,7 +17,7 @@ from spectre_ray.kernels.gpu.device import Gpu, NoGpuError
 from spectre_ray.kernels.interface import EXACT, Kernels, Quantization
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.decoder import Decoder, Model
+from spectre_ray.models.decoder import Decoder, Model, seat_adapters
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.ranks import ALONE, Ranks
 from spectre_ray.models.weights import StoredWeights
@@ -32,7 +33,9 @@ def load_engine(
     window = min(limits.max_model_len, blocks * BLOCK_TOKENS)
     limits = replace(limits, kv_blocks=blocks, max_model_len=window)
     text = checkpoint.tokenizer(), checkpoint.end_tokens
-    return Engine(loaded.runner, *text, limits, loaded.fallbacks, setup.int8_copy)
+    bank, chat = loaded.passes.adapters, checkpoint.tokenization.chat_format
+    seats = bank and AdapterSeats(bank.seats, bank.read, loaded.passes.install)
+    return Engine(loaded.runner, *text, limits, loaded.fallbacks, setup.int8_copy, chat, seats)
 
 
 def follow(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank) -> NoReturn:
@@ -80,5 +83,6 @@ def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | Non
         return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks, checkpoint.fp8)
     model = build(backend, setup.quantization)
     copy = build(backend, DRAFTING) if setup.int8_copy else None
-    passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks)
+    adapters = seat_adapters(model, setup.adapter_seats, setup.max_adapter_rank)
+    passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks, adapters=adapters)
     return Loaded(passes, CpuRunner(passes), {})

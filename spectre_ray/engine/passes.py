@@ -3,7 +3,7 @@
 Rank 0 announces each call that the others must take part in, and they `follow`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
 from typing import NoReturn
@@ -17,9 +17,10 @@ from spectre_ray.kernels.gpu.checks import Vetting
 from spectre_ray.kernels.gpu.device import Gpu
 from spectre_ray.kernels.gpu.graphs import Graphs
 from spectre_ray.kernels.gpu.logits import Asked, stage_draws
-from spectre_ray.kernels.interface import Array
+from spectre_ray.kernels.interface import Array, Floats
 from spectre_ray.kernels.reference import REFERENCE, Ops, Shard
 from spectre_ray.kernels.torch_backend import staged, upload
+from spectre_ray.models.adapter_bank import AdapterBank
 from spectre_ray.models.decoder import Model
 from spectre_ray.models.ranks import ALONE, Ranks
 
@@ -29,6 +30,7 @@ class _Call(IntEnum):
     RUN_INT8 = 1
     GATHER = 2
     PICK = 3
+    INSTALL = 4
 
 
 class Passes:
@@ -39,7 +41,9 @@ class Passes:
         int8_copy: Model | None = None,
         ranks: Ranks = ALONE,
         ops: Ops = REFERENCE,
+        adapters: AdapterBank | None = None,
     ) -> None:
+        self.adapters = adapters
         self.vocab_size, self.kv_blocks, self.ops = model.vocab_size, kv_blocks, ops
         self.is_whole = ranks.count == 1
         self._ranks = ranks
@@ -74,6 +78,12 @@ class Passes:
         shard = Shard(self._ranks.index * logits.shape[1], self._ranks.all_gather)
         return self.ops.pick(logits, stage_draws(logits, asked, shard), shard)
 
+    def install(self, seat: int, factors: Sequence[Floats]) -> None:
+        """The other ranks are sent an adapter, so only rank 0 needs its files."""
+        assert self.adapters
+        self._ranks.announce(_Call.INSTALL, [np.array([seat]), *factors])
+        self.adapters.install(seat, factors)
+
     def follow(self) -> NoReturn:
         logits: Array = np.empty(0)
         while True:
@@ -82,6 +92,8 @@ class Passes:
                     self.gather(logits, *arrays)
                 case _Call.PICK, arrays:
                     self.pick(logits, Asked(*arrays))
+                case _Call.INSTALL, [seat, *factors]:
+                    self.install(int(seat[0]), factors)
                 case call, arrays:
                     logits = self.run(Batch(*arrays), call == _Call.RUN_INT8)
 

@@ -116,6 +116,7 @@ class Plan(NamedTuple):
             slots.tokens[rows, positions],
             positions,
             slots.blocks[rows, block] * BLOCK_TOKENS + offset,
+            slots.adapter[rows],
             bounds,
             ranges(bounds[1:] - self.logits, self.logits),
             slots.blocks[self.slots, : slots.block_count[self.slots].max()],

@@ -11,6 +11,9 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 FinishReason = Literal["stop", "length", "error"]
 Source = Literal["target", "drafter", "copy"]
 
+ADAPTER_FAULT = "adapter: "
+"""Begins an output's error, unless that is its grammar's."""
+
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -54,6 +57,7 @@ class Request(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     speculation: bool = True
+    adapter: str | None = None  # its folder
     cache_salt: bytes = b""  # requests share cached prefixes only if their salts are equal
     resume: list[Token] = []  # the answer so far, when another replica began it
     prediction: list[Token] = []  # what its client expects the answer to be like

@@ -125,7 +125,9 @@ class Scheduler:
     def _start(self, generation: Generation) -> bool:
         slot, request = int(self.length.argmin()), generation.request
         self._slots.occupy(slot, generation.tokens, generation.sampling, logprobs=request.logprobs)
-        if not self._pool.admit(slot, b"own" + request.cache_salt, generation.reusable):
+        self._slots.adapter[slot], digest = generation.adapter_seat, generation.adapter_digest
+        salt = (b"adapted" + digest if digest else b"own") + request.cache_salt
+        if not self._pool.admit(slot, salt, generation.reusable):
             return False
         if not (generation.usage.completion_tokens or generation.was_preempted):
             generation.usage.cached_tokens = int(self._slots.computed[slot])

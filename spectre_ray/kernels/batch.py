@@ -20,6 +20,7 @@ class Run(NamedTuple):
     tokens: list[int]
     start: int  # tokens of its sequence that are already in the cache
     blocks: list[int]
+    adapter: int = 0
 
 
 class Extent(NamedTuple):
@@ -32,7 +33,7 @@ class Extent(NamedTuple):
     def shapes(self) -> list[tuple[int, ...]]:
         """Of a batch's fields."""
         tables = (self.sequences, self.blocks)
-        return [*[(self.tokens,)] * 3, (self.sequences + 1,), (self.scored,), tables]
+        return [*[(self.tokens,)] * 4, (self.sequences + 1,), (self.scored,), tables]
 
     @property
     def offsets(self) -> list[int]:
@@ -51,6 +52,7 @@ class Batch(NamedTuple):
     tokens: Any  # [tokens]
     positions: Any  # [tokens]
     slots: Any  # [tokens], where each one's KV goes: block · BLOCK_TOKENS + offset
+    adapters: Any  # [tokens], the seat of each one's adapter; 0 is none
     starts: Any  # [sequences + 1], where each run begins in `tokens`
     scored: Any  # the tokens that the logits after are wanted for
     block_tables: Any  # [sequences, blocks]
@@ -72,6 +74,7 @@ class Batch(NamedTuple):
             tokens,
             positions,
             slots,
+            [run.adapter for run, _ in places],
             starts,
             range(len(tokens)) if scored is None else scored,
             tables,

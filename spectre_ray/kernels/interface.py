@@ -98,12 +98,27 @@ class Heads:
     window: int = 0  # the tokens that one can see, itself among them; 0 is all
 
 
+class LowRank(NamedTuple):
+    """What each adapter adds to some columns of a product: x · downᵀ · up."""
+
+    down: Array  # [seats, rank, inputs], from `factors`
+    up: Array  # [seats, rank, columns]
+    ranks: NDArray[np.int32]  # by seat. The rows past a rank are zeros.
+    inputs: int
+    columns: range
+
+
+Adapters: TypeAlias = tuple[tuple[LowRank, ...], tuple[LowRank, ...]]
+"""For a block's first product, and for its second."""
+
+
 @dataclass(frozen=True, slots=True)
 class Attention:
     norm: Norm
     qkv: Array  # the query, key and value projections, stacked
     heads: Heads
     output: Array
+    adapters: Adapters = ((), ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +126,7 @@ class Mlp:
     norm: Norm
     gate_up: Array  # the gate and up projections, stacked
     down: Array
+    adapters: Adapters = ((), ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,18 +165,31 @@ class Kernels(Protocol):
     def constant(self, values: "Tensor") -> Array:
         """Stores a small tensor as fp32."""
 
+    def factors(self, seats: int, rank: int, width: int) -> Array:
+        """Zeros of at least that shape, for a `LowRank`."""
+
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache: ...
 
     def stage(self, batch: Batch) -> Batch:
         """Puts a batch where the methods below can read it, unless it is there."""
 
+    def seating(self, batch: Batch, seats: int) -> Array | None:
+        """Which tokens have which adapter, once for all layers. It may be None if none has any."""
+
     def embed(self, table: Array, tokens: Array) -> Array:
         """Returns [tokens, hidden]."""
 
-    def attention(self, x: Array, layer: Attention, cache: LayerCache, batch: Batch) -> Array:
+    def attention(
+        self,
+        x: Array,
+        layer: Attention,
+        cache: LayerCache,
+        batch: Batch,
+        seating: Array | None = None,
+    ) -> Array:
         """Also writes the batch's keys and values to `cache`."""
 
-    def mlp(self, x: Array, layer: Mlp) -> Array: ...
+    def mlp(self, x: Array, layer: Mlp, seating: Array | None = None) -> Array: ...
 
     def experts(self, x: Array, layer: Experts) -> Array: ...
 

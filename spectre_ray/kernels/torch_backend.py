@@ -20,6 +20,7 @@ from spectre_ray.kernels.interface import (
     Fp8Scheme,
     Heads,
     LayerCache,
+    LowRank,
     Mlp,
     Norm,
     Quantization,
@@ -90,6 +91,9 @@ class TorchKernels:
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True).contiguous()
 
+    def factors(self, seats: int, rank: int, width: int) -> Tensor:
+        return torch.zeros(seats, rank, width, device=self.device, dtype=self.dtype)
+
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache:
         shape = 2, blocks * BLOCK_TOKENS, kv_heads, head_dim
         return LayerCache(*torch.zeros(shape, device=self.device, dtype=self.dtype))
@@ -100,13 +104,26 @@ class TorchKernels:
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return table.rows(tokens).to(self.dtype)
 
-    def attention(self, x: Tensor, layer: Attention, cache: LayerCache, batch: Batch) -> Tensor:
-        qkv = self._linear(self.ops.normalise(x, layer.norm), layer.qkv)
-        return self._linear(self.attend(qkv, layer.heads, cache, batch), layer.output)
+    def seating(self, batch: Batch, seats: int) -> Tensor:
+        is_own: Tensor = batch.adapters[:, None] == torch.arange(1, seats + 1, device=self.device)
+        return is_own
 
-    def mlp(self, x: Tensor, layer: Mlp) -> Tensor:
-        gate_up = self._linear(self.ops.normalise(x, layer.norm), layer.gate_up)
-        return self._linear(self.ops.gate(gate_up), layer.down)
+    def attention(
+        self,
+        x: Tensor,
+        layer: Attention,
+        cache: LayerCache,
+        batch: Batch,
+        seating: Tensor | None = None,
+    ) -> Tensor:
+        (first, second), x = layer.adapters, self.ops.normalise(x, layer.norm)
+        mixed = self.attend(self._adapted(x, layer.qkv, first, seating), layer.heads, cache, batch)
+        return self._adapted(mixed, layer.output, second, seating)
+
+    def mlp(self, x: Tensor, layer: Mlp, seating: Tensor | None = None) -> Tensor:
+        (first, second), x = layer.adapters, self.ops.normalise(x, layer.norm)
+        hidden = self.ops.gate(self._adapted(x, layer.gate_up, first, seating))
+        return self._adapted(hidden, layer.down, second, seating)
 
     def experts(self, x: Tensor, layer: Experts) -> Tensor:
         x = self.ops.normalise(x, layer.norm)
@@ -122,6 +139,18 @@ class TorchKernels:
     def attend(self, qkv: Tensor, heads: Heads, cache: LayerCache, batch: Batch) -> Tensor:
         queries = self.ops.rotate_and_cache(qkv, heads, cache, batch)
         return self.ops.attend(queries, heads.window, cache, batch)
+
+    def _adapted(
+        self, x: Tensor, weight: Matrix, adapters: Iterable[LowRank], seating: Tensor | None
+    ) -> Tensor:
+        """Every token meets every seat, and keeps only its own. So one graph suits any batch."""
+        product = self._linear(x, weight)
+        if seating is not None:
+            for down, up, _, _, columns in adapters:
+                narrow = linear(x, down.flatten(0, 1)).unflatten(1, down.shape[:2])
+                own = torch.where(seating[..., None], narrow, 0).flatten(1)
+                product[:, columns.start : columns.stop].addmm_(own, up.flatten(0, 1))
+        return product
 
     def _linear(self, x: Tensor, weight: Matrix) -> Tensor:
         if weight.scales is None:

@@ -5,7 +5,7 @@ import glob
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 
@@ -54,21 +54,15 @@ class Checkpoint:
     folder: Path
     commit: str | None = None  # on the hub; fetching that revision gives these very files
     downloadable: frozenset[str] = frozenset()  # files that count although they are not here yet
+    template_file: Path | None = None  # in place of its own chat templates
 
     @classmethod
     def fetch(cls, source: str, revision: str | None = None, *, weights: bool) -> "Checkpoint":
         """Opens a folder, or downloads a hub id. Without `weights`, only the small files."""
-        folder = Path(source).expanduser()
-        if folder.is_dir():
-            if revision is not None:
-                raise ModelError(f"{source!r} is a folder, which has no revision {revision!r}")
-            return cls(folder.resolve())
-        if folder.suffix.lower() == ".gguf":
+        if Path(source).suffix.lower() == ".gguf" and not Path(source).expanduser().is_dir():
             raise ModelError(f"{source!r} is a GGUF file; {_INSTEAD_OF_GGUF}")
-        if folder.is_file():
-            raise ModelError(f"{source!r} is a file; give a folder with safetensors weights")
-        if source.startswith((".", "/", "~")) or source.count("/") > 1:
-            raise ModelError(f"there is no folder {source!r}")
+        if folder := hub.local_folder(source, revision):
+            return cls(folder)
         folder = hub.download(source, revision, _SMALL_FILES, progress=False)
         commit = folder.name
         listed = cls(folder, commit, hub.downloadable(source, commit))
@@ -78,6 +72,9 @@ class Checkpoint:
             return listed
         hub.download(source, commit, list(map(glob.escape, listed._weight_files)), progress=True)
         return cls(folder, commit)
+
+    def with_template(self, file: str | None) -> "Checkpoint":
+        return replace(self, template_file=Path(file).expanduser()) if file else self
 
     def read_json(self, name: str, *, required: bool = True) -> Config:
         path = self.folder / name
@@ -215,7 +212,7 @@ class Checkpoint:
 
     @cached_property
     def tokenization(self) -> Tokenization:
-        return read_tokenization(self.folder)
+        return read_tokenization(self.folder, self.template_file)
 
     def tokenizer(self) -> Tokenizer:
         """A new one each time, so a caller may change its settings."""
@@ -223,7 +220,7 @@ class Checkpoint:
         return tokenizer
 
     def vocabulary_digest(self) -> str:
-        """Equal for two models exactly when their tokens have the same ids."""
+        """Equal for two models exactly when their tokens, markers aside, have the same ids."""
         return self.tokenization.vocabulary_digest
 
     @cached_property

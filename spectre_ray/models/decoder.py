@@ -1,12 +1,14 @@
 """The one decoder of every native family."""
 
 import math
+from itertools import starmap
 from typing import Protocol
 
 import torch
 
 from spectre_ray.kernels.batch import Batch
 from spectre_ray.kernels.interface import EXACT, Array, Kernels, LayerCache, Mlp, Quantization
+from spectre_ray.models.adapter_bank import AdapterBank
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.layers import Layers
 from spectre_ray.models.ranks import ALONE, Ranks
@@ -57,6 +59,13 @@ class Decoder:
             (layers.attention(i, rope), layers.feed_forward(i)) for i in range(shape.layers)
         ]
         self._norm = layers.norm("model.norm")
+        self._seats = 0
+
+    def seat_adapters(self, seats: int, max_rank: int) -> AdapterBank:
+        """Makes room for that many, before the first pass."""
+        bank = AdapterBank(self._shape, self._kernels, self._ranks, seats, max_rank)
+        self._layers, self._seats = list(starmap(bank.adapted, enumerate(self._layers))), seats
+        return bank
 
     def new_cache(self, blocks: int) -> list[LayerCache]:
         kv_heads, head_dim = len(self._ranks.share(self._shape.kv_heads)), self._shape.head_dim
@@ -65,11 +74,12 @@ class Decoder:
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
         kernels, all_reduce = self._kernels, self._ranks.all_reduce
         batch = kernels.stage(batch)
+        seating = kernels.seating(batch, self._seats) if self._seats else None
         x = all_reduce(kernels.embed(self._embedding, self._table_rows(batch.tokens)))
         for (attention, mlp), layer_cache in zip(self._layers, cache, strict=True):
-            x += all_reduce(kernels.attention(x, attention, layer_cache, batch))
+            x += all_reduce(kernels.attention(x, attention, layer_cache, batch, seating))
             x += all_reduce(
-                kernels.mlp(x, mlp) if isinstance(mlp, Mlp) else kernels.experts(x, mlp)
+                kernels.mlp(x, mlp, seating) if isinstance(mlp, Mlp) else kernels.experts(x, mlp)
             )
         logits = kernels.logits(x, batch.scored, self._norm, self._head, self._table_height)
         if self._own_tokens < self._run:
@@ -80,3 +90,7 @@ class Decoder:
         if self._ranks.count == 1:
             return tokens
         return (tokens - self._ranks.index * self._run).clip(-1, self._run) % (self._run + 1)
+
+
+def seat_adapters(model: Model, seats: int, max_rank: int) -> AdapterBank | None:
+    return model.seat_adapters(seats, max_rank) if seats and isinstance(model, Decoder) else None

@@ -26,6 +26,20 @@ _LFS_POINTER = b"version https://git-lfs"
 _stalled_at: dict[str, float] = {}  # by endpoint
 
 
+def local_folder(source: str, revision: str | None) -> Path | None:
+    """None if it may be a name on the hub."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise ModelError(f"{source!r} is a folder, which has no revision {revision!r}")
+        return folder.resolve()
+    if folder.is_file():
+        raise ModelError(f"{source!r} is a file; give a folder with safetensors weights")
+    if source.startswith((".", "/", "~")) or source.count("/") > 1:
+        raise ModelError(f"there is no folder {source!r}")
+    return None
+
+
 def download(source: str, revision: str | None, patterns: list[str], progress: bool) -> Path:
     """Returns a folder in the cache, whose name is the commit."""
     cached = _cached(source, revision, patterns)

@@ -30,6 +30,7 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
 """All that transformers reads, where there is a tokenizer.json."""
@@ -55,22 +56,34 @@ class Tokenization(Struct, frozen=True, weakref=True):
 _IN_USE = WeakValueDictionary[Path, Tokenization]()  # so a family's checkpoints hold one copy
 
 
-def read_tokenization(folder: Path) -> Tokenization:
+def read_tokenization(folder: Path, template_file: Path | None = None) -> Tokenization:
     check_not_placeholder(folder / "tokenizer.json")
     if not (folder / "tokenizer.json").is_file():  # transformers might make up an empty one
         raise ModelError(
             f"{folder} has no tokenizer.json; write one with transformers: "
             "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
         )
-    kept = Path(constants.HF_ASSETS_CACHE, "spectre-ray", "tokenizers", f"{_digest(folder)}.json")
-    tokenization = _IN_USE[kept] = _IN_USE.get(kept) or _kept_or_asked(kept, folder)
+    template = _read_template(template_file) if template_file else None
+    name = f"{_digest(folder, template)}.json"
+    kept = Path(constants.HF_ASSETS_CACHE, "spectre-ray", "tokenizers", name)
+    tokenization = _IN_USE[kept] = _IN_USE.get(kept) or _kept_or_asked(kept, folder, template)
     return tokenization
 
 
-def _kept_or_asked(kept: Path, folder: Path) -> Tokenization:
+def _read_template(path: Path) -> str:
+    try:
+        template = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
+    if "messages" not in template or template.lstrip().startswith('{"') or path.suffix == ".json":
+        raise ModelError(f"{path} is not a Jinja template that writes `messages`")
+    return template
+
+
+def _kept_or_asked(kept: Path, folder: Path, template: str | None) -> Tokenization:
     with suppress(OSError, DecodeError):
         return json.decode(kept.read_bytes(), type=Tokenization)
-    tokenization = _ask_transformers(folder)
+    tokenization = _ask_transformers(folder, template)
     with suppress(OSError):  # without a cache, each process asks
         kept.parent.mkdir(parents=True, exist_ok=True)
         draft = kept.with_suffix(f".{os.getpid()}")
@@ -85,8 +98,8 @@ def _versions() -> tuple[str, str]:
     return version("transformers"), version("tokenizers")
 
 
-def _digest(folder: Path) -> str:
-    inputs = [*_versions(), hub_id(folder)]
+def _digest(folder: Path, template: str | None) -> str:
+    inputs = [*_versions(), hub_id(folder), template]
     for path in [
         Path(__file__),
         Path(__file__).with_name("turns.py"),
@@ -111,7 +124,7 @@ def _what_counts(path: Path) -> bytes:
     return content
 
 
-def _ask_transformers(folder: Path) -> Tokenization:
+def _ask_transformers(folder: Path, template: str | None) -> Tokenization:
     from transformers import AutoConfig, AutoTokenizer
 
     try:
@@ -137,6 +150,7 @@ def _ask_transformers(folder: Path) -> Tokenization:
         )
     theirs.backend_tokenizer.no_truncation()
     theirs.backend_tokenizer.no_padding()
+    theirs.chat_template = template or theirs.chat_template or _processors_template(folder)
     templates = theirs.chat_template or {}
     try:
         named = convert(
@@ -158,6 +172,16 @@ def _ask_transformers(folder: Path) -> Tokenization:
     ends = [end for end in map(tokenizer.token_to_id, spellings) if end is not None]
     spells_bytes = _spells_bytes(tokenizer_json)
     return Tokenization(tokenizer_json, special, named, vocabulary, ends, chat_format, spells_bytes)
+
+
+def _processors_template(folder: Path) -> object:
+    """Where some multimodal checkpoints keep theirs."""
+    if not (path := folder / "chat_template.json").exists():
+        return None
+    try:
+        return json.decode(path.read_bytes(), type=dict[str, Any]).get("chat_template")
+    except DecodeError as error:
+        raise ModelError(f"cannot read {path}: {error}") from None
 
 
 def _markers(tokenizer: Tokenizer) -> set[str]:

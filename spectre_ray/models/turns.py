@@ -6,7 +6,6 @@ target's template wrote inside a turn, such as its list of tools, is what the dr
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from os.path import commonprefix
 from typing import Literal, TypeAlias
 
@@ -84,7 +83,8 @@ def _common_start(one: bytes, other: bytes) -> bytes:
 
 def _seams(render: Render, roles: Sequence[str]) -> list[bytes] | None:
     """What comes before, between and after messages of these roles, if it writes each once."""
-    with suppress(Exception):  # a template can refuse in any way that Python can
+    try:
         seams = render([{"role": role, "content": "\ue000"} for role in roles]).split("\ue000")
-        return [seam.encode() for seam in seams] if len(seams) == len(roles) + 1 else None
-    return None
+    except Exception:  # a template can refuse in any way that Python can
+        return None
+    return [seam.encode() for seam in seams] if len(seams) == len(roles) + 1 else None

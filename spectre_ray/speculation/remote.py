@@ -343,7 +343,7 @@ class RemoteDrafter:
         committed = self._length[rows] - bases
         tokens = self._slots.read(rows, bases, committed + assumed)
         columns = self._session[rows], bases, committed, assumed, counts
-        spelling = self._language and self._language.spell(tokens)
+        spelling = self._language.spell(tokens) if self._language else None
         ask = Ask(self._round, *columns, tokens, graded, cutoff, looks_ahead, spelling)
         self._send(ask)
         return ask

@@ -25,6 +25,7 @@ class EngineSpec(Struct, frozen=True):
     checkpoint: str  # a folder
     limits: Limits
     setup: Setup = Setup()
+    chat_template: str | None = None  # a file
     rank: Rank | None = None
     emulation: Emulation | None = None  # in place of `setup`
     borrowing: Borrowing = Borrowing()

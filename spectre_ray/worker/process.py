@@ -57,7 +57,7 @@ def _hold_lifeline(folder: Path) -> NoReturn:
 
 
 def _load(spec: EngineSpec) -> Engine:
-    checkpoint = Checkpoint(Path(spec.checkpoint))
+    checkpoint = Checkpoint(Path(spec.checkpoint)).with_template(spec.chat_template)
     if spec.emulation:
         tokenizer, end_tokens = checkpoint.tokenizer(), checkpoint.end_tokens
         return emulated_engine(tokenizer, end_tokens, spec.emulation, spec.limits)

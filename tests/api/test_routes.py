@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 
 from spectre_ray.api.access import Keys
 from spectre_ray.api.app import create_app
-from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.backend import Listing, ReplicaLostError
 from spectre_ray.api.choices import Occupancy, run_choices, until_admitted
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Taken
@@ -29,7 +29,7 @@ class Script:
         self.jobs, self._faults = [], list(faults)
 
     async def models(self, unless_known=None):
-        return {"m": True}
+        return {"m": Listing("m", True)}
 
     async def attempt(self, model, job):
         self.jobs.append(job)

@@ -85,7 +85,7 @@ def test_it_shows_each_ranks_memory_and_who_can_draft(check):
     assert re.search(r"\[big\] +2 GPU +30\.5 +32,768\+ +4\.0\+ +40\.6\+", result.stdout)
     assert re.search(r"small +0\.5 GPU +1\.1 ", result.stdout)
     assert "In all: 8.0 GiB of main memory and 3 GPU(s)" in result.stdout
-    assert "[big] can borrow small\n  stranger has another vocabulary" in result.stdout
+    assert "[big] can borrow small, stranger (through text)\n" in result.stdout
     assert "small can borrow no other model" in result.stdout
 
 
@@ -159,7 +159,10 @@ def test_it_says_when_this_machine_is_too_small(check, monkeypatch, gib, warns):
         ({"device": "cpu", "num_gpus": 0.5}, "are for a GPU, and device is cpu"),
         ({"num_gpus": 2}, "for more, use tensor_parallel"),
         ({"num_gpus": 0.5, "tensor_parallel": 2}, "each rank needs a whole GPU"),
-        ({"speculation": {"drafters": ["stranger"]}}, "'stranger', which has another vocabulary"),
+        ({"chat_template": "/no/such.jinja"}, "cannot read the chat template /no/such.jinja"),
+        ({"chat_template": "{{ messages }}"}, "put the template in a file"),
+        ({"aliases": ["small"]}, "2 models have the name 'small'"),
+        ({"adapters": [{"name": "a", "source": "./none"}]}, "adapters[0] (a): there is no folder"),
         ({"speculation": {"drafters": ["[big]"]}}, "'[big]', which is its only replica"),
         ({"drafting": {"targets": ["small"]}}, "has 'small', but '[big]' is not smaller"),
         ({"accelerator_type": "T4"}, "accelerator_type is 'T4'; use a GPU from Ampere on"),

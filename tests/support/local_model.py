@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 
 from spectre_ray.api.access import Keys
 from spectre_ray.api.app import create_app
-from spectre_ray.api.backend import ReplicaLostError
+from spectre_ray.api.backend import Listing, ReplicaLostError
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.job import Taken
 from spectre_ray.engine.generation import Generation
@@ -47,7 +47,7 @@ class LocalModel:
         self.http = TestClient(self.app, base_url="http://127.0.0.1")
 
     async def models(self, unless_known=None):
-        return {"m": True}
+        return {"m": Listing("m", True)}
 
     async def query(self, model, question, *arguments):
         return {"count": len(self._codec.prompts.encode(*arguments))}

@@ -13,12 +13,15 @@ from spectre_ray.kernels.cpu.attention import KEY_PANELS, Layout, Recipe
 from spectre_ray.kernels.cpu.blocks import (
     attention_block,
     experts_block,
+    gate,
     heads_block,
     mlp_block,
     norm_and_project,
+    normalise,
 )
 from spectre_ray.kernels.cpu.integer_matmul import pack_grouped, unpack_grouped
 from spectre_ray.kernels.cpu.integer_tile import GROUP
+from spectre_ray.kernels.cpu.low_rank import RANKS_AT_ONCE, add_low_rank, tasks_for
 from spectre_ray.kernels.cpu.matmul import PANEL, Matrix, matmul
 from spectre_ray.kernels.cpu.packing import (
     Allocator,
@@ -34,6 +37,7 @@ from spectre_ray.kernels.cpu.quantized_matmul import (
     stack_quantized,
     unpack_quantized,
 )
+from spectre_ray.kernels.cpu.simd import LANES
 from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import (
     EXACT,
@@ -42,6 +46,7 @@ from spectre_ray.kernels.interface import (
     Floats,
     Heads,
     LayerCache,
+    LowRank,
     Mlp,
     Norm,
     Quantization,
@@ -82,6 +87,9 @@ class CpuKernels:
     def constant(self, values: Tensor) -> Floats:
         return np.array(values.float().numpy(), order="C")
 
+    def factors(self, seats: int, rank: int, width: int) -> Floats:
+        return lazy_zeros((seats, rank + -rank % RANKS_AT_ONCE, width + -width % LANES))
+
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache:
         value_panels = -(-head_dim // PANEL)
         return LayerCache(
@@ -97,7 +105,22 @@ class CpuKernels:
             return unpack_quantized(table, tokens)
         return (unpack_grouped if table.ndim == 4 else unpack_rows)(table, tokens)
 
-    def attention(self, x: Floats, layer: Attention, cache: LayerCache, batch: Batch) -> Floats:
+    def seating(self, batch: Batch, seats: int) -> Ints | None:
+        return tasks_for(batch.adapters) if batch.adapters.any() else None
+
+    def attention(
+        self,
+        x: Floats,
+        layer: Attention,
+        cache: LayerCache,
+        batch: Batch,
+        seating: Ints | None = None,
+    ) -> Floats:
+        if seating is not None:
+            (first, second), norm, kv = layer.adapters, layer.norm, (cache.keys, cache.values)
+            qkv = self._adapted(normalise(x, norm.weight, norm.eps), layer.qkv, first, seating)
+            mixed = heads_block(qkv, _recipe(layer.heads), kv, _layout(batch), self._pool.board)
+            return self._adapted(mixed, layer.output, second, seating)[:, : x.shape[1]]
         return attention_block(
             x,
             layer.norm.weight,
@@ -110,9 +133,12 @@ class CpuKernels:
             self._pool.board,
         )
 
-    def mlp(self, x: Floats, layer: Mlp) -> Floats:
-        norm = layer.norm
-        return mlp_block(x, norm.weight, norm.eps, layer.gate_up, layer.down, self._pool.board)
+    def mlp(self, x: Floats, layer: Mlp, seating: Ints | None = None) -> Floats:
+        (first, second), norm, down = layer.adapters, layer.norm, layer.down
+        if seating is None:
+            return mlp_block(x, norm.weight, norm.eps, layer.gate_up, down, self._pool.board)
+        gate_up = self._adapted(normalise(x, norm.weight, norm.eps), layer.gate_up, first, seating)
+        return self._adapted(gate(gate_up, down), down, second, seating)[:, : x.shape[1]]
 
     def experts(self, x: Floats, layer: Experts) -> Floats:
         down = layer.down
@@ -140,6 +166,15 @@ class CpuKernels:
         kv, board = (cache.keys, cache.values), self._pool.board
         mixed = heads_block(self.constant(qkv), _recipe(heads), kv, _layout(batch), board)
         return torch.from_numpy(mixed)[:, : heads.count * cache.keys.shape[2]]
+
+    def _adapted(
+        self, x: Floats, weight: Matrix, adapters: Iterable[LowRank], tasks: Ints
+    ) -> Floats:
+        product = matmul(x, weight, self._pool.board)
+        for down, up, ranks, inputs, columns in adapters:
+            sizes = inputs, columns.start, len(columns)
+            add_low_rank(x, (down, up, ranks), sizes, tasks, product, self._pool.board)
+        return product
 
 
 def _pack(weight: Weight, quantization: Quantization, allocate: Allocator) -> Matrix:

@@ -13,7 +13,7 @@ from spectre_ray.kernels.jit import kernel
 
 
 @kernel
-def _normalise(x: Floats, weight: Floats, eps: float) -> Floats:
+def normalise(x: Floats, weight: Floats, eps: float) -> Floats:
     rows, width = x.shape
     out = scratch(rows, width)
     whole = width - width % LANES
@@ -32,16 +32,20 @@ def _normalise(x: Floats, weight: Floats, eps: float) -> Floats:
 
 
 @kernel
-def _gate(gate_up: Floats, width: int, out: Floats) -> None:
+def gate(gate_up: Floats, down: Matrix) -> Floats:
+    """The input for `down`."""
+    width = inputs_of(down)
+    out = scratch(len(gate_up), width)
     for row in range(len(out)):
         for i in range(0, width, LANES):
-            gate, up = load(at(gate_up, (row, i))), load(at(gate_up, (row, width + i)))
-            store(at(out, (row, i)), gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+            gates, up = load(at(gate_up, (row, i))), load(at(gate_up, (row, width + i)))
+            store(at(out, (row, i)), gates / (splat(1.0) + exp(splat(0.0) - gates)) * up)
+    return out
 
 
 @kernel
 def norm_and_project(x: Floats, norm: Floats, eps: float, weights: Matrix, board: Board) -> Floats:
-    return matmul(_normalise(x, norm, eps), weights, board)
+    return matmul(normalise(x, norm, eps), weights, board)
 
 
 @kernel
@@ -68,17 +72,14 @@ def attention_block(
 
 @kernel
 def _feed_forward(x: Floats, gate_up: Matrix, down: Matrix, board: Board) -> Floats:
-    width = inputs_of(down)
-    hidden = scratch(len(x), width)
-    _gate(matmul(x, gate_up, board), width, hidden)
-    return matmul(hidden, down, board)
+    return matmul(gate(matmul(x, gate_up, board), down), down, board)
 
 
 @kernel
 def mlp_block(
     x: Floats, norm: Floats, eps: float, gate_up: Matrix, down: Matrix, board: Board
 ) -> Floats:
-    return _feed_forward(_normalise(x, norm, eps), gate_up, down, board)[:, : x.shape[1]]
+    return _feed_forward(normalise(x, norm, eps), gate_up, down, board)[:, : x.shape[1]]
 
 
 @kernel
@@ -114,7 +115,7 @@ def experts_block(
     board: Board,
 ) -> Floats:
     """Each expert runs once, on all its tokens. A token's experts are summed in their own order."""
-    normalised, width = _normalise(x, norm, eps), x.shape[1]
+    normalised, width = normalise(x, norm, eps), x.shape[1]
     shares = _route(matmul(normalised, router, board), experts, top_k, rescales)
     out, gathered = np.zeros(x.shape, np.float32), scratch(len(x), width)
     tokens = np.empty(len(x), np.int64)
