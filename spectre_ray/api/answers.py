@@ -4,7 +4,7 @@ import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Sequence
 
 from msgspec import json
 from msgspec.structs import replace
@@ -24,8 +24,8 @@ _INLINE_TOKENS = 2048  # a longer answer is parsed in a thread
 class Answer:
     """One job's, as far as it has come."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, buffered: Container[str]) -> None:
+        self.job, self._buffered = job, buffered
         self.last = Output("", [], "", Usage())
         self.logprobs = ChatLogprobs() if isinstance(job.prompt, Chat) else TextLogprobs()
         self._dialect = Dialect()
@@ -57,7 +57,7 @@ class Answer:
             if not isinstance(self.job.prompt, Chat):
                 return []
             self._dialect = output.dialect if isinstance(output, Taken) else self._dialect
-            self._parser = AnswerParser(self._dialect, self.job.tools)
+            self._parser = AnswerParser(self._dialect, self.job.tools, self._buffered)
         may_end_thought = self._parser.may_end_thought
         deltas = self._parser.feed(output.text, output.finish_reason is not None)
         if may_end_thought and self._thought_tokens is None:
@@ -77,8 +77,9 @@ class Answer:
 class Writer(ABC):
     """A wire format's response to one request, whole or as server-sent events."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.answers = [Answer(job) for job in jobs]
+    def __init__(self, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
+        """`buffered` names the tools whose calls a stream sends whole."""
+        self.answers = [Answer(job, buffered) for job in jobs]
         self.labels: Json = {}  # for the response and for each of its chunks
         self.notes: Json = {}  # for the response, and for the start of its stream
         self._scores_in_turn = 0
@@ -154,8 +155,8 @@ class Writer(ABC):
 class PartWriter(Writer):
     """For a format that has one answer, and opens and closes each of its parts with an event."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        super().__init__(jobs)
+    def __init__(self, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
+        super().__init__(jobs, buffered)
         (self.answer,) = self.answers
         self.position = -1  # of the open part
         self._has_started = False

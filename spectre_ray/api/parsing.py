@@ -1,6 +1,7 @@
 """Splits an answer, as it streams, into reasoning, text and tool calls."""
 
 import secrets
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -39,13 +40,16 @@ class Delta(NamedTuple):
 class AnswerParser:
     """What only looks like a call is text. Apart from broken calls, cuts make no difference."""
 
-    def __init__(self, dialect: Dialect, tools: Tools | None) -> None:
+    def __init__(
+        self, dialect: Dialect, tools: Tools | None, buffered: Container[str] = ()
+    ) -> None:
+        """A call to a `buffered` tool is given out once it is complete, so it is never broken."""
         self.parts: list[Part] = []
         self.calls = 0  # that were read to their end
         self.thought_length: int | None = None  # in characters, once </think> has come
         self.is_thinking = dialect.is_thinking
         self.may_end_thought = True  # until the answer is past its thinking, or has none
-        self._tools = tools or Tools({})
+        self._tools, self._buffered = tools or Tools({}), buffered
         self._cursor, self._fed = Cursor(), 0
         self._call: Part | None = None
         self._sent: dict[Part, int] = {}  # the pieces that each had before this feed added some
@@ -64,6 +68,8 @@ class AnswerParser:
             if next(self._reading, True):
                 self._reading = None
         sent, self._sent = self._sent, {}
+        if self._call and self._call.name in self._buffered:
+            self._sent[self._call] = sent.pop(self._call, 0)
         return [Delta(part, "".join(part.pieces[n:]), not n) for part, n in sent.items()]
 
     def _read(self, tool_format: ToolFormat | None) -> Reading[None]:

@@ -99,16 +99,37 @@ def test_a_message_has_a_block_for_each_part_and_its_stream_survives_a_replica(s
 
 
 def test_a_broken_call_in_a_stream_does_not_lose_the_next(served):
-    model, gpt, claude = served
+    model, gpt, _ = served
     model.script = CALL.replace("2}", "oops}") + CALL
     with gpt.responses.stream(**RESPONSE, tools=[FUNCTION]) as stream:
         items = stream.get_final_response().output
-    with claude.messages.stream(**MESSAGE, tools=[CLIENT_TOOL]) as stream:
-        assert stream.get_final_message().content[-1].input == ARGUMENTS
     assert [item.status for item in items if item.type == "function_call"] == [
         "incomplete",
         "completed",
     ]
+
+
+def test_a_streamed_message_has_no_part_of_a_broken_call_as_an_input(served):
+    model, _, claude = served
+    broken, ask = CALL.replace("2}", "oops}"), MESSAGE | {"tools": [CLIENT_TOOL]}
+    model.script = f"Sure.{broken}{CALL}"
+    with claude.messages.stream(**ask) as stream:
+        streamed = stream.get_final_message().content
+
+    assert without_ids(streamed) == without_ids(claude.messages.create(**ask).content)
+    said, called = streamed
+    assert (said.text, called.input) == (f"Sure.{broken}", ARGUMENTS)
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_an_input_streams_in_pieces_if_its_tool_asks_and_no_round_is_silent(model, is_eager):
+    model.script, tools = CALL, [CLIENT_TOOL | {"eager_input_streaming": is_eager}]
+    text = model.http.post("/v1/messages", json=MESSAGE | {"tools": tools, "stream": True}).text
+    events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: ")]
+    pieces = [e["delta"]["partial_json"] for e in events if e["type"] == "content_block_delta"]
+
+    assert (json.loads("".join(pieces)), len(pieces) > 1) == (ARGUMENTS, is_eager)
+    assert len(events) > len(model.tokenizer.encode(CALL).ids) / 3
 
 
 def test_one_conversation_is_one_prompt_in_every_format(model_with):

@@ -1,7 +1,7 @@
 """Anthropic's Messages."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Raw
@@ -25,7 +25,7 @@ from spectre_ray.api.messages import (
     check_enforceable,
     few_parts,
 )
-from spectre_ray.api.parsing import Part
+from spectre_ray.api.parsing import Delta, Part
 from spectre_ray.api.schemas import Effort, GenerationRequest, Templated, thinking_variables
 from spectre_ray.api.wire.transcript import Transcript
 
@@ -91,6 +91,7 @@ class ClientTool(Typed):
     description: str = ""
     input_schema: Document
     strict: bool = False
+    eager_input_streaming: bool = False
 
     def function(self) -> Function:
         return Function.model_construct(parameters=self.input_schema, **dict(self))
@@ -181,12 +182,14 @@ class MessagesRequest(MessagesPrompt, GenerationRequest):
         return [replace(job, stop=(*job.stop, *self.stop_sequences), may_fill_window=True)]
 
     def writer(self, jobs: Sequence[Job]) -> Writer:
-        return _MessageWriter(self.model, jobs)
+        # The SDK would take the start of a broken call for its whole input, and run the tool.
+        buffered = {tool.name for tool in self.tools if not tool.eager_input_streaming}
+        return _MessageWriter(self.model, jobs, buffered)
 
 
 class _MessageWriter(PartWriter):
-    def __init__(self, model: str, jobs: Sequence[Job]) -> None:
-        super().__init__(jobs)
+    def __init__(self, model: str, jobs: Sequence[Job], buffered: Container[str]) -> None:
+        super().__init__(jobs, buffered)
         self._head = {
             "id": "msg_" + secrets.token_hex(12),
             "type": "message",
@@ -197,6 +200,10 @@ class _MessageWriter(PartWriter):
     def body(self) -> Json:
         content = [_block(part, part.text) for part in self.answer.parts]
         return self._message(content) | self._stop() | {"speculation": self.speculation()}
+
+    def chunk(self, index: int, deltas: list[Delta]) -> bytes:
+        """A ping keeps the connection from timing out while a long call is buffered."""
+        return super().chunk(index, deltas) or named_event("ping", {})
 
     def start(self) -> bytes:
         return named_event("message_start", {"message": self._message([])})
