@@ -1,5 +1,6 @@
 """Finds what a JSON schema means to ask for and does not, since unknown keywords are ignored."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -45,6 +46,7 @@ _TYPES = (
 _SPELLINGS = Spellings(_RULES - _LOGIC)
 _MOST_SPELLINGS = 128  # checked in a request, as each takes 0.1 ms
 _LONGEST_STEP = 64
+_INDEX = re.compile(r"[0-9]{1,9}")
 _FORM = 'write it as {"type": "object", "properties": {NAME: SCHEMA}}'
 
 
@@ -107,9 +109,12 @@ def referent(schema: Any, root: Json) -> Json:
         return {}
     part: Any = root
     for step in unquote(reference).split("/")[1:]:
-        part = (
-            part.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(part, dict) else {}
-        )
+        if isinstance(part, dict):
+            part = part.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(part, list) and _INDEX.fullmatch(step) and int(step) < len(part):
+            part = part[int(step)]
+        else:
+            return {}
     return part if isinstance(part, dict) else {}
 
 

@@ -19,16 +19,18 @@ _MOST_BRANCHES = 256
 class Parameter:
     """Only its schema can tell the string 12 from the number."""
 
-    def __init__(self, name: str, root: Json) -> None:
+    def __init__(self, name: str, root: Json, is_bound: bool) -> None:
+        """`is_bound` says that a grammar holds its tool's calls to `root`."""
         self._root = root
-        self._schema = member(member(root, "properties", dict), name, dict)
+        self._schema = _property(name, root)
         branches = _branches(self._schema, root)
         values = [value for each in branches for value in _values(each)]
         types = {kind for each in branches for kind in _types(each)} | set(map(_type_of, values))
         self._is_text = "string" in types and types <= _TEXT_TYPES
         self.is_nullable = "null" in types
         # A grammar can hold a string to these rules only as JSON, so then it is quoted.
-        self.is_bare = self._is_text and not any(each.keys() & _TEXT_RULES for each in branches)
+        is_quoted = is_bound and any(each.keys() & _TEXT_RULES for each in branches)
+        self.is_bare = self._is_text and not is_quoted
         is_free = any("string" in _types(each) and not each.keys() & _CHOICES for each in branches)
         self.words = [] if is_free else [value for value in values if isinstance(value, str)]
 
@@ -49,6 +51,14 @@ class Parameter:
             return self._schema
         both = json.dumps({"$defs": {"tool": self._root}, "allOf": [self._schema]})
         return dict(json.loads(both.replace('"$ref": "#', '"$ref": "#/$defs/tool')))
+
+
+def _property(name: str, root: Json) -> Json:
+    """A recursive model is a `$ref` at the top, and a map has no properties."""
+    if name in (properties := member(root, "properties", dict)):
+        return member(properties, name, dict)
+    found = (member(member(each, "properties", dict), name, dict) for each in _branches(root, root))
+    return next(filter(None, found), member(root, "additionalProperties", dict))
 
 
 def _branches(schema: Json, root: Json) -> list[Json]:

@@ -120,6 +120,9 @@ class AnswerParser:
             raise UnreadableError
         return self._tools.schemas[name]
 
+    def is_bound(self, name: str) -> bool:
+        return name in self._tools.bound
+
     def begin(self, name: str) -> None:
         if self._tools.parallel or not self.calls:
             self._call = Part("call", name, "call_" + secrets.token_hex(12))

@@ -30,6 +30,9 @@ class Calls(Protocol):
     def schema(self, name: str) -> Json:
         """Raises `UnreadableError` unless the answer may call it."""
 
+    def is_bound(self, name: str) -> bool:
+        """Whether a grammar holds its calls to their schema."""
+
     def begin(self, name: str) -> None: ...
 
     def write(self, arguments: str) -> None: ...
@@ -175,14 +178,14 @@ class _Tagged(ToolFormat):
         """Its grammar, given that of the key and that of the value with its closing tag."""
 
     def _read_arguments(self, cursor: Cursor, calls: Calls, name: str, end: str) -> Reading[None]:
-        schema, separator = calls.schema(name), ""
+        schema, is_bound, separator = calls.schema(name), calls.is_bound(name), ""
         calls.begin(name)
         calls.write("{")
         while (yield from cursor.accept(self.key_tag)):
             key = (yield from cursor.span(_KEY)).strip()
             yield from self._read_value_start(cursor)
             calls.write(f"{separator}{_dump(key)}: ")
-            yield from self._read_value(cursor, calls, Parameter(key, schema))
+            yield from self._read_value(cursor, calls, Parameter(key, schema, is_bound))
             separator = ", "
         if not (yield from cursor.sees("</tool_call>")):
             yield from cursor.expect(end)
@@ -208,7 +211,7 @@ class _Tagged(ToolFormat):
             return "(" + self._argument(lark, r"/[^<>\n]+/", lark.up_to(end)) + ")*"
         arguments = []
         for key in dict.fromkeys([*keys, *required]):
-            parameter = Parameter(key, schema)
+            parameter = Parameter(key, schema, is_bound=True)
             if not parameter.is_bare:
                 value = f"{lark.json(parameter.standalone_schema())} {lark.text(end)}"
             elif parameter.words:

@@ -126,15 +126,39 @@ def test_content_and_arguments_stream_as_they_are_written(name):
         ({"$ref": "#/$defs/digit"}, "1", "1"),
         ({"$ref": "#/properties/a"}, "1", 1),
         ({"type": "string", "pattern": "1+"}, "11", "11"),
-        ({"type": "string", "pattern": "1+"}, '"11"', "11"),
+        ({"type": "string", "minLength": 1}, '"a\\n"', '"a\\n"'),
+        ({"$ref": "#/$defs/maybe/anyOf/0"}, "12", "12"),
+        ({"$ref": "#/$defs/maybe/anyOf/2"}, "12", 12),
         ({"type": [{}], "anyOf": 1, "enum": 2}, "a", "a"),
     ],
 )
 def test_a_tagged_argument_has_the_type_of_its_schema(schema, text, value):
-    tools = Tools({"f": {"properties": {"a": schema}, "$defs": {"digit": {"enum": ["1", "2"]}}}})
+    maybe = {"anyOf": [{"type": "string"}, {"type": "null"}]}  # zod points into such lists
+    definitions = {"digit": {"enum": ["1", "2"]}, "maybe": maybe}
+    tools = Tools({"f": {"properties": {"a": schema}, "$defs": definitions}})
     for dialect in (QWEN, GLM):
         written = TOOL_FORMATS[dialect.tool_format].write("f", {"a": text})
         assert parse(written, dialect, tools)[2] == [("f", {"a": value})]
+
+
+def test_a_tagged_string_is_unquoted_where_a_grammar_has_quoted_it():
+    schemas = {"f": {"properties": {"a": {"type": "string", "pattern": "1+"}}}}
+    written = TOOL_FORMATS["qwen3_coder"].write("f", {"a": '"11"'})
+    for tools in (Tools(schemas, required=True), Tools(schemas, strict=frozenset("f"))):
+        assert parse(written, QWEN, tools)[2] == [("f", {"a": "11"})]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/node", "$defs": {"node": {"properties": {"a": {"type": "string"}}}}},
+        {"anyOf": [{"properties": {"b": {}}}, {"properties": {"a": {"type": "string"}}}]},
+        {"additionalProperties": {"type": "string"}},
+    ],
+)
+def test_a_tagged_argument_finds_its_type_outside_the_tools_own_properties(schema):
+    written = TOOL_FORMATS["qwen3_coder"].write("f", {"a": "1.10"})
+    assert parse(written, QWEN, Tools({"f": schema}))[2] == [("f", {"a": "1.10"})]
 
 
 VALUES = st.recursive(
