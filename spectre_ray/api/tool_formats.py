@@ -313,7 +313,7 @@ TOOL_FORMATS: dict[ToolFormatName, ToolFormat] = {
 
 def _read_json_call(cursor: Cursor, calls: Calls) -> Reading[None]:
     """`{"name": NAME, "arguments": {}}`, in either order."""
-    name, is_read, early = "", False, list[str]()
+    name, is_read, has_strays, early = "", False, False, list[str]()
     yield from cursor.expect("{")
     while True:
         key = yield from read_string(cursor)
@@ -321,6 +321,7 @@ def _read_json_call(cursor: Cursor, calls: Calls) -> Reading[None]:
         if key == "name" and not name:
             calls.schema(name := (yield from read_string(cursor)))
         elif is_read or early or key not in ("arguments", "parameters"):
+            has_strays |= key not in ("id", "type")
             yield from copy_json(cursor, lambda _: None)
         elif name:
             yield from _read_arguments(cursor, calls, name)
@@ -331,7 +332,7 @@ def _read_json_call(cursor: Cursor, calls: Calls) -> Reading[None]:
             break
     is_closed = yield from cursor.skip("}")
     if not is_read:
-        if not (name and is_closed):
+        if not (name and is_closed) or (has_strays and not early):  # which may be its arguments
             raise UnreadableError
         yield from _read_arguments(Cursor("".join(early) or "{}", is_final=True), calls, name)
 

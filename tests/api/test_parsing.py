@@ -21,6 +21,7 @@ BARE_ADD = '{"name": "add", "arguments": {"a": 1}}'
 QWEN_ADD = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"
 GLM_ADD = "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
 UNCLOSED = '<tool_call>{"name": "say", "arguments": {"text": "a}}</tool_call>'
+MISPLACED = '<tool_call>{"name": "add", "args": {"a": 1}}</tool_call>'
 QWEN_UNCLOSED = QWEN_ADD.replace("</parameter>", "")
 
 
@@ -68,6 +69,9 @@ def parse(pieces, dialect, tools=TOOLS):
         (LLAMA3, "Use {braces}", ("", "Use {braces}", [])),
         (LLAMA3, ' {"a": {"name": "add"}}', ("", ' {"a": {"name": "add"}}', [])),
         (LLAMA3, '{"name": 1}; ' + BARE_ADD, ("", '{"name": 1}', [ADDED])),
+        (HERMES, MISPLACED + ADD, ("", MISPLACED, [ADDED])),
+        (HERMES, hermes('{"type": "function", "name": "say"}'), ("", "", [("say", {})])),
+        (LLAMA3, '{"name": "add", "a": 1}', ("", '{"name": "add", "a": 1}', [])),
         (HERMES, f"\n{ADD}", ("", "", [ADDED])),
         (HERMES, hermes("{oops}") + ADD, ("", hermes("{oops}"), [ADDED])),
         (HERMES, UNCLOSED + ADD + SAY, ("", UNCLOSED, [ADDED, SAID])),
