@@ -72,7 +72,8 @@ class Abilities:
             messages = _with_one_system(messages)
         if any("tool_calls" in each or each["role"] == "tool" for each in messages):
             messages = [part for each in messages for part in self._with_calls(each, own)]
-            messages = messages if self.writes_results else _with_results_as_users(messages)
+            if not self.writes_results:
+                messages = _as_users(messages, "tool", "The function returned: ")
         if tools and not self.lists_tools:
             first, *rest = messages
             content = f"{self._introduce(listed, tools, own)}\n\n{first['content']}"
@@ -95,7 +96,8 @@ class Abilities:
             )
             return [{k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}]
         if self.tool_format == "llama3":  # whose templates refuse a message with several
-            return [message | {"tool_calls": [call]} for call in calls]
+            first, *rest = ({"tool_calls": [call]} for call in calls)
+            return [message | first, *({"role": "assistant", "content": ""} | c for c in rest)]
         return [message | {"tool_calls": calls}]
 
     def _introduce(self, listed: list[Json], tools: Tools, own: Own) -> str:
@@ -108,19 +110,20 @@ class Abilities:
 def _with_one_system(messages: list[Json]) -> list[Json]:
     """Those at the start become one, and later ones a user's."""
     count = next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
-    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[count:]]
+    rest = _as_users(messages[count:], "system")
     content = "\n\n".join(each["content"] for each in messages[:count])
     return [messages[0] | {"content": content}, *rest] if count else rest
 
 
-def _with_results_as_users(messages: list[Json]) -> list[Json]:
+def _as_users(messages: list[Json], role: str, label: str = "") -> list[Json]:
+    """Those of `role` join the user's beside them, as many templates want roles to alternate."""
     fitted: list[Json] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            content = "\n".join(f"The function returned: {each['content']}" for each in run)
-            fitted.append({"role": "user", "content": content})
-        else:
-            fitted += run
+    for _, group in groupby(messages, lambda message: message["role"] in (role, "user")):
+        run = list(group)
+        if any(each["role"] == role for each in run):
+            texts = (label * (each["role"] == role) + each["content"] for each in run)
+            run = [{"role": "user", "content": "\n".join(texts)}]
+        fitted += run
     return fitted
 
 

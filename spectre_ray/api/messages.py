@@ -1,9 +1,9 @@
 """A chat's messages and tools, as clients send them and as templates want them."""
 
-import json
 from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
+from msgspec import json
 from pydantic import BeforeValidator, Field, model_validator
 
 from spectre_ray.api import refusals
@@ -60,7 +60,7 @@ class Call(Body):
     def for_template(self) -> Json:
         """Templates expect the arguments parsed, where they do parse."""
         try:
-            arguments = json.loads(self.arguments or "{}")
+            arguments = json.decode(self.arguments or "{}")  # which refuses half a surrogate pair
             return {"name": self.name, "arguments": shallow({"": arguments})[""]}
         except (ValueError, RecursionError):
             return {"name": self.name, "arguments": self.arguments}

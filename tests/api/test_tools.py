@@ -57,7 +57,9 @@ def test_a_call_is_read_in_the_format_that_the_template_writes(model_with, name,
 
 
 @pytest.mark.parametrize("template", [*BY_FORMAT.values(), THINKER, NO_TOOLS], ids=range(7))
-@pytest.mark.parametrize("arguments", ['{"city": "Oslo"}', '{"city": "Oslo'])
+@pytest.mark.parametrize(
+    "arguments", ['{"city": "Oslo"}', '{"city": "Oslo', r'{"city": "Oslo\ud83d"}']
+)
 def test_no_template_drops_a_call_or_a_result_of_the_history(model_with, template, arguments):
     model = model_with(template, "Hi")
     chat(model, messages=history(arguments)).raise_for_status()
@@ -77,6 +79,24 @@ def test_a_system_message_that_a_template_would_drop_is_kept(model):
     roles = ["system", "developer", "user", "system"]
     chat(model, messages=[{"role": role, "content": f"text {i}"} for i, role in enumerate(roles)])
     assert all(f"text {i}" in model.prompts[0] for i in range(4))
+
+
+@pytest.mark.parametrize("role", ["user", "developer"])
+def test_what_is_made_a_users_keeps_the_roles_alternating(model_with, role):
+    alternating = (
+        "{% for m in messages if (m.role == 'user') != (messages.index(m) is even) %}"
+        "{{ raise_exception('roles must alternate') }}{% endfor %}"
+    )
+    model = model_with(alternating + NO_TOOLS)
+    chat(model, messages=[*history("{}"), {"role": role, "content": "Go on"}]).raise_for_status()
+    assert "user\nThe function returned: Sunny\nGo on<|im_end|>" in model.prompts[0]
+
+
+def test_a_message_that_is_split_into_its_calls_says_its_text_once(model_with):
+    model, (asked, called, result) = model_with(BY_FORMAT["llama3"]), history("{}")
+    called |= {"content": "Checking.", "tool_calls": called["tool_calls"] * 3}
+    chat(model, messages=[asked, called, result])
+    assert [model.prompts[0].count(each) for each in ("Checking.", "weather")] == [1, 3]
 
 
 def test_a_template_that_only_mentions_a_marker_has_no_format():
