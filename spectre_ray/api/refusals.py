@@ -228,7 +228,8 @@ ANTHROPIC: Refusals = {
     **renamed("instructions system_prompt", "system"),
     **renamed("reasoning reasoning_effort enable_thinking", "thinking"),
     **renamed("parallel_tool_calls", "tool_choice.disable_parallel_tool_use", True),
-    **_lacking("container mcp_servers"),
+    **_refuse("thread", "this server stores no messages, so send the whole conversation"),
+    **_lacking("container mcp_servers compaction"),
 }
 ANTHROPIC_TURN = _refuse("tool_calls", "send each call as a block of the type tool_use")
 ANTHROPIC_TOOL = _refuse(f"function parameters {_SCHEMA_PARTS}", _ANTHROPIC_TOOL)

@@ -273,6 +273,8 @@ def user(*content):
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124'"),
         ("messages", {"tools": [{"name": "f", "parameters": SCHEMA}]}, "input_schema"),
         ("messages", {"tool_choice": {"type": "tool", "name": "f"}}, "not in tools"),
+        ("messages", {"thread": {"type": "continue", "previous_message_id": "a"}}, "stores no"),
+        ("messages", {"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ("messages", {"temprature": 1}, "use temperature"),
     ],
 )
