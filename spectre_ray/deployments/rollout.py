@@ -1,6 +1,7 @@
 """Says what a new Serve config would change, and waits until it has."""
 
 import re
+import textwrap
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -43,10 +44,22 @@ def differences(running: list[Application], wanted: list[Application]) -> Iterat
             for key in keys:
                 if "runtime_env" in key:  # it may hold secrets
                     yield f"    {key}"
+                elif key == "adapters":
+                    yield f"    {key}: {_adapter_changes(before.get(key), after.get(key))}"
                 else:
                     yield f"    {key}: {before.get(key, 'default')} -> {after.get(key, 'default')}"
     for name in old.keys() - new.keys():
         yield f"- {_title(old[name])} drains and stops"
+
+
+def _adapter_changes(*sides: list[dict[str, Any]] | None) -> str:
+    old, new = ({each["name"]: each for each in side or ()} for side in sides)
+    changes = [
+        f"{'+' if name not in old else '-' if name not in new else '~'}{name}"
+        for name in old | new
+        if old.get(name) != new.get(name)
+    ]
+    return textwrap.shorten(" ".join(changes), 300, placeholder=f" ... ({len(changes)} in all)")
 
 
 def gateways_of(applications: list[Application]) -> set[str]:

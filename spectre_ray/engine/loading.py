@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from spectre_ray.engine.adapters import AdapterSeats
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.gpu_loading import Loaded, load_on_gpu
 from spectre_ray.engine.group import Group
@@ -33,8 +32,7 @@ def load_engine(
     window = min(limits.max_model_len, blocks * BLOCK_TOKENS)
     limits = replace(limits, kv_blocks=blocks, max_model_len=window)
     text = checkpoint.tokenizer(), checkpoint.end_tokens
-    bank, chat = loaded.passes.adapters, checkpoint.tokenization.chat_format
-    seats = bank and AdapterSeats(bank.seats, bank.read, loaded.passes.install)
+    chat, seats = checkpoint.tokenization.chat_format, loaded.passes.adapter_seats()
     return Engine(loaded.runner, *text, limits, loaded.fallbacks, setup.int8_copy, chat, seats)
 
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 import numpy as np
 from torch import Tensor
 
+from spectre_ray.engine.adapters import AdapterSeats
 from spectre_ray.engine.slots import Ints
 from spectre_ray.kernels.batch import Batch, Extent
 from spectre_ray.kernels.gpu.checks import Vetting
@@ -77,6 +78,10 @@ class Passes:
         self._ranks.announce(_Call.PICK, asked)
         shard = Shard(self._ranks.index * logits.shape[1], self._ranks.all_gather)
         return self.ops.pick(logits, stage_draws(logits, asked, shard), shard)
+
+    def adapter_seats(self) -> AdapterSeats | None:
+        bank = self.adapters
+        return AdapterSeats(bank.seats, bank.read, self.install) if bank else None
 
     def install(self, seat: int, factors: Sequence[Floats]) -> None:
         """The other ranks are sent an adapter, so only rank 0 needs its files."""

@@ -75,7 +75,7 @@ def _read_template(path: Path) -> str:
         template = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ModelError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
-    if "messages" not in template or template.lstrip().startswith('{"') or path.suffix == ".json":
+    if "messages" not in template or re.match(r'\s*{\s*"', template):
         raise ModelError(f"{path} is not a Jinja template that writes `messages`")
     return template
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from spectre_ray.controller.policy import Policy
+from spectre_ray.engine import gpu_loading
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.request import ADAPTER_FAULT
 from spectre_ray.kernels.batch import Batch, Run
@@ -20,6 +21,7 @@ from spectre_ray.models.fields import ModelError
 from spectre_ray.worker.commands import Cancel
 from tests.support.adapters import is_pefts_answer, pefts_logits, write_adapter
 from tests.support.checkpoints import update_json, write_checkpoint
+from tests.support.gpu import FakeGpu, fast_ops, gpu_engine
 from tests.support.memory_fleet import MemoryFleet, make_engine, make_request, paired, plain
 
 KINDS = [
@@ -69,6 +71,17 @@ def test_each_backend_gives_pefts_logits_and_a_new_adapter_replaces_all_of_the_o
     logits = np.asarray(model.forward(batch, model.new_cache(3))).reshape(3, len(tokens), -1)
     for ours, adapter in zip(logits, (None, adapters[0], adapters[2]), strict=True):
         assert np.allclose(ours, pefts_logits(tiny, adapter, tokens), atol=2e-4)
+
+
+def test_a_gpus_graphs_serve_adapters_that_are_loaded_after_they_were_recorded(
+    monkeypatch, tiny, adapters
+):
+    monkeypatch.setattr(gpu_loading, "vetted_ops", lambda *_: fast_ops())
+    engine = gpu_engine(tiny, gpu := FakeGpu(), adapter_seats=2, max_adapter_rank=9)
+    requests = [make_request(n, 8, adapter=each) for n, each in enumerate([None, *adapters[:3]])]
+    replays, answers = gpu.replays, served(engine, *requests)
+    assert gpu.replays > replays
+    assert all(is_pefts_answer(tiny, r, a.tokens) for r, a in zip(requests, answers, strict=True))
 
 
 def test_a_rows_logits_do_not_depend_on_the_others_adapters(tiny, adapters):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.checkpoint import Checkpoint
@@ -16,6 +17,7 @@ from spectre_ray.models.fields import ModelError
 from spectre_ray.models.ranks import Ranks
 from spectre_ray.models.weights import StoredWeights
 from tests.kernels.passes import load, logits_of, random_tokens
+from tests.support.adapters import pefts_logits, write_adapter
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 
 SEQUENCES = [[*tokens, *range(259)[start::7]] for start, tokens in enumerate(random_tokens(9, 40))]
@@ -44,7 +46,7 @@ class CountedWeights(StoredWeights):
         return super().read(name, shape, part)
 
 
-def on_ranks(folder, count, backend):
+def on_ranks(folder, count, backend, adapter=None):
     """The ranks' logits side by side, and the largest share of the weights that one read."""
     table, barrier = [None] * count, threading.Barrier(count, timeout=200)
 
@@ -52,6 +54,10 @@ def on_ranks(folder, count, backend):
         checkpoint = Checkpoint(folder)
         weights, shape = CountedWeights(checkpoint), checkpoint.outline
         model = Decoder(shape, weights, backend(), 256, ranks=Threads(index, table, barrier))
+        if adapter:
+            bank, tokens = model.seat_adapters(1, 4), SEQUENCES[0][:20]
+            bank.install(1, bank.read(adapter).factors)
+            return model.forward(Batch.of([Run(tokens, 0, [0], 1)]), model.new_cache(1)), 0
         return np.concatenate(
             logits_of(model, SEQUENCES, chunk=30)
         ), weights.values / shape.parameters
@@ -90,3 +96,9 @@ def test_heads_that_do_not_split_are_refused_with_the_counts_that_do(tmp_path):
 
     with pytest.raises(ModelError, match=r"do not split 3 ways; use 1, 2, 4, 12$"):
         Checkpoint(folder).outline.check_split(3)
+
+
+@pytest.mark.parametrize(("count", "backend"), [(2, TorchKernels), (4, CpuKernels)])
+def test_ranks_share_an_adapter_and_agree_with_peft(tiny, tmp_path, count, backend):
+    logits, _ = on_ranks(tiny, count, backend, adapter := write_adapter(tiny, tmp_path))
+    np.testing.assert_allclose(logits, pefts_logits(tiny, adapter, SEQUENCES[0][:20]), atol=5e-4)

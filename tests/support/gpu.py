@@ -96,5 +96,10 @@ def gpu_engine(folder, gpu, kv_blocks=16, dtype=Dtype.FLOAT32, **setup):
     loaded = load_on_gpu(gpu, checkpoint.outline, build, setup, limits, fp8=checkpoint.fp8)
     limits = Limits(128, loaded.passes.kv_blocks, 7, max_batch_tokens=12)  # past the last graph
     return Engine(
-        loaded.runner, checkpoint.tokenizer(), checkpoint.end_tokens, limits, loaded.fallbacks
+        loaded.runner,
+        checkpoint.tokenizer(),
+        checkpoint.end_tokens,
+        limits,
+        loaded.fallbacks,
+        adapters=loaded.passes.adapter_seats(),
     )

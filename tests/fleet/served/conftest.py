@@ -16,7 +16,13 @@ def fleet(tmp_path_factory, steady, weightless):
 
     asleep = QUICK | {"min": 0, "max": 1}
     models = [
-        {"name": LARGE, "source": steady["target"], "threads": 1, "speculation": HYBRID},
+        {
+            "name": LARGE,
+            "source": steady["target"],
+            "threads": 1,
+            "speculation": HYBRID,
+            "adapters": [],
+        },
         {"name": SMALL, "source": steady["drafter"], "threads": 1},
         target(TARGET, [DRAFTER], max_running_requests=4, max_queued_requests=1),
         emulated(DRAFTER, weightless, 1, max_running_requests=32, drafting={"max_own_requests": 3}),
