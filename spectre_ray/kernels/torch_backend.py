@@ -147,7 +147,7 @@ class TorchKernels:
         product = self._linear(x, weight)
         if seating is not None:
             for down, up, _, _, columns in adapters:
-                narrow = linear(x, down.flatten(0, 1)).unflatten(1, down.shape[:2])
+                narrow = linear(x, down.flatten(0, 1)).view(len(x), *down.shape[:2])
                 own = torch.where(seating[..., None], narrow, 0).flatten(1)
                 product[:, columns.start : columns.stop].addmm_(own, up.flatten(0, 1))
         return product

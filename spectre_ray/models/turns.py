@@ -78,7 +78,7 @@ NO_CHAT_FORMAT = ChatFormat()
 
 
 def _common_start(one: bytes, other: bytes) -> bytes:
-    return commonprefix([one, other])  # noqa: RUF071
+    return commonprefix([one, other]) or b""  # noqa: RUF071
 
 
 def _seams(render: Render, roles: Sequence[str]) -> list[bytes] | None:
