@@ -14,7 +14,7 @@ from spectre_ray.bench.render import open_stdout
 from spectre_ray.bench.text import printable
 from spectre_ray.cli.failing import failing_plainly
 from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call
-from spectre_ray.cli.status_tables import status_tables
+from spectre_ray.cli.status_tables import Period, status_tables
 
 _PERIOD_S = 2.0
 
@@ -25,17 +25,18 @@ def status(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print /fleet/status; with --watch, one line each time.")
     ] = False,
+    period: Annotated[Period, typer.Option(help="To add the savings up over.")] = Period.DAY,
 ) -> None:
     """Show who drafts for whom, and what it earns. Sends the key in SPECTRE_API_KEY."""
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
-            _watch_json(url) if as_json else _watch(url, open_stdout())
+            _watch_json(url) if as_json else _watch(url, period, open_stdout())
         return
     with failing_plainly(FleetError):
         if as_json:
             typer.echo(json.dumps(_read(url), indent=2))
         else:
-            open_stdout().print(status_tables(_read(url)))
+            open_stdout().print(status_tables(_read(url), period))
 
 
 def _read(url: str) -> dict[str, Any]:
@@ -45,12 +46,12 @@ def _read(url: str) -> dict[str, Any]:
     return answer
 
 
-def _watch(url: str, console: Console) -> None:
+def _watch(url: str, period: Period, console: Console) -> None:
     """It outlasts a fleet that is away, so it can watch one start."""
     with Live(console=console, auto_refresh=False) as live:
         while True:
             try:
-                shown: RenderableType = status_tables(_read(url))
+                shown: RenderableType = status_tables(_read(url), period)
             except FleetError as error:
                 shown = Text(f"{time.strftime('%X')} {printable(str(error))}", "red")
             live.update(shown, refresh=True) if console.is_terminal else console.print(shown)

@@ -2,6 +2,9 @@
 
 from enum import StrEnum
 
+IDLE_ROUND_S = 0.1
+"""An idle target runs no rounds, so this much idle time counts as one against an open breaker."""
+
 
 class BreakerState(StrEnum):
     CLOSED = "closed"
@@ -15,7 +18,8 @@ class Breaker:
         self.max_misses = max_misses  # C_max
         self.hold_rounds = hold_rounds  # H
         self._misses = 0
-        self._rounds_left = 0
+        self._rounds_left = 0.0
+        self._last_miss = ""
 
     @property
     def state(self) -> BreakerState:
@@ -23,13 +27,25 @@ class Breaker:
             return BreakerState.OPEN
         return BreakerState.PROBING if self._misses >= self.max_misses else BreakerState.CLOSED
 
+    @property
+    def cause(self) -> str | None:
+        """Unless it is closed."""
+        if self.state is BreakerState.CLOSED:
+            return None
+        misses = f"{self._misses} deadlines in a row" if self._misses > 1 else "a deadline"
+        return f"the drafter missed {misses} ({self._last_miss})"
+
     def count_round(self) -> None:
         self._rounds_left = max(0, self._rounds_left - 1)
+
+    def count_idle(self, seconds: float) -> None:
+        self._rounds_left = max(0, self._rounds_left - seconds / IDLE_ROUND_S)
 
     def count_reply(self) -> None:
         self._misses = 0
 
-    def count_miss(self) -> None:
+    def count_miss(self, how: str) -> None:
+        self._last_miss = how
         self._misses += 1
         self.missed_deadlines += 1
         if self._misses >= self.max_misses:

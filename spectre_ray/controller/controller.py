@@ -77,7 +77,8 @@ class Controller:
     def learn(self, round_: Round) -> None:
         """Also thinks ahead for `plan`, since a pass may hide this call and never that one."""
         self.estimates.observe(round_)
-        if (rows := len(round_.state.rows)) == round_.plan.counts.sum():
+        rows = len(round_.state.rows)
+        if rows == round_.plan.counts.sum() and self.estimates.is_fair_timing(round_):
             self._timed_at[rows.bit_length()] = self._rounds
         self._rounds += 1
         self._age_rounds += 1

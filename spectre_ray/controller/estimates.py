@@ -55,11 +55,15 @@ class Estimates:
         self.plain_host_s = Estimate(memory=32)  # of a round, outside its pass and its waits
         self.exchange_host_s = Estimate(memory=32)  # what each exchange adds to that
         self.pass_s = Estimate(memory=16)  # T_T
+        self._slots, self._free_tokens, self._on_cpu = slots, free_tokens, on_cpu
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        """These are over all its drafters, and say nothing about their successors."""
         self.draft_step_s = Estimate(memory=16)  # T_D
         self.accepted_length = Estimate(memory=64)  # L
         self.draft_length = Estimate(memory=64)  # γ−1, as it turns out
         self.rollback_ratio = Estimate(memory=32)  # r
-        self._slots, self._free_tokens, self._on_cpu = slots, free_tokens, on_cpu
 
     def drag(self, drafter: DrafterEstimates, optimism: float) -> float:
         """The share of the drafter's time that a pass beside it loses. CPUs may share a bus."""
@@ -67,7 +71,13 @@ class Estimates:
             return 1.0
         return self.pass_cost.drag(optimism) if self._on_cpu else 0.0
 
+    def is_fair_timing(self, round_: Round) -> bool:
+        """A drafter's prefill on the same cores can make a pass several times as long."""
+        return not (round_.is_disturbed and any(d.shares_cores for d in self.drafters.values()))
+
     def set_leases(self, leases: Sequence[Lease]) -> None:
+        if leases and not any(lease.id in self.drafters for lease in leases):
+            self._start_afresh()
         self.drafters = {
             lease.id: self.drafters.get(lease.id)
             or DrafterEstimates(lease.shares_cores, self._slots, self._free_tokens)
@@ -123,7 +133,8 @@ class Estimates:
             elif self._on_cpu:
                 overlap_s = max(overlap_s, min(drafting_s, pass_s))
         trust = DISTURBED_TRUST if round_.is_disturbed else 1
-        self.pass_cost.observe(round_.plan.shape, pass_s, trust, overlap_s)
+        if self.is_fair_timing(round_) or not self.pass_cost.is_measured:
+            self.pass_cost.observe(round_.plan.shape, pass_s, trust, overlap_s)
 
         if round_.is_pure_decoding:  # a prefill chunk is no part of T_T
             if round_.state.ready_rows:

@@ -1,6 +1,6 @@
 """What the controller is told about a round, and what it answers."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -119,6 +119,7 @@ class Round(NamedTuple):
     round_s: float
     could_draft: bool  # some row was decoding and allowed speculation
     is_disturbed: bool  # by a drafter's prefill
+    tripped: Collection[str] = ()  # the leases whose breaker was open
 
     @property
     def is_pure_decoding(self) -> bool:

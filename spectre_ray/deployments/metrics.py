@@ -1,4 +1,4 @@
-"""A replica's metrics, for Ray's exporter. docs/operations.md describes each.
+"""The replicas' and the router's metrics, for Ray's exporter. docs/operations.md describes each.
 
 No label holds a request's text or another replica's id, so a replica's series are bounded by the
 number of models. The engine process does none of this: it all comes from what it sends anyway.
@@ -7,7 +7,7 @@ number of models. The engine process does none of this: it all comes from what i
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from statistics import fmean
 
@@ -16,11 +16,13 @@ from ray.util import metrics
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.deployments.names import model_of_replica
 from spectre_ray.engine.request import Output
+from spectre_ray.speculation.ledger import COPYING
 from spectre_ray.worker.status import Borrowed, Status
 
 _FIRST_TOKEN_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120]
 _INTER_TOKEN_S = [0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5]
 _TOKENS_PER_SAMPLE = 16  # of that histogram, which has no way to count many at once
+_FRESH_S = 10.0  # after which an estimate is not set again, so that Ray's exporter drops it
 
 _GAUGES = {
     "emulated": "1 if the replica's device is emulated, and so its other figures are",
@@ -35,6 +37,8 @@ _GAUGES = {
     "pairing_accepted_length": "L",
     "pairing_target_pass_seconds": "T_T",
     "pairing_draft_step_seconds": "T_D",
+    "model_state": "1 for the state that the model is in",
+    "replica_price_per_hour": "From gpu_prices",
 }
 _COUNTERS = {
     "requests": "Answers that have ended, by outcome",
@@ -47,13 +51,25 @@ _COUNTERS = {
     "pairing_rounds": "Rounds, by mode",
     "pairing_missed_deadlines": "Deadlines that the drafter missed",
     "pairing_breaker_trips": "Times that the breaker opened",
+    "ledger_plain_seconds": "What the rounds with drafts would have taken without, by estimate",
+    "ledger_target_seconds": "What the rounds with drafts took",
+    "ledger_drafter_seconds": "The drafter's time in steps for this model",
 }
+_MODEL_STATES = ("ready", "starting", "asleep")
 _OUTCOMES = ("stop", "length", "error", "cancelled")
 
 
 def _label(name: str) -> str:
     """Ray takes only ASCII."""
     return name.encode("ascii", "backslashreplace").decode()
+
+
+def _gauge(name: str, labels: tuple[str, ...]) -> metrics.Gauge:
+    return metrics.Gauge(f"spectre_{name}", _GAUGES[name], labels)
+
+
+def _is_fresh(idle_s: float | None) -> bool:
+    return idle_s is not None and idle_s < _FRESH_S
 
 
 class _Counter(metrics.Counter):
@@ -71,6 +87,21 @@ class Refusals:
 
     def count(self, model: str, is_refused: bool) -> None:
         self._counter.add(is_refused, {"model": _label(model)} | self._tags)
+
+
+class FleetMetrics:
+    """The router's, so that they are there for a model that has no replica."""
+
+    def __init__(self) -> None:
+        self._state = _gauge("model_state", ("model", "state"))
+        self._price = _gauge("replica_price_per_hour", ("model",))
+
+    def record(self, states: Mapping[str, str], prices: Mapping[str, float | None]) -> None:
+        for model, state in states.items():
+            tags = {"model": _label(model)}
+            self._price.set(prices.get(model), tags)
+            for each in _MODEL_STATES:
+                self._state.set(int(each == state), tags | {"state": each})
 
 
 class Metrics:
@@ -121,9 +152,10 @@ class Metrics:
         self._set("waiting_requests", status.waiting)
         self._set("kv_cache_usage_ratio", status.kv_blocks_used / status.kv_blocks)
         self._set("draft_sessions", status.draft_sessions)
-        self._set("speed_up_ratio", status.speed_up)
+        self._set("speed_up_ratio", status.speed_up if _is_fresh(status.idle_s) else None)
         self._follow_total("", "busy_seconds", status.own_s, work="own")
         self._follow_total("", "busy_seconds", status.lent_s, work="draft")
+        self._record_ledger(status)
 
         by_model = defaultdict(list)
         for borrowed in status.borrowed:
@@ -134,19 +166,33 @@ class Metrics:
         for ended in self._totals.keys() - {"", *(each.lease.id for each in status.borrowed)}:
             del self._totals[ended]
 
+    def _record_ledger(self, status: Status) -> None:
+        """A counter cannot fall, so the saving, which can, is the difference of two."""
+        for drafter, account in status.accounts.items():
+            labels = {
+                "drafter": _label(drafter),
+                "source": "copy" if drafter == COPYING else "drafter",
+            }
+            self._follow_total("", "ledger_plain_seconds", account.plain_s, **labels)
+            self._follow_total("", "ledger_target_seconds", account.target_s, **labels)
+        for target, lent_s in status.lent_s_by_model.items():
+            labels = {"model": _label(target), "drafter": self._tags["model"]}
+            self._follow_total("", "ledger_drafter_seconds", lent_s, **labels)
+
     def _record_pairings(self, status: Status, drafter: str, held: list[Borrowed]) -> None:
         for state in BreakerState:
             count = sum(borrowed.breaker is state for borrowed in held)
             self._set("pairings", count, drafter=drafter, breaker=state.value)
+        in_use = [borrowed for borrowed in held if _is_fresh(borrowed.idle_s)]
         figures = {
             "rollback_ratio": [status.rollback_ratio],
             "rollback_threshold_ratio": [status.r_star],
             "target_pass_seconds": [status.pass_s],
-            "accepted_length": [borrowed.accepted_length for borrowed in held],
-            "draft_step_seconds": [borrowed.draft_step_s for borrowed in held],
+            "accepted_length": [borrowed.accepted_length for borrowed in in_use],
+            "draft_step_seconds": [borrowed.draft_step_s for borrowed in in_use],
         }
         for name, values in figures.items():
-            if held and (known := [value for value in values if value is not None]):
+            if in_use and (known := [value for value in values if value is not None]):
                 self._set(f"pairing_{name}", fmean(known), drafter=drafter)
         for borrowed in held:
             lease, tally = borrowed.lease.id, borrowed.tally
@@ -175,7 +221,7 @@ class Metrics:
     def _set(self, name: str, value: float | None, **labels: str) -> None:
         tags = self._tags | labels
         if name not in self._gauges:
-            self._gauges[name] = metrics.Gauge(f"spectre_{name}", _GAUGES[name], tuple(tags))
+            self._gauges[name] = _gauge(name, tuple(tags))
         self._gauges[name].set(value, tags)
 
     def _histogram(self, name: str, boundaries: list[float]) -> metrics.Histogram:

@@ -5,8 +5,10 @@ import logging
 import time
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray import serve
+from ray._private.services import get_webui_url_from_internal_kv
 
 from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
@@ -15,6 +17,7 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments import bulletin
 from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.logs import log_to_stderr
+from spectre_ray.deployments.metrics import FleetMetrics
 from spectre_ray.deployments.pairing_actors import PairingActors
 from spectre_ray.router.registry import SETTLE_S, Registry
 from spectre_ray.router.reports import Orders, Report
@@ -34,6 +37,7 @@ class PlacementRouter:
         self._fleet = serve.get_replica_context().app_name
         self._directory = Directory(self._fleet, own_models, _CATALOG_PERIOD_S)
         self._actors = PairingActors() if config.pairing_actors else None
+        self._metrics, self._dashboard_port = FleetMetrics(), _dashboard_port()
         self._started_at = time.monotonic()
         self._task = asyncio.create_task(self._keep_publishing())
 
@@ -46,7 +50,7 @@ class PlacementRouter:
     async def status(self) -> dict[str, Any]:
         await self._until(self._is_informed)
         self._registry.decide_if_due(now := time.monotonic())
-        return fleet_status(self._registry, now)
+        return fleet_status(self._registry, now) | {"dashboard_port": self._dashboard_port}
 
     async def change(
         self, action: Action, subject: str | None, policy: Policy | None
@@ -87,6 +91,8 @@ class PlacementRouter:
         registry.own_models = self._directory.own_models
         registry.announce(self._directory.pools(), now)
         registry.draining = self._directory.draining()
+        states = {each["name"]: each["state"] for each in self._directory.census()}
+        self._metrics.record(states, registry.savings.prices)
         if not self._is_informed(now):
             return
         if (demands := registry.demands(now)) is not None:
@@ -112,3 +118,9 @@ class PlacementRouter:
                 return False
             await asyncio.sleep(0.05)
         return True
+
+
+def _dashboard_port() -> int | None:
+    """Its host is left out: that is loopback or a pod's address, and no use to a browser."""
+    address: str | None = get_webui_url_from_internal_kv()
+    return urlsplit(f"//{address.rpartition('//')[2]}").port if address else None

@@ -13,7 +13,16 @@ logger = logging.getLogger(__name__)
 MAX_DECISIONS = 50
 
 Kind = Literal[
-    "paired", "unpaired", "joined", "left", "wanted", "scaled", "failed", "skipped", "waiting"
+    "paired",
+    "unpaired",
+    "joined",
+    "left",
+    "wanted",
+    "scaled",
+    "failed",
+    "skipped",
+    "waiting",
+    "tripped",
 ]
 
 
@@ -54,7 +63,7 @@ def why_ended(
     if policy:
         return f"{policy} no longer chooses it"
     if pair in snapshot.failing:
-        return "the drafter keeps missing deadlines"
+        return snapshot.failing[pair]
     if taker := next((other.target for other in pairings if other.drafter == drafter.id), None):
         return f"{taker} needs the drafter more"
     if any(other.target == drafter.id for other in pairings):

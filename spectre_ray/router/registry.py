@@ -14,6 +14,7 @@ from spectre_ray.router.journal import Journal
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import Placement
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Profile, Report
+from spectre_ray.router.savings import Savings
 from spectre_ray.router.scaling import Demand, Pool
 from spectre_ray.router.snapshot import Pair, Snapshot, expected_length
 from spectre_ray.router.steering import Steering
@@ -46,6 +47,7 @@ class Registry:
         self.overrides = Overrides()
         self.journal = Journal()
         self.steering, self._gpu_prices = Steering(self.journal, placement), gpu_prices or {}
+        self.savings = Savings(self._gpu_prices)
         self._pairs_of: dict[str, list[Pair]] = {}  # by either end
         self._pools: dict[str, tuple[Pool, float]] = {}
         self._heard_at: dict[str, float] = {}
@@ -53,7 +55,7 @@ class Registry:
         self._last_report_at = -math.inf
         self._unoffered_since: dict[Pair, float] = {}
         self._decided_at = -math.inf
-        self._failed_at: dict[Pair, float] = {}
+        self._failures: dict[Pair, tuple[str, float]] = {}  # the latest's cause and time
 
     @property
     def placement(self) -> Placement:
@@ -80,6 +82,7 @@ class Registry:
         if report.overrides.revision > self.overrides.revision:
             self.overrides = report.overrides
         self._learn(report, now)
+        self.savings.add(report, now)
         if not self.is_settled(now):
             self.leases |= {Pair(held.target, held.drafter): held for held in report.status.lent}
             return None
@@ -131,7 +134,7 @@ class Registry:
         }
         for pair, since in self._unoffered_since.items():
             if now >= since + _OFFER_TIMEOUT_S:
-                self._failed_at[pair] = now
+                self._failures[pair] = "the drafter has not opened its channel", now
         self.steering.place(self.snapshot(now), self.leases, now)
         pairings, self._decided_at = self.placement.pairings, now
         self.leases = {pair: self.leases.get(pair) or self._grant(pair) for pair in pairings}
@@ -146,7 +149,7 @@ class Registry:
             loads={id_: report.load for id_, report in self.reports.items()},
             overrides=self.overrides,
             experience=self.steering.experience(now),
-            failing=frozenset(self._failed_at),
+            failing={pair: cause for pair, (cause, _) in self._failures.items()},
             draining=self.draining,
             gpu_prices=self._gpu_prices,
         )
@@ -192,7 +195,7 @@ class Registry:
         for borrowed in report.status.borrowed:
             pair = Pair(borrowed.lease.target, borrowed.lease.drafter)
             if borrowed.breaker is BreakerState.OPEN:
-                self._failed_at[pair] = now
+                self._note_trip(pair, borrowed.breaker_cause or "", now)
             drafter, pass_s = self.reports.get(pair.drafter), report.status.pass_s
             length, step_s = borrowed.accepted_length, borrowed.draft_step_s
             is_trusted = borrowed.drafted_rows >= _TRUSTED_ROWS
@@ -203,6 +206,13 @@ class Registry:
                 ends = (report.profile, report.load), (drafter.profile, drafter.load)
                 self.steering.learn(*ends, length, step_s / pass_s, now)
 
+    def _note_trip(self, pair: Pair, cause: str, now: float) -> None:
+        """Once for a run of trips, which would otherwise fill the journal."""
+        if pair not in self._failures:
+            subject = f"{pair.target} has opened its breaker on {pair.drafter}"
+            self.journal.note(now, "tripped", subject, cause)
+        self._failures[pair] = cause, now
+
     def _forget(self, now: float) -> None:
         for id_ in [id_ for id_, at in self._heard_at.items() if now >= at + REPORT_TTL_S]:
             is_silent = self._heard_at.pop(id_) > -math.inf
@@ -210,4 +220,4 @@ class Registry:
             if self.reports.pop(id_, None):
                 self.journal.note(now, "left", f"{id_} has left", reason)
         self._pools = {n: entry for n, entry in self._pools.items() if now < entry[1] + _POOL_TTL_S}
-        self._failed_at = {p: at for p, at in self._failed_at.items() if now < at + _FAILURE_TTL_S}
+        self._failures = {p: f for p, f in self._failures.items() if now < f[1] + _FAILURE_TTL_S}

@@ -44,7 +44,7 @@ class Snapshot:
     loads: Mapping[str, Load]
     overrides: Overrides = field(default_factory=Overrides)
     experience: Mapping[Pair, Experience] = field(default_factory=dict)  # by model names
-    failing: Collection[Pair] = ()  # whose breaker has lately tripped
+    failing: Mapping[Pair, str] = field(default_factory=dict)  # lately, with the cause
     draining: Collection[str] = ()  # replicas that are finishing their requests, and get no more
     gpu_prices: Mapping[str, float] = field(default_factory=dict)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from spectre_ray.controller.policy import MAX_GAMMA, Policy
+from spectre_ray.controller.policy import MAX_GAMMA, Mode, Policy
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import Registry
@@ -20,6 +20,7 @@ def fleet_status(registry: Registry, now: float) -> dict[str, Any]:
         "replicas": [_replica(report, registry, snapshot, absent) for report in reports],
         "pairings": pairings_view(registry),
         "overrides": overrides_view(registry.overrides),
+        "savings": registry.savings.view(now),
         "policy_faults": dict(registry.steering.faults),
         "decisions": [
             {
@@ -77,6 +78,7 @@ def _replica(
         "draft_sessions": status.draft_sessions,
         "max_model_len": profile.window,
         "policy": status.policy.value,
+        "paused": registry.overrides.is_paused(profile.model),
         "gamma": _gamma(report),
         "verification": profile.borrowing.verification.value,
         "load": to_builtins(report.load),
@@ -106,25 +108,30 @@ def _unpaired_reason(report: Report, registry: Registry, absent: list[Profile]) 
 
 def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
     lease, status = borrowed.lease, target.status
+    of_target = {
+        "rollback_ratio": status.rollback_ratio,
+        "r_star": status.r_star,
+        "draft_length": status.draft_length,
+        "speed_up": status.speed_up,
+    }
     return {
         "target": lease.target,
         "drafter": lease.drafter,
         "transport": lease.transport,
         "through_text": lease.through_text,
         "emulated": target.profile.is_emulated,
-        "mode": status.mode.value,
-        "off_reason": status.off_reason,
+        "mode": (Mode.OFF if borrowed.off_reason else status.mode).value,
+        "off_reason": borrowed.off_reason,
+        "idle_s": borrowed.idle_s,
         "gamma": _gamma(target),
-        "rollback_ratio": status.rollback_ratio,
-        "r_star": status.r_star,
         "accepted_length": borrowed.accepted_length,
         "acceptance": borrowed.acceptance,
         "pass_s": status.pass_s,
         "draft_step_s": borrowed.draft_step_s,
         "sessions": borrowed.sessions,
         "breaker": borrowed.breaker.value,
-        "draft_length": status.draft_length,
-        "speed_up": status.speed_up,
+        "breaker_cause": borrowed.breaker_cause,
+        **(dict.fromkeys(of_target) if borrowed.idle_s is None else of_target),
         **to_builtins(borrowed.tally),
         "reason": reason,
     }

@@ -1,17 +1,25 @@
 """Keeps a target's books for its operators: totals, each drafter's tally, and what it all earns."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
 
 from spectre_ray.channel.lease import Lease
+from spectre_ray.controller.baseline import Baseline, plain_seconds
 from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.effort import Effort
-from spectre_ray.controller.payoff import Payoff
+from spectre_ray.controller.payoff import Payoff, SpeedUp
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.controller.rounds import Round
 from spectre_ray.engine.plan import Shape
+
+COPYING = ""
+"""In place of a drafter's model, for the drafts that a target copies from text."""
+
+_UNREAD = "the drafter has not read the prompts: it is still at it, or that would not pay"
 
 
 class Totals(Struct):
@@ -39,25 +47,58 @@ class Tally(Struct):
     breaker_trips: int = 0
 
 
+class Account(Struct):
+    """Of the rounds that one source of drafts had a part in. The saving is the difference."""
+
+    plain_s: float = 0.0  # that their tokens would have taken with no drafts, by estimate
+    target_s: float = 0.0  # that they took, waits included
+
+
+@dataclass
+class LeaseUse:
+    """What a target has lately made of one lease."""
+
+    asked_at: float | None = None
+    off_reason: str | None = None  # if the last round left it alone
+
+
+class _Part(NamedTuple):
+    """A source's, in a round."""
+
+    weight: int  # by which the round's time is shared: the tokens verified, and one for taking part
+    accepted: int
+
+
 class Ledger:
     """It judges the drafter, so unlike a response's counts it goes on past an answer's end."""
 
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Controller, slots: int) -> None:
         self.totals, self.payoff, self.busy_s = Totals(), Payoff(), 0.0
         self.effort = Effort()
         self.tallies: dict[str, Tally] = {}  # by lease id
-        self.mode = Mode.PARALLEL if controller.policy is Policy.PARALLEL else Mode.ORDINARY
-        self.off_reason: str | None = None  # for the last time that the mode was off
+        self.usage: dict[str, LeaseUse] = {}  # likewise
+        self.accounts = {COPYING: Account()}  # by the drafter's model, or `COPYING`
+        self.decoded_at: float | None = None  # when the speed-up was last brought up to date
+        self.baseline = Baseline(slots)
         self._controller = controller
+        self._models: dict[str, str] = {}  # by lease id
+        self._weights: dict[str, int] = {}  # of the last round that any source had a part in
+        self._start_afresh()
 
     def set_leases(self, leases: Sequence[Lease]) -> None:
+        if leases and not any(lease.id in self.tallies for lease in leases):
+            self._start_afresh()
         self.tallies = {lease.id: self.tallies.get(lease.id) or Tally() for lease in leases}
+        self.usage = {lease.id: self.usage.get(lease.id) or LeaseUse() for lease in leases}
+        self._models = {lease.id: model_named_in(lease.drafter) for lease in leases}
+        for model in self._models.values():
+            self.accounts.setdefault(model, Account())
 
-    def record(self, round_: Round) -> None:
+    def record(self, round_: Round, now: float) -> None:
         state, totals = round_.state, self.totals
         self.busy_s += round_.round_s
         self._record_effort(round_)
-        self._record_drafts(round_)
+        self._record_saving(round_, self._record_drafts(round_, now))
         self._record_mode(round_)
         if state.ready_rows and round_.is_pure_decoding:
             totals.rounds += 1
@@ -66,10 +107,16 @@ class Ledger:
             totals.rollbacks += state.rolled_back
         if round_.could_draft and round_.is_pure_decoding:
             cost, committed = self._controller.estimates.pass_cost, int(round_.picks.counts.sum())
-            rows = len(state.rows)
+            rows, self.decoded_at = len(state.rows), now
             self.payoff.observe_decoding(cost, rows, state.context, committed, round_.round_s)
         else:
             self.payoff.observe_unhelpable(round_.round_s)
+
+    def _start_afresh(self) -> None:
+        """So that a new drafter is not shown with its predecessor's figures."""
+        self.mode = Mode.PARALLEL if self._controller.policy is Policy.PARALLEL else Mode.ORDINARY
+        self.off_reason: str | None = None  # for the last time that the mode was off
+        self.payoff.speed_up = SpeedUp()
 
     def _record_effort(self, round_: Round) -> None:
         known, counts = self._controller.estimates, round_.picks.counts
@@ -80,19 +127,44 @@ class Ledger:
             self.effort.add(round_.round_s, round_.pass_s - lone_s, tokens, plain_s)
             self.effort.add_prompts(round_.plan, round_.pass_s - lone_s)
 
-    def _record_drafts(self, round_: Round) -> None:
-        plan, totals = round_.plan, self.totals
-        totals.copied += int((plan.draft_counts - plan.drafted).sum())
-        totals.copied_accepted += int(np.maximum(round_.picks.counts - 1 - plan.drafted, 0).sum())
+    def _record_drafts(self, round_: Round, now: float) -> dict[str, _Part]:
+        """Returns the part of each source that had one."""
+        plan, totals, parts = round_.plan, self.totals, {}
+        if copied := int((plan.draft_counts - plan.drafted).sum()):
+            right = int(np.maximum(round_.picks.counts - 1 - plan.drafted, 0).sum())
+            totals.copied += copied
+            totals.copied_accepted += right
+            parts[COPYING] = _Part(1 + copied, right)
+        for lease_id in self.tallies if round_.is_disturbed else round_.ahead:
+            parts[self._models[lease_id]] = _Part(1, 0)
         for exchange in round_.exchanges:
+            rows, drafted, right = round_.verified(exchange.draft) if exchange.draft else (0, 0, 0)
             totals.draft_steps += exchange.steps
             totals.draft_s += exchange.busy_s
-            if exchange.draft:
-                rows, drafted, right = round_.verified(exchange.draft)
-                totals.drafted_rows += rows
-                totals.accepted += right
-                self.tallies[exchange.lease_id].drafted += drafted
-                self.tallies[exchange.lease_id].accepted += right
+            totals.drafted_rows += rows
+            totals.accepted += right
+            self.tallies[exchange.lease_id].drafted += drafted
+            self.tallies[exchange.lease_id].accepted += right
+            self.usage[exchange.lease_id].asked_at = now
+            weight, accepted = parts.get(model := self._models[exchange.lease_id], (1, 0))
+            parts[model] = _Part(weight + drafted, accepted + right)
+        return parts
+
+    def _record_saving(self, round_: Round, parts: dict[str, _Part]) -> None:
+        """A source is credited with its accepted tokens. All else is shared out by weight."""
+        known, (passes, batch) = self._controller.estimates, self.baseline.advance(round_)
+        if parts:
+            self._weights = {source: part.weight for source, part in parts.items()}
+        elif self.baseline.has_stragglers and self._controller.policy is not Policy.OFF:
+            parts = {source: _Part(weight, 0) for source, weight in self._weights.items()}
+        if not (parts and batch and known.pass_cost.is_measured):
+            return
+        plain_s, token_s = plain_seconds(round_, passes, batch, known)
+        weights, accepted = map(sum, zip(*parts.values(), strict=True))
+        for source, part in parts.items():
+            account, share = self.accounts[source], part.weight / weights
+            account.plain_s += share * (plain_s - accepted * token_s) + part.accepted * token_s
+            account.target_s += share * round_.round_s
 
     def _record_mode(self, round_: Round) -> None:
         if mode := round_.choice.mode:
@@ -104,14 +176,29 @@ class Ledger:
                 self.mode = Mode.PARALLEL
             elif round_.could_draft:
                 self.mode, self.off_reason = Mode.OFF, _off_reason(round_)
+        if not round_.could_draft:
+            return
         for lease_id, tally in self.tallies.items():
-            is_in_use = round_.state.ready.get(lease_id)
-            tally.rounds[self.mode if is_in_use else Mode.OFF] += round_.could_draft
+            tally.rounds[self.mode if round_.state.ready.get(lease_id) else Mode.OFF] += 1
+            self.usage[lease_id].off_reason = self._why_unused(lease_id, round_)
+
+    def _why_unused(self, lease_id: str, round_: Round) -> str | None:
+        if lease_id in round_.tripped:
+            return "its breaker was open"
+        if self.mode is Mode.OFF:
+            return self.off_reason
+        if round_.state.ready.get(lease_id):
+            return None
+        return "other drafters have the requests" if round_.state.ready_rows else _UNREAD
+
+
+def model_named_in(replica_id: str) -> str:
+    return replica_id.rpartition("#")[0] or replica_id
 
 
 def _off_reason(round_: Round) -> str:
     if not round_.choice.copies:
         return "in a pass of this size, a draft token costs more than it can save"
     if not round_.state.ready_rows:
-        return "the drafter has not read the prompts: it is still at it, or that would not pay"
+        return _UNREAD
     return "a draft step costs more than its token is likely to save"

@@ -134,7 +134,7 @@ class RemoteDrafter:
         if now >= self._silent_since + UNREACHABLE_S:
             self._silent_since = math.inf
             if is_of_use.any():
-                self._count_miss()
+                self._count_miss(f"silent for {UNREACHABLE_S:.0f} s: is its channel reachable?")
 
     def could_open(self, room: Ints, now: float) -> Mask:
         """The requests whose context, compressed if need be, leaves the drafter room for drafts."""
@@ -254,7 +254,7 @@ class RemoteDrafter:
         self._asked = self._reply = None
         if asked and is_missed:
             self._token_latency_s = Estimate(memory=8)  # it was wrong, so be patient next time
-            self._count_miss()
+            self._count_miss(f"no draft within {1000 * (asked.deadline - asked.at):.0f} ms")
             return Exchange(self.lease.id, waited_s, now - asked.at)
         if not (asked and reply):
             return None
@@ -362,13 +362,14 @@ class RemoteDrafter:
             self._send(Close(self._session[rows]))
             self._session[rows] = self._owner[rows] = -1
 
-    def _count_miss(self) -> None:
-        self.breaker.count_miss()
+    def _count_miss(self, how: str) -> None:
+        self.breaker.count_miss(how)
         if self.breaker.state is BreakerState.OPEN:
             logger.warning(
-                "Breaker open: %s keeps missing deadlines, and is left alone for %d rounds",
+                "Breaker open: %s is left alone for %d rounds, as %s",
                 self.lease.drafter,
                 self._settings.breaker_rounds,
+                self.breaker.cause,
             )
             self.close_all()
 

@@ -9,6 +9,7 @@ import numpy as np
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.port import Port
 from spectre_ray.controller.acceptance import CopiedFrom
+from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.policy import Policy
 from spectre_ray.controller.rounds import BatchState, Copy, Exchange, Round, RoundPlan
@@ -33,13 +34,14 @@ class Target:
     ) -> None:
         on_cpu = not engine.runner.is_async
         self.controller = Controller(settings.policy, settings.gamma, engine.limits, on_cpu)
-        self.ledger = Ledger(self.controller)
+        self.ledger = Ledger(self.controller, engine.slots.requests)
         self.drafters: dict[str, RemoteDrafter] = {}  # by lease id
         self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
         self._copier = Copier(engine)
         self._serial = engine.slots.serial[: engine.slots.requests].copy()  # as last seen
         self._last: Round | None = None  # until it has been learnt from
         self._last_pass_s = 0.0
+        self._idle_since: float | None = None
         self._dry_rounds = 0
         self._numbers = itertools.count(1)  # of sessions: a lease may be lost and regained
 
@@ -127,8 +129,11 @@ class Target:
         self._last_pass_s = pass_s = clock() - launched
 
         engine.commit(plan, picks)
-        for drafter in self.drafters.values():
-            drafter.breaker.count_round()
+        self._idle_since, tripped = None, []
+        for lease_id, drafter in self.drafters.items():
+            if drafter.breaker.state is BreakerState.OPEN:
+                tripped.append(lease_id)
+                drafter.breaker.count_round()
         self._last = Round(
             state,
             choice,
@@ -142,20 +147,25 @@ class Target:
             round_s=clock() - started,
             could_draft=bool(could_draft.any()),
             is_disturbed=is_disturbed,
+            tripped=tripped,
         )
 
     def rest(self) -> None:
         """In place of a round, when no request is running."""
         self._receive()
         self.learn()
+        self.ledger.baseline.reset()
+        now = self._clock()
+        idle_s, self._idle_since = now - (self._idle_since or now), now
         for drafter in self.drafters.values():
             drafter.close_all()
+            drafter.breaker.count_idle(idle_s)
 
     def learn(self) -> None:
         """From the last round, unless it has. A pass hides this, where the host is free in one."""
         round_, self._last = self._last, None
         if round_:
-            self.ledger.record(round_)
+            self.ledger.record(round_, self._clock())
             self.controller.learn(round_)
         serial, scheduler = self._engine.slots.serial[: len(self._serial)], self._engine.scheduler
         if len(changed := (serial != self._serial).nonzero()[0]):

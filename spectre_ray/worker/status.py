@@ -6,7 +6,7 @@ from spectre_ray.channel.lease import Address, Lease
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.effort import Effort
 from spectre_ray.controller.policy import Mode, Policy
-from spectre_ray.speculation.ledger import Tally, Totals
+from spectre_ray.speculation.ledger import Account, Tally, Totals
 
 
 class Borrowed(Struct, frozen=True):
@@ -21,6 +21,9 @@ class Borrowed(Struct, frozen=True):
     draft_step_s: float | None
     judged_tokens: int = 0  # by `auto`, verified or not
     acceptance: float | None = None  # of those
+    breaker_cause: str | None = None
+    off_reason: str | None = None  # if it is being left alone
+    idle_s: float | None = None  # since it was last asked for drafts, if it ever was
 
 
 class Status(Struct, frozen=True, tag=True):
@@ -49,3 +52,6 @@ class Status(Struct, frozen=True, tag=True):
     effort: Effort = field(default_factory=Effort)
     seats: float = 1.0  # requests like its present ones that it has room for
     own_strain: float = 0.0  # its own users' time per token, over what lending may make it
+    idle_s: float | None = None  # since the last round that `speed_up` covers
+    accounts: dict[str, Account] = {}  # by the drafter's model, or `COPYING`
+    lent_s_by_model: dict[str, float] = {}  # `lent_s`, by the target's model

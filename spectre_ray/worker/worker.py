@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.port import Port
+from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Mode
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.drafter import Drafter
+from spectre_ray.speculation.ledger import model_named_in
 from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.speculation.target import Target
@@ -33,6 +35,7 @@ class Worker:
         self.target = Target(engine, target_port, borrowing, clock)
         self.drafter = Drafter(engine, drafter_port, lending, clock, self.target.ledger.effort)
         self._clock, self._emit = clock, emit
+        self._lent_s: dict[str, float] = {}  # by the target's model
 
     @property
     def has_work(self) -> bool:
@@ -48,6 +51,8 @@ class Worker:
                 self.target.set_policy(policy)
                 self.target.set_leases(borrow)
                 self.drafter.set_leases(lend)
+                for lease in lend:
+                    self._lent_s.setdefault(model_named_in(lease.target), 0.0)
             case Configure(borrowing, lending):
                 self.target.configure(borrowing)
                 self.drafter.configure(lending)
@@ -60,7 +65,7 @@ class Worker:
         if engine.generations:
             engine.admit(may_wait=not self.drafter.sessions.has_work)
         if self.drafter.leases:
-            has_run = self.drafter.step(meanwhile)
+            has_run = self._lend(meanwhile)
         elif has_run := bool(engine.scheduler.running):
             self.target.round(meanwhile)
         else:
@@ -100,20 +105,38 @@ class Worker:
             effort=ledger.effort,
             seats=engine.scheduler.seats,
             own_strain=self.drafter.allowance.strain if self.drafter.leases else 0.0,
+            idle_s=self._since(ledger.decoded_at),
+            accounts={source: replace(each) for source, each in ledger.accounts.items()},
+            lent_s_by_model=dict(self._lent_s),
         )
+
+    def _lend(self, meanwhile: Callable[[], None]) -> bool:
+        """Runs a drafter's step, and charges its time to the targets by their sessions at work."""
+        drafter, before_s = self.drafter, self.drafter.lent_s
+        sessions, rows = drafter.sessions, dict.fromkeys(drafter.leases, 1)
+
+        def count_rows() -> None:
+            meanwhile()
+            at_work = sessions.by_lease(np.append(sessions.drafting, sessions.prefilling))
+            rows.update({lease_id: len(at_work.get(lease_id, ())) for lease_id in rows})
+
+        has_run = drafter.step(count_rows if len(rows) > 1 else meanwhile)
+        if step_s := drafter.lent_s - before_s:
+            row_s = step_s / max(1, sum(rows.values()))
+            for lease_id, count in rows.items():
+                self._lent_s[model_named_in(drafter.leases[lease_id].target)] += count * row_s
+        return has_run
 
     def _borrowed(self, drafter: RemoteDrafter) -> Borrowed:
         lease, breaker = drafter.lease, drafter.breaker
-        known, tally = (
-            self.target.controller.estimates.drafters[lease.id],
-            self.target.ledger.tallies,
-        )
+        known, ledger = self.target.controller.estimates.drafters[lease.id], self.target.ledger
+        use, is_open = ledger.usage[lease.id], breaker.state is BreakerState.OPEN
         return Borrowed(
             lease=lease,
             sessions=int(np.count_nonzero(drafter.has_session)),
             breaker=breaker.state,
             tally=replace(
-                tally[lease.id],
+                ledger.tallies[lease.id],
                 missed_deadlines=breaker.missed_deadlines,
                 breaker_trips=breaker.trips,
             ),
@@ -122,7 +145,13 @@ class Worker:
             draft_step_s=known.step_s.value,
             judged_tokens=known.acceptance.rate.samples,
             acceptance=known.acceptance.rate.value,
+            breaker_cause=breaker.cause,
+            off_reason=f"its breaker is open: {breaker.cause}" if is_open else use.off_reason,
+            idle_s=self._since(use.asked_at),
         )
+
+    def _since(self, at: float | None) -> float | None:
+        return None if at is None else self._clock() - at
 
     def _deliver(self) -> None:
         if self.engine.generations and (outputs := self.engine.collect(self._clock())):

@@ -8,7 +8,8 @@ from spectre_ray.controller.breaker import Breaker, BreakerState, patience_s
 def states(events):
     """The state after each of a (m)iss, (r)eply or (.) round, with C_max 3 and H 2."""
     breaker = Breaker(max_misses=3, hold_rounds=2)
-    count = {"m": breaker.count_miss, "r": breaker.count_reply, ".": breaker.count_round}
+    count = {"m": lambda: breaker.count_miss("late"), "r": breaker.count_reply}
+    count["."] = breaker.count_round
     seen = []
     for event in events:
         count[event]()

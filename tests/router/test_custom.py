@@ -112,7 +112,7 @@ def test_the_example_placement_leaves_a_drafter_that_keeps_failing():
     profiles = {id_: profile(id_) for id_ in ("1.7b", "135m-a", "135m-b")}
     loads = dict.fromkeys(profiles, Load()) | {"1.7b": Load(sustained_requests=2)}
     held = [Pair("1.7b", "135m-a")]
-    seen = Snapshot(profiles, loads, failing=held)
+    seen = Snapshot(profiles, loads, failing=dict.fromkeys(held, "late"))
     advice = steering.own.consult(seen, held, {}, {}, 0)
     steering.own.close()
     assert list(advice.pairs) == [Pair("1.7b", "135m-b")]

@@ -247,13 +247,13 @@ def test_of_two_equal_queues_the_one_on_the_busier_gpu_wins(hot):
 
 
 def test_a_failing_drafter_is_replaced_even_by_a_slower_one():
-    assert pairs(["1.7b", "360m", "135m"], {"1.7b": 8}, [PAIR], failing={PAIR}) == {
+    assert pairs(["1.7b", "360m", "135m"], {"1.7b": 8}, [PAIR], failing={PAIR: "late"}) == {
         ("1.7b", "360m")
     }
 
 
 def test_a_failing_drafter_with_no_replacement_stays_to_be_probed():
-    assert pairs(["1.7b", "135m"], {"1.7b": 1}, [PAIR], failing={PAIR}) == {PAIR}
+    assert pairs(["1.7b", "135m"], {"1.7b": 1}, [PAIR], failing={PAIR: "late"}) == {PAIR}
 
 
 def test_emulated_and_real_replicas_of_one_size_pair_only_with_their_own_kind():

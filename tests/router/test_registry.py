@@ -61,6 +61,7 @@ class Replica:
             "drafted_rows": 0,
             "accepted_length": 3.0,
             "draft_step_s": 0.008,
+            "idle_s": 0.0,
         }
         return Borrowed(lease, **usual | self.found.get(lease.drafter, {}))
 
@@ -202,8 +203,9 @@ def test_poor_acceptance_counts_only_over_enough_drafts(policy, found, drafter):
 
 def test_a_drafter_that_trips_the_breaker_is_replaced_and_later_tried_again():
     fleet = Fleet("1.7b", "360m", "135m").run()
-    fleet["1.7b"].found["135m"] = {"breaker": BreakerState.OPEN}
+    fleet["1.7b"].found["135m"] = {"breaker": BreakerState.OPEN, "breaker_cause": "it was late"}
     assert fleet.run().drafters("1.7b") == {"360m"}
+    assert latest(fleet, "unpaired") == ("135m no longer drafts for 1.7b", "it was late")
     fleet["1.7b"].found.clear()
     assert fleet.run(30).drafters("1.7b") == {"360m"}
     assert fleet.run(40).drafters("1.7b") == {"135m"}
@@ -231,6 +233,23 @@ def test_the_status_has_the_public_fields_and_the_reasons():
     assert pairing.items() >= (ends | figures).items()
     assert "ahead of load" in pairing["reason"]
     assert "another vocabulary" in stranger["unpaired_reason"]
+
+
+def test_an_open_breaker_is_noted_once_with_its_cause_and_its_pairing_is_off():
+    fleet = Fleet("1.7b", "135m").run()
+    tripped = {"breaker": BreakerState.OPEN, "breaker_cause": "late", "off_reason": "it is open"}
+    fleet["1.7b"].found["135m"] = tripped
+    status = fleet_status(fleet.run().registry, fleet.now)
+    (pairing,) = status["pairings"]
+    assert (pairing["mode"], pairing["breaker_cause"]) == ("off", "late")
+    assert [each["reason"] for each in status["decisions"] if each["kind"] == "tripped"] == ["late"]
+
+
+def test_a_drafter_that_has_not_been_asked_yet_is_not_shown_with_its_targets_ratios():
+    fleet = Fleet("1.7b", "135m")
+    fleet["1.7b"].found["135m"] = {"idle_s": None}
+    (pairing,) = fleet_status(fleet.run().registry, fleet.now)["pairings"]
+    assert (pairing["rollback_ratio"], pairing["r_star"]) == (None, None)
 
 
 def test_the_status_gives_away_no_lease_id_key_or_endpoint():

@@ -1,8 +1,12 @@
 """What a target reports of its speculation, against what simulated time says is true."""
 
+import re
+
 import pytest
 
+from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Mode, Policy
+from spectre_ray.worker.commands import Cancel
 from tests.support.memory_fleet import MemoryFleet, make_request, paired, plain, scripted_engine
 
 
@@ -31,7 +35,43 @@ def test_a_breaker_trip_is_counted_and_logged(caplog):
     drafter.frozen = True
     fleet.run()
     assert target.status.borrowed[0].tally.breaker_trips == 1
-    assert "Breaker open: drafter keeps missing deadlines" in caplog.text
+    assert "Breaker open: drafter is left alone for 100 rounds, as the drafter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("frozen_after", "how"),
+    [(20, r"no draft within \d+ ms"), (0, "silent for 5 s: is its channel")],
+)
+def test_an_open_breaker_says_why_and_ends_on_a_quiet_fleet(frozen_after, how):
+    fleet, target, drafter = paired(scripted_engine(), scripted_engine())
+    target.submit(make_request(max_tokens=200))
+    if frozen_after:
+        fleet.run_to("r0", frozen_after)
+    drafter.frozen = True
+    fleet.run(lambda: target.status.borrowed[0].breaker is BreakerState.OPEN)
+    target.worker.obey(Cancel("r0"))
+
+    fleet.idle(9)
+    (lease,) = target.status.borrowed
+    assert re.match(rf"the drafter missed 3 deadlines in a row \({how}", lease.breaker_cause)
+    assert lease.off_reason == f"its breaker is open: {lease.breaker_cause}"
+    fleet.idle(2)
+    (lease,) = target.status.borrowed
+    assert (lease.breaker, lease.off_reason) == (BreakerState.PROBING, "its breaker was open")
+
+
+def test_a_new_drafter_starts_without_its_predecessors_figures():
+    fleet, target, _ = paired(scripted_engine(), scripted_engine())
+    target.submit(make_request())
+    fleet.run()
+    fleet.idle(30)
+    assert target.status.idle_s == pytest.approx(30, abs=0.5)
+    assert target.status.borrowed[0].idle_s == pytest.approx(30, abs=0.5)
+
+    fleet.pair((target, fleet.add("other", scripted_engine())))
+    new = target.status
+    assert {new.speed_up, new.rollback_ratio, new.r_star, new.draft_length} == {None}
+    assert new.borrowed[0].idle_s is None
 
 
 @pytest.mark.parametrize(("requests", "is_bound"), [(1, False), (24, True)])
