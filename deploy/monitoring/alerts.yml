@@ -2,6 +2,30 @@
 groups:
   - name: spectre-ray
     rules:
+      - alert: SpectreFleetDown
+        expr: >
+          absent(ray_serve_deployment_replica_healthy{deployment="gateway"} > 0)
+          or absent(ray_spectre_model_state)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The fleet has no healthy gateway, has no placement router, or cannot be scraped
+      - alert: SpectreAnswering503
+        expr: >
+          sum by (application) (rate(ray_serve_num_http_requests_total{
+            status_code="503", route!~"/-/.*|.*/health.*|.*/fleet/.+"}[5m]))
+          / sum by (application) (rate(ray_serve_num_http_requests_total{
+            route!~"/-/.*|.*/health.*|.*/fleet/.+"}[5m])) > 0.05
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.application }} answers {{ $value | humanizePercentage }} of its requests with 503"
+      - alert: SpectreModelHasNoReplica
+        expr: min by (model) (ray_spectre_model_state{state="starting"}) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} should be running, and has no replica"
       - alert: SpectreRequestsRefused
         expr: >
           sum by (model) (rate(ray_spectre_requests_total{outcome=~"refused|error"}[5m]))

@@ -3,7 +3,26 @@
 rule_files: [alerts.yml]
 tests:
   - interval: 1m
+    input_series:  # all is well for ten minutes, and from twenty to thirty
+      - {series: 'ray_serve_deployment_replica_healthy{deployment="gateway"}', values: 1+0x9 0+0x9 1+0x20}
+      - {series: 'ray_spectre_model_state{model="a",state="ready"}', values: 1+0x29 stale}
+    alert_rule_test:
+      - {alertname: SpectreFleetDown, eval_time: 9m}
+      - {alertname: SpectreFleetDown, eval_time: 29m}
+      - {alertname: SpectreFleetDown, eval_time: 15m, exp_alerts: &down [{
+          exp_labels: {severity: critical},
+          exp_annotations: {summary: "The fleet has no healthy gateway, has no placement router, or cannot be scraped"}}]}
+      - {alertname: SpectreFleetDown, eval_time: 35m, exp_alerts: *down}
+  - interval: 1m
     input_series:
+      - {series: 'ray_serve_num_http_requests_total{application="a",route="/v1/completions",status_code="200"}', values: 0+80x30}
+      - {series: 'ray_serve_num_http_requests_total{application="a",route="/v1/completions",status_code="503"}', values: 0+20x30}
+      - {series: 'ray_serve_num_http_requests_total{application="a",route="/fleet/status",status_code="200"}', values: 0+900x30}
+      - {series: 'ray_serve_num_http_requests_total{application="b",route="/v1/completions",status_code="200"}', values: 0+80x30}
+      - {series: 'ray_serve_num_http_requests_total{application="b",route="/health",status_code="503"}', values: 0+20x30}
+      - {series: 'ray_spectre_model_state{model="a",state="starting"}', values: 1+0x30}
+      - {series: 'ray_spectre_model_state{model="b",state="starting"}', values: 0+0x30}
+      - {series: 'ray_spectre_model_state{model="b",state="asleep"}', values: 1+0x30}
       - {series: 'ray_spectre_requests_total{model="a",outcome="stop"}', values: 0+90x30}
       - {series: 'ray_spectre_requests_total{model="a",outcome="refused"}', values: 0+10x30}
       - {series: 'ray_spectre_requests_total{model="b",outcome="stop"}', values: 0+99x30}
@@ -24,6 +43,16 @@ tests:
       - {series: 'ray_spectre_speed_up_ratio{model="b"}', values: 0.7+0x30}
       - {series: 'ray_spectre_pairing_drafted_tokens_total{model="b",drafter="d"}', values: 50+0x30}
     alert_rule_test:
+      - alertname: SpectreAnswering503
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {application: a, severity: critical}
+            exp_annotations: {summary: a answers 20% of its requests with 503}
+      - alertname: SpectreModelHasNoReplica
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {model: a, severity: critical}
+            exp_annotations: {summary: "a should be running, and has no replica"}
       - alertname: SpectreRequestsRefused
         eval_time: 25m
         exp_alerts:

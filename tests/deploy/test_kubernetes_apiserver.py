@@ -230,7 +230,8 @@ def test_the_emulated_overlay_stores_what_the_study_needs(kubectl):
     assert named["spectre-study"]["kind"] == "NetworkPolicy"
 
 
-def test_the_pod_monitor_lands_in_the_fleets_namespace(kubectl):
+def test_the_monitoring_lands_in_the_fleets_namespace(kubectl):
     """Only that: this server does not have the Prometheus Operator's definitions."""
-    monitor = yaml.safe_load(kubectl("kustomize", KUBERNETES / "monitoring"))
-    assert monitor["metadata"]["namespace"] == "spectre"
+    objects = yaml.safe_load_all(kubectl("kustomize", KUBERNETES / "monitoring"))
+    namespaces = {each["kind"]: each["metadata"]["namespace"] for each in objects}
+    assert namespaces == {"PodMonitor": "spectre", "PrometheusRule": "spectre"}

@@ -2,4 +2,4 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: spectre
-resources: [podmonitor.yaml]
+resources: [podmonitor.yaml, prometheusrule.yaml]
