@@ -8,7 +8,6 @@ from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import AdapterSource
 from spectre_ray.models.adapter import Adapter
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.fields import ModelError
 
 _DOWNLOADS_AT_ONCE = 4
 
@@ -26,7 +25,7 @@ class AdapterFolders:
             self._folders[adapter] = loop.run_in_executor(self._threads, self._fetch, adapter)
         try:
             return await asyncio.shield(self._folders[adapter])
-        except ModelError as error:
+        except Exception as error:  # whatever its files make a library raise
             self._folders.pop(adapter, None)
             raise unloadable(adapter, str(error)) from None
 

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import count, permutations
 
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.config.gpus import accelerator_fault, gpu_shares, may_have_fp8
 from spectre_ray.config.pricing import price
 from spectre_ray.config.schema import (
+    AdapterConfig,
     ConfigError,
     EmulateConfig,
     FleetConfig,
@@ -51,6 +53,7 @@ _NODE_SHARE = 0.6  # the most that one model's replicas fill, when the config le
 _TOKENS_PER_GIB, _RESERVED_GIB = 1024, 6  # of the node, so a drafter's pool is like its target's
 _DRAFTER_BYTES = 2 * GIB  # a model up to this size is likely to be borrowed
 _FEWEST_TOKENS = 2048
+_HUB_CALLS_AT_ONCE = 16
 _MOST_WINDOWS = 32
 _MOST_BYTES = 8 * GIB
 _AMPLE_TOKENS = 1 << 20
@@ -282,6 +285,9 @@ def survey_all(fleets: Mapping[str, FleetConfig], gpus: int) -> dict[str, list[F
     for name, fleet in fleets.items():
         try:
             surveyed[name] = _survey(fleet, gpus, sources)
+            for index, config in enumerate(fleet.models):
+                unfit = _adapter_faults(config, sources.open(config, "")) if config.adapters else []
+                faults += [(name, f"models[{index}]{fault}") for fault in unfit]
         except ConfigError as error:
             faults += [(name, line) for line in str(error).splitlines()]
     for name, other in permutations(surveyed, 2):
@@ -319,24 +325,26 @@ def _open(model: ModelConfig, key: str, sources: _Sources) -> Checkpoint:
         checkpoint.outline.check_split(model.tensor_parallel)
     except ModelError as error:
         raise ConfigError(f"{key}.tensor_parallel is {model.tensor_parallel}; {error}") from None
-    if faults := model.adapter_seats and list(_adapter_faults(model, checkpoint.outline)):
-        raise ConfigError("\n".join(f"{key}.adapters{fault}" for fault in faults))
+    try:
+        _adapter_values(model, checkpoint.outline)
+    except ModelError as error:
+        raise ConfigError(f"{key}.adapters: {error}") from None
     return checkpoint
 
 
-def _adapter_faults(model: ModelConfig, outline: Outline) -> Iterator[str]:
-    """Of one that is still on the hub, it sees only the options."""
-    try:
-        projections(outline)
-    except ModelError as error:
-        yield f": {error}"
-        return
-    for index, listed in enumerate(model.adapters or ()):
+def _adapter_faults(model: ModelConfig, base: Checkpoint) -> list[str]:
+    """A build does not look for these, so that one lost adapter cannot keep a fleet down."""
+
+    def fault(index: int, listed: AdapterConfig) -> str | None:
         try:
             adapter = Adapter.fetch(listed.source, listed.revision, weights=False)
-            adapter.check(outline, model.max_adapter_rank)
+            adapter.check(base.outline, model.max_adapter_rank)
         except ModelError as error:
-            yield f"[{index}] ({listed.name}): {error}"
+            return f".adapters[{index}] ({listed.name}): {error}"
+        return None
+
+    with ThreadPoolExecutor(_HUB_CALLS_AT_ONCE) as threads:
+        return list(filter(None, threads.map(fault, count(), model.adapters or ())))
 
 
 def _emulated(model: ModelConfig, keys: EmulateConfig, key: str, sources: _Sources) -> Footprint:

@@ -49,7 +49,9 @@ class GrammarCompiler:
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
-        return LLTokenizer(self._tokenizer.to_str(), eos_token=sorted(self._end_tokens) or None)
+        size = self._tokenizer.get_vocab_size()  # an embedding may be padded beyond it
+        ends = sorted(token for token in self._end_tokens if token < size)
+        return LLTokenizer(self._tokenizer.to_str(), eos_token=ends or None)
 
     def _compile(self, source: str, consumed: list[int]) -> Grammar:
         matcher = LLMatcher(self.vocabulary, source, log_level=0)

@@ -99,10 +99,10 @@ class Heads:
 
 
 class LowRank(NamedTuple):
-    """What each adapter adds to some columns of a product: x · downᵀ · up."""
+    """What each adapter adds to some columns of a product: x · aᵀ · b."""
 
-    down: Array  # [seats, rank, inputs], from `factors`
-    up: Array  # [seats, rank, columns]
+    a: Array  # [seats, rank, inputs], from `factors`
+    b: Array  # [seats, rank, columns]
     ranks: NDArray[np.int32]  # by seat. The rows past a rank are zeros.
     inputs: int
     columns: range

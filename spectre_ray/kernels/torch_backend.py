@@ -146,10 +146,10 @@ class TorchKernels:
         """Every token meets every seat, and keeps only its own. So one graph suits any batch."""
         product = self._linear(x, weight)
         if seating is not None:
-            for down, up, _, _, columns in adapters:
-                narrow = linear(x, down.flatten(0, 1)).view(len(x), *down.shape[:2])
+            for a, b, _, _, columns in adapters:
+                narrow = linear(x, a.flatten(0, 1)).view(len(x), *a.shape[:2])
                 own = torch.where(seating[..., None], narrow, 0).flatten(1)
-                product[:, columns.start : columns.stop].addmm_(own, up.flatten(0, 1))
+                product[:, columns.start : columns.stop].addmm_(own, b.flatten(0, 1))
         return product
 
     def _linear(self, x: Tensor, weight: Matrix) -> Tensor:

@@ -40,10 +40,10 @@ class Projection(NamedTuple):
 
 
 class Update(NamedTuple):
-    """An adapter adds `scale` · up · down to a projection's weight."""
+    """An adapter adds `scale` · B · A to a projection's weight."""
 
-    down: Stored  # [rank, inputs]
-    up: Stored  # [outputs, rank]
+    a: Stored  # [rank, inputs]
+    b: Stored  # [outputs, rank]
     scale: float
 
 
@@ -95,18 +95,18 @@ class Adapter:
                     f"it has {name}, and only the attention and dense MLP projections of this "
                     f"model's {base.layers} layers can be adapted; check its base, or merge it"
                 )
-            down, up = (tensors.get(f"{name[: found.start('half')]}{x}.weight") for x in "AB")
-            if not (down and up and stored.dtype in DTYPES):
+            a, b = (tensors.get(f"{name[: found.start('half')]}{x}.weight") for x in "AB")
+            if not (a and b and stored.dtype in DTYPES):
                 raise ModelError(f"{name} needs a lora_A and a lora_B, in floating point")
-            (outputs, inputs), rank = sizes[key], max(1, (*down.shape, 0)[0])
-            if (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+            (outputs, inputs), rank = sizes[key], max(1, (*a.shape, 0)[0])
+            if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
                 raise ModelError(
-                    f"{found['module']} has factors of {down.shape} and {up.shape}, and this "
+                    f"{found['module']} has factors of {a.shape} and {b.shape}, and this "
                     f"model's is {(outputs, inputs)}; it was trained on another base"
                 )
             if rank > max_rank:
                 raise ModelError(f"it has rank {rank}; raise max_adapter_rank from {max_rank}")
-            updates[key] = Update(down, up, self._scale(found["module"], rank))
+            updates[key] = Update(a, b, self._scale(found["module"], rank))
         if not updates:
             raise ModelError(f"{self.folder / WEIGHTS} holds no tensors; save it again")
         return updates
@@ -117,7 +117,7 @@ class Adapter:
             patterns = (config.get("alpha_pattern") or {}).items()
             own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
             alpha = float(next(own, config.get("lora_alpha", 8)))
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+        except (AttributeError, OverflowError, TypeError, ValueError, re.error) as error:
             raise ModelError(f"{CONFIG} has a bad lora_alpha or alpha_pattern: {error}") from None
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 

@@ -64,10 +64,13 @@ class AdapterBank:
         for projection, (outputs, inputs) in self._sizes.items():
             pair = torch.empty(0, inputs), torch.empty(0, outputs)
             if update := updates.get(projection):
-                down, up = (read_tensor(stored).float() for stored in update[:2])
-                pair = down, (update.scale * up).T.contiguous()
-                if not all(each.isfinite().all() for each in pair):
-                    raise ModelError(f"the factors of {update.up.name} are not all finite")
+                a, b = (read_tensor(stored).float() for stored in update[:2])
+                pair = a, (update.scale * b).T.contiguous()
+                dtype = self._kernels.dtype  # on a GPU, an infinity would reach every token
+                if not all(each.to(dtype).isfinite().all() for each in pair):
+                    raise ModelError(
+                        f"the factors of {update.b.name} are not all finite in {dtype}"
+                    )
             for factor in pair:
                 factors.append(factor.numpy())
                 digest.update(b"%d," % len(factor))
@@ -76,24 +79,24 @@ class AdapterBank:
 
     def install(self, seat: int, factors: Sequence[Floats]) -> None:
         """Never during a pass. Seats count from 1."""
-        for projection, down, up in zip(self._sizes, factors[::2], factors[1::2], strict=True):
+        for projection, a, b in zip(self._sizes, factors[::2], factors[1::2], strict=True):
             stored, outputs, inputs = self._shares[projection]
-            for table, factor in ((stored.down, down[:, inputs]), (stored.up, up[:, outputs])):
+            for table, factor in ((stored.a, a[:, inputs]), (stored.b, b[:, outputs])):
                 rows = torch.as_tensor(table)[seat - 1]
                 rows[len(factor) : stored.ranks[seat - 1]] = 0
                 rows[: len(factor), : factor.shape[1]] = torch.from_numpy(factor)
-            stored.ranks[seat - 1] = len(down)
+            stored.ranks[seat - 1] = len(a)
 
     def _stack(self, layer: int, inputs: slice, **parts: slice) -> tuple[LowRank, ...]:
         """For projections that are stored as one matrix."""
         column, stack = 0, []
         for name, outputs in parts.items():
             columns = range(column, column := column + outputs.stop - outputs.start)
-            down, up = (
+            a, b = (
                 self._kernels.factors(self.seats, self._max_rank, width)
                 for width in (inputs.stop - inputs.start, len(columns))
             )
             ranks = np.zeros(self.seats, np.int32)
-            stack.append(LowRank(down, up, ranks, inputs.stop - inputs.start, columns))
+            stack.append(LowRank(a, b, ranks, inputs.stop - inputs.start, columns))
             self._shares[Projection(layer, name)] = _Share(stack[-1], outputs, inputs)
         return tuple(stack)

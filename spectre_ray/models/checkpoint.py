@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import json
+import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ from spectre_ray.models.tensors import (
 )
 from spectre_ray.models.tokenization import TOKENIZER_FILES, Tokenization, read_tokenization
 
+logger = logging.getLogger(__name__)
+
 _SMALL_FILES = [
     *TOKENIZER_FILES,
     "generation_config.json",
@@ -63,6 +66,33 @@ class Checkpoint:
             raise ModelError(f"{source!r} is a GGUF file; {_INSTEAD_OF_GGUF}")
         if folder := hub.local_folder(source, revision):
             return cls(folder)
+        try:
+            found = cls._download(source, revision, weights)
+            if revision or found._is_whole or not (older := cls._newest_whole(source)):
+                return found
+            if hub.answers(source):  # and so will give the weights
+                return found
+        except ModelError:
+            if revision or not (older := cls._newest_whole(source)):
+                raise
+        logger.warning(
+            "Taking %s at %s from the cache, as the hub gives no newer", source, older.commit
+        )
+        return older
+
+    @classmethod
+    def _newest_whole(cls, source: str) -> "Checkpoint | None":
+        cached = (cls(folder, folder.name) for folder in hub.snapshots(source))
+        return next((each for each in cached if each._is_whole), None)
+
+    @property
+    def _is_whole(self) -> bool:
+        with suppress(ModelError):
+            return (self.folder / "tokenizer.json").exists() and self._has_weights
+        return False
+
+    @classmethod
+    def _download(cls, source: str, revision: str | None, weights: bool) -> "Checkpoint":
         folder = hub.download(source, revision, _SMALL_FILES, progress=False)
         commit = folder.name
         listed = cls(folder, commit, hub.downloadable(source, commit))

@@ -68,8 +68,7 @@ def _cached(source: str, revision: str | None, patterns: list[str]) -> Path | No
 def _will_do(cached: Path, source: str, revision: str | None) -> bool:
     """Whether the hub has nothing to add to a folder of the cache, or is not there to say."""
     is_whole = bool(downloadable(source, cached.name))  # since `_cached` then checked the list
-    has_stalled = time.monotonic() < _stalled_at.get(constants.ENDPOINT, -math.inf) + _SILENCE_S
-    if constants.HF_HUB_OFFLINE or has_stalled or (is_whole and revision == cached.name):
+    if constants.HF_HUB_OFFLINE or _has_stalled() or (is_whole and revision == cached.name):
         return True
     commit = _ask_commit(source, revision, _PATIENCE_S)
     if not commit.done():
@@ -102,6 +101,27 @@ def _ask_commit(source: str, revision: str | None, patience_s: float) -> Future[
     asking.start()
     asking.join(patience_s)
     return commit
+
+
+def answers(source: str) -> bool:
+    """Whether the hub says, within a few seconds, what it has of a model."""
+    if constants.HF_HUB_OFFLINE or _has_stalled():
+        return False
+    commit = _ask_commit(source, None, _PATIENCE_S)
+    return commit.done() and not commit.exception()
+
+
+def snapshots(source: str) -> list[Path]:
+    """Those in the cache that may be of the main branch, the newest first."""
+    home = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
+    refs = {path: path.read_text() for path in home.glob("refs/**/*") if path.is_file()}
+    others = set(refs.values()) - {refs.get(home / "refs" / "main")}
+    found = (path for path in home.glob("snapshots/*") if path.name not in others)
+    return sorted(found, key=lambda path: -path.stat().st_mtime)
+
+
+def _has_stalled() -> bool:
+    return time.monotonic() < _stalled_at.get(constants.ENDPOINT, -math.inf) + _SILENCE_S
 
 
 def downloadable(source: str, commit: str) -> frozenset[str]:

@@ -192,8 +192,12 @@ def _markers(tokenizer: Tokenizer) -> set[str]:
 
 def _spells_bytes(tokenizer_json: str) -> bool:
     try:
-        LLTokenizer(tokenizer_json, slices=[])
-    except ValueError:
+        LLTokenizer(tokenizer_json, slices=[]).tokenize_bytes(
+            "\U0001d11e".encode() + bytes(range(256))
+        )
+    except BaseException as error:  # of which a panic in its Rust is one
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
         return False
     return True
 

@@ -61,7 +61,10 @@ class Drafter:
         self._translators = {
             lease.id: self._translators.get(lease.id)
             or Translator(
-                Language.of(self._engine), lease.window, partial(self._port.send, lease.id)
+                Language.of(self._engine),
+                lease.window,
+                partial(self._port.send, lease.id),
+                self.sessions.is_full,
             )
             for lease in leases
             if lease.through_text

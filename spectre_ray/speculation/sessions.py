@@ -79,6 +79,9 @@ class Sessions:
     def __len__(self) -> int:
         return int(np.count_nonzero(self._id >= 0))
 
+    def is_full(self) -> bool:
+        return len(self) >= self._most
+
     @property
     def has_work(self) -> bool:
         return bool(self._jobs) or bool(self._is_prefilling.any())
@@ -186,7 +189,7 @@ class Sessions:
         self._drop(lease_id, table[row : row + 1][table[row : row + 1] > 0])
         free = self._slots.length[self._slots.requests :] == 0
         slot = self._slots.requests + int(free.argmax())
-        has_room = free.any() and len(self) < self._most and length <= self._window
+        has_room = free.any() and not self.is_full() and length <= self._window
         if not (has_room and self._admit(lease_id, slot, message)):
             self._send(lease_id, Lost(np.array([message.session])))
             return

@@ -8,6 +8,7 @@ import codecs
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -41,6 +42,7 @@ class Language:
     def __init__(self, vocabulary: LLTokenizer, chat: ChatFormat, ends: Collection[int]) -> None:
         self.encode, self.decode = vocabulary.tokenize_bytes, vocabulary.decode_bytes
         self.chat, self.end_tokens = chat, list(ends)
+        self._piece = cache(lambda token: vocabulary.decode_bytes([token]))
 
     @classmethod
     def of(cls, engine: Engine) -> "Language":
@@ -59,11 +61,11 @@ class Language:
         return self.chat.split(self.decode(context.tolist()))
 
     def sizes(self, tokens: list[int]) -> list[int]:
-        return [len(self.decode([token])) for token in tokens]
+        return [len(self._piece(token)) for token in tokens]
 
     def spell(self, tokens: Tokens, is_spoken: Mask | bool = True) -> Spelling:
         pairs = zip(tokens.tolist(), np.broadcast_to(is_spoken, len(tokens)).tolist(), strict=True)
-        pieces = [self.decode([token] * spoken) for token, spoken in pairs]
+        pieces = [self._piece(token) if spoken else b"" for token, spoken in pairs]
         return Spelling(np.array(list(map(len, pieces)), np.int32), b"".join(pieces))
 
     def drafts(self, reply: Reply, most: Ints) -> tuple[Tokens, Ints, Grades]:
@@ -109,8 +111,14 @@ class _Reading:
 class Translator:
     """A drafter's end of one lease. Its sessions see only messages in their own tokens."""
 
-    def __init__(self, language: Language, window: int, send: Callable[[Message], None]) -> None:
-        self._language, self._window, self._send = language, window, send
+    def __init__(
+        self,
+        language: Language,
+        window: int,
+        send: Callable[[Message], None],
+        is_full: Callable[[], bool],
+    ) -> None:
+        self._language, self._window, self._send, self._is_full = language, window, send, is_full
         self._readings: dict[int, _Reading] = {}  # by the target's row
 
     def receive(self, message: Message) -> Message | None:
@@ -142,6 +150,9 @@ class Translator:
     def _open(self, message: Open, turns: list[Turn]) -> Open | None:
         row = message.session % MAX_REQUESTS
         if (old := self._readings.get(row)) and old.session >= message.session:
+            return None
+        if not old and self._is_full():  # which spares it tokenising the prompt
+            self._send(Lost(np.array([message.session])))
             return None
         tokens = np.array(self._language.prompt(turns), np.int32)
         if len(tokens) + 2 * MAX_RUN > self._window:  # the target could count only its own tokens

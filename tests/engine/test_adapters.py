@@ -179,6 +179,12 @@ def test_an_option_that_is_not_computed_is_refused_by_name(tiny, adapters, tmp_p
         Adapter(folder).check(Checkpoint(tiny).outline, 9)
 
 
+def test_an_adapter_that_would_overflow_16_bits_is_refused(tiny, tmp_path):
+    model = load_model(Checkpoint(tiny), TorchKernels(dtype=torch.float16), max_positions=32)
+    with pytest.raises(ModelError, match=r"not all finite in torch\.float16"):
+        model.seat_adapters(1, 4).read(write_adapter(tiny, tmp_path, size=1e6))
+
+
 def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(tiny, adapters, tmp_path):
     def fault(adapter, max_rank=9, **shape):
         outline = Checkpoint(write_checkpoint(tmp_path / "base", **shape)).outline

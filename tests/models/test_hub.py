@@ -28,7 +28,7 @@ class Hub(BaseHTTPRequestHandler):
             self.server.stalled.append(self.path)
             self.server.closing.wait()
             return
-        if self.server.fault:
+        if self.server.fault and (self.server.fault != "files" or "/resolve/" in self.path):
             self.send_error(403)
             return
         commits, path = self.server.commits, unquote(urlsplit(self.path).path)
@@ -217,3 +217,19 @@ def test_a_tensor_that_the_index_lacks_is_missed_before_a_download(publish):
 
     with pytest.raises(ConfigError, match=r"lack model\.layers\.2"):
         surveyed()
+
+
+@pytest.mark.parametrize(("was_checked", "fault"), [(False, "files"), (True, "403")])
+def test_a_cached_model_starts_when_a_newer_commit_cannot_be_fetched(
+    hub, publish, was_checked, fault
+):
+    first = publish(seed=1)
+    Checkpoint.fetch(NAME, weights=True)
+    second = publish(seed=2)
+    if was_checked:
+        assert surveyed().revision == second.name
+    hub.fault = fault
+
+    replica = Checkpoint.fetch(NAME, surveyed().revision, weights=True)
+
+    assert weights_in(replica) == weights_in(Checkpoint(first))

@@ -8,18 +8,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLTokenizer
+from msgspec import structs
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from tokenizers.trainers import BpeTrainer
 
 from spectre_ray.channel.messages import Ask, Lost, Open, Reply, Spelling
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.sizing import survey
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.plan import Picks
 from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.models.turns import NO_CHAT_FORMAT, ChatFormat
+from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.speculation.settings import Verification
 from spectre_ray.speculation.translation import Language
-from tests.support.memory_fleet import Faults, MemoryFleet, make_engine, make_request, plain
+from tests.support.checkpoints import byte_tokenizer, write_checkpoint
+from tests.support.memory_fleet import Faults, MemoryFleet, make_engine, make_request, paired, plain
 from tests.support.twins import reversed_twin
 
 TEXTS = {
@@ -126,8 +131,8 @@ PAIRS = [("coarse", "fine"), ("fine", "coarse"), ("coarse", "pieces"), ("pieces"
 def test_a_drafter_that_knows_the_text_has_drafts_accepted_however_it_is_cut(name, kinds):
     fleet, target, _ = reciting(kinds, text := TEXTS[name] * 4)
     usage = recite(fleet, target, kinds[0], text)
-    # A drafter with far smaller tokens may not reach the end of one of the target's.
-    assert usage.accepted >= (0.5 if kinds[1] == "coarse" else 0.05) * usage.completion_tokens
+    # Four in five is the most. A drafter with smaller tokens gets less far in its four steps.
+    assert usage.accepted >= (0.75 if kinds[1] == "coarse" else 0.5) * usage.completion_tokens
     assert not fleet.messages(Lost)
 
 
@@ -260,3 +265,30 @@ def test_beside_a_drafter_with_distributions_a_translated_draft_counts_as_certai
     assert mixed
     for plan in mixed:
         assert np.allclose(plan.proposals.chances[:, 0].sum(axis=1), 1)
+
+
+def test_an_end_token_in_the_embeddings_padding_does_not_stop_a_pairing(tiny, tmp_path):
+    fleet, padded = MemoryFleet(), write_checkpoint(tmp_path, vocab_size=264, eos_token_id=260)
+    target, drafter = (
+        fleet.add("target", make_engine(padded)),
+        fleet.add("d", make_engine(tiny), 0.01),
+    )
+    fleet.pair((target, drafter), through_text=[drafter])
+    target.submit(make_request(max_tokens=20))
+    fleet.run()
+    assert fleet.answer("r0").usage.drafted
+
+
+def test_a_fine_tune_with_an_added_pad_token_pairs_directly_with_its_bases_drafter(tiny, tmp_path):
+    (padded := byte_tokenizer()).add_special_tokens(["<pad>"])
+    tuned = write_checkpoint(tmp_path, tokenizer=padded, vocab_size=260)
+    listed = [{"name": str(each)[-60:], "source": str(each)} for each in (tuned, tiny)]
+    target, drafter = (each.profile() for each in survey(FleetConfig.parse({"models": listed})))
+    assert cannot_pair(target, drafter) is None
+    assert target.shares_vocabulary_with(drafter)
+
+    fleet, node, _ = paired(make_engine(tuned), make_engine(tiny))
+    node.submit(request := structs.replace(make_request(), prompt=[259, 7, 8]))
+    fleet.run()
+    assert fleet.answer("r0").tokens == plain(make_engine(tuned), request).tokens
+    assert fleet.answer("r0").usage.accepted

@@ -171,9 +171,9 @@ class CpuKernels:
         self, x: Floats, weight: Matrix, adapters: Iterable[LowRank], tasks: Ints
     ) -> Floats:
         product = matmul(x, weight, self._pool.board)
-        for down, up, ranks, inputs, columns in adapters:
+        for a, b, ranks, inputs, columns in adapters:
             sizes = inputs, columns.start, len(columns)
-            add_low_rank(x, (down, up, ranks), sizes, tasks, product, self._pool.board)
+            add_low_rank(x, (a, b, ranks), sizes, tasks, product, self._pool.board)
         return product
 
 

@@ -13,20 +13,20 @@ _TOKENS_IN_A_TASK = 8  # of one adapter, which is then read from memory once for
 
 
 @kernel
-def _add_one(x: Floats, down: Floats, up: Floats, rank: int, total: Floats) -> None:
+def _add_one(x: Floats, lora_a: Floats, lora_b: Floats, rank: int, total: Floats) -> None:
     """All are padded with zeros, to whole vectors and to a multiple of `RANKS_AT_ONCE` rows."""
     for k in range(0, rank, RANKS_AT_ONCE):
         a = b = c = d = splat(0.0)
         for i in range(0, len(x), LANES):
             values = load(at(x, (i,)))
-            a = a + values * load(at(down, (k, i)))
-            b = b + values * load(at(down, (k + 1, i)))
-            c = c + values * load(at(down, (k + 2, i)))
-            d = d + values * load(at(down, (k + 3, i)))
+            a = a + values * load(at(lora_a, (k, i)))
+            b = b + values * load(at(lora_a, (k + 1, i)))
+            c = c + values * load(at(lora_a, (k + 2, i)))
+            d = d + values * load(at(lora_a, (k + 3, i)))
         a, b, c, d = splat(lane_sum(a)), splat(lane_sum(b)), splat(lane_sum(c)), splat(lane_sum(d))
         for i in range(0, len(total), LANES):
-            first = a * load(at(up, (k, i))) + b * load(at(up, (k + 1, i)))
-            second = c * load(at(up, (k + 2, i))) + d * load(at(up, (k + 3, i)))
+            first = a * load(at(lora_b, (k, i))) + b * load(at(lora_b, (k + 1, i)))
+            second = c * load(at(lora_b, (k + 2, i))) + d * load(at(lora_b, (k + 3, i)))
             store(at(total, (i,)), load(at(total, (i,))) + (first + second))
 
 
@@ -39,15 +39,15 @@ def _add_some(
     out: Floats,
     task: int,
 ) -> None:
-    (down, up, ranks), (inputs, column, outputs), seat = factors, sizes, tasks[task, 0] - 1
-    padded, total = np.zeros(down.shape[2], np.float32), np.empty(up.shape[2], np.float32)
+    (lora_a, lora_b, ranks), (inputs, column, outputs), seat = factors, sizes, tasks[task, 0] - 1
+    padded, total = np.zeros(lora_a.shape[2], np.float32), np.empty(lora_b.shape[2], np.float32)
     for token in tasks[task, 1:]:
         if token < 0 or not ranks[seat]:
             return
         for i in range(inputs):
             padded[i] = x[token, i]
         total[:] = 0
-        _add_one(padded, down[seat], up[seat], ranks[seat], total)
+        _add_one(padded, lora_a[seat], lora_b[seat], ranks[seat], total)
         for i in range(outputs):
             out[token, column + i] += total[i]
 
