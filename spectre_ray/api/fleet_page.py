@@ -1,14 +1,20 @@
-"""Serves the files of the fleet page. They hold no data, so they need no key."""
+"""Serves the files of the fleet page and its manual. They hold no data, so they need no key."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import PurePath
 
 from fastapi import APIRouter, Response
 
+from spectre_ray.api import manual
+
 PAGE = "/fleet"
 
 _TYPES = {
     ".html": "text/html",
+    ".md": "text/html",
+    ".png": "image/png",
     ".css": "text/css",
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
@@ -18,11 +24,11 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_FILES = {
-    PAGE if file.name == "index.html" else f"{PAGE}/page/{file.name}": file
+_FILES: dict[str, Callable[[], bytes]] = {
+    PAGE if file.name == "index.html" else f"{PAGE}/page/{file.name}": cache(file.read_bytes)
     for file in files("spectre_ray.api").joinpath("page").iterdir()
     if PurePath(file.name).suffix in _TYPES
-}
+} | {f"{PAGE}/docs/{name}": partial(manual.read, name) for name in sorted(manual.NAMES)}
 
 
 def is_page(path: str) -> bool:
@@ -32,11 +38,11 @@ def is_page(path: str) -> bool:
 def page_routes() -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
-    def add(path: str, content: bytes, media_type: str) -> None:
+    def add(path: str, read: Callable[[], bytes], media_type: str) -> None:
         @routes.get(path)
         async def send() -> Response:
-            return Response(content, media_type=media_type, headers=_HEADERS)
+            return Response(read(), media_type=media_type, headers=_HEADERS)
 
-    for path, file in _FILES.items():
-        add(path, file.read_bytes(), _TYPES[PurePath(file.name).suffix])
+    for path, read in _FILES.items():
+        add(path, read, _TYPES[PurePath(path).suffix or ".html"])
     return routes

@@ -7,9 +7,16 @@ export const setKey = (key) => sessionStorage.setItem(KEY, key.trim());
 
 export class Refusal extends Error {
   constructor(status, error) {
-    super(error?.message ?? `the fleet answered ${status}`);
+    super(error?.message ?? `the fleet is not ready, and may be starting or stopping (HTTP ${status})`);
     this.status = status;
   }
+}
+
+/** In plain words. Anything but a refusal is the browser's account of a broken connection. */
+export function explain(error) {
+  if (error instanceof Refusal) return error.message;
+  if (error.name === "TimeoutError") return "the fleet is not answering: it may be overloaded or restarting";
+  return "the fleet cannot be reached: it may have stopped or be restarting, or your tunnel may have closed";
 }
 
 export async function call(path, signal, body) {

@@ -29,16 +29,26 @@ export function keyed(parent, keys, create) {
   });
 }
 
-export const term = (name, value, remark) =>
-  html("div", {}, html("dt", {}, name), html("dd", {}, value, remark && html("small", {}, remark)));
+export const sentence = (text) => (text ? `${text[0].toUpperCase()}${text.slice(1)}.` : "");
+
+export const term = (name, value, remark, look = "") =>
+  html("div", {}, html("dt", {}, name), html("dd", { class: look }, value, remark && html("small", {}, remark)));
 
 const unlessNull = (format) => (value) => (Number.isFinite(value) ? format(value) : "–");
 export const fixed = unlessNull((value) => value.toFixed(2));
-export const times = unlessNull((value) => `${value.toFixed(1)}×`);
+export const times = unlessNull((value) => `${value.toFixed(value < 1.2 && value > 0 ? 2 : 1)}×`);
 export const percent = unlessNull((value) => `${Math.round(100 * value)}%`);
 export const millis = unlessNull((value) => `${(1000 * value).toFixed(value < 0.1 ? 1 : 0)} ms`);
+export const money = unlessNull((value) =>
+  value.toLocaleString("en", { maximumFractionDigits: 2, maximumSignificantDigits: 2, roundingPriority: "morePrecision" }),
+);
 export const count = (value) => value.toLocaleString("en");
 export const some = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+export function duration(seconds) {
+  const [unit, size] = Math.abs(seconds) >= 5400 ? ["h", 3600] : Math.abs(seconds) >= 90 ? ["min", 60] : ["s", 1];
+  return `${(seconds / size).toFixed(1)} ${unit}`;
+}
 
 export function ago(seconds) {
   if (seconds < 60) return `${Math.round(seconds)} s ago`;

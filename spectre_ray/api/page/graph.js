@@ -1,8 +1,9 @@
 // Draws the fleet: drafters on the left, targets on the right, and a row for each pairing between.
 
-import { $, count, fixed, html, keyed, percent, svg, times } from "./dom.js";
+import { $, count, fixed, html, keyed, percent, sentence, svg, times } from "./dom.js";
+import { isDrafting, stateOf } from "./states.js";
 
-const ROW_PX = 116;
+const GAP_PX = 14;
 const MOST_SHOWN = 40;
 const FILTER_FROM = 12;
 
@@ -16,7 +17,7 @@ export function drawFleet(status, selected, select) {
   const replicas = new Map(status.replicas.map((replica) => [replica.id, replica]));
   const paired = new Set(status.pairings.flatMap((each) => [each.target, each.drafter]));
   const pairings = status.pairings.filter(
-    (each) => replicas.has(each.drafter) && matches(each.target, each.drafter),
+    (each) => replicas.has(each.drafter) && replicas.has(each.target) && matches(each.target, each.drafter),
   );
   const alone = status.replicas.filter((each) => !paired.has(each.id) && matches(each.id));
   const absent = status.models.filter((each) => (!each.running || each.starting) && matches(each.name));
@@ -35,23 +36,28 @@ function drawGraph(pairings, replicas, selected, select) {
   const drafters = rowsOf(pairings, "drafter");
   const targets = rowsOf(pairings, "target");
   const rows = Math.max(pairings.length, ...[...drafters.values(), ...targets.values()].map((row) => row + 1));
+  const states = pairings.map((each) => stateOf(each, replicas.get(each.target)));
   const place = (element, row) => {
-    element.style.top = `${(row + 0.5) * ROW_PX}px`;
+    element.style.top = `${(100 * (row + 0.5)) / rows}%`;
     return element;
   };
   $("ends").hidden = !rows;
-  $("graph").style.height = `${rows * ROW_PX}px`;
   $("nodes").replaceChildren(
     ...[...drafters].map(([id, row]) => place(replicaCard(replicas.get(id), "drafter"), row)),
     ...[...targets].map(([id, row]) => place(replicaCard(replicas.get(id), "target"), row)),
   );
+  // Names wrap and are never cut, since two may differ anywhere. So the tallest card sets the rows.
+  const tallest = Math.max(0, ...[...$("nodes").children].map((card) => card.offsetHeight));
+  $("graph").style.height = `${rows * (tallest + GAP_PX)}px`;
 
   $("wires").setAttribute("viewBox", `0 -0.5 100 ${rows || 1}`);
   $("wires").replaceChildren(
-    ...pairings.map((pairing, row) => {
+    ...pairings.flatMap((pairing, row) => {
       const [from, to] = [drafters.get(pairing.drafter), targets.get(pairing.target)];
       const d = `M0 ${from} C12 ${from} 10 ${row} 22 ${row} H78 C90 ${row} 88 ${to} 100 ${to}`;
-      return svg("path", { d, class: `${lookOf(pairing)} ${pairing.sessions ? "working" : ""}` });
+      const look = `${states[row].look} ${pairing.sessions ? "working" : ""}`;
+      const strokes = pairing.through_text ? [`${look} doubled`, "hollow"] : [look];
+      return strokes.map((each) => svg("path", { d, class: each }));
     }),
   );
 
@@ -62,13 +68,14 @@ function drawGraph(pairings, replicas, selected, select) {
   });
   pairings.forEach((pairing, row) => {
     const button = place(buttons[row], row);
-    const look = lookOf(pairing);
-    const mode = { tripped: "breaker open", ready: "ready" }[look] ?? pairing.mode;
-    const figures = pairing.drafted ? `L ${fixed(pairing.accepted_length)} · ${times(pairing.speed_up)}` : "no drafts yet";
+    const { label, look } = states[row];
+    const lately = `L\u00a0${fixed(pairing.accepted_length)} · ${times(pairing.speed_up)}`;
+    const figures = isDrafting(pairing) ? lately : pairing.drafted ? "no drafts now" : "no drafts yet";
+    const way = pairing.through_text && "through text";
     button.className = `edge ${look}`;
     button.setAttribute("aria-pressed", keyOf(pairing) === selected);
-    button.setAttribute("aria-label", `${pairing.drafter} drafts for ${pairing.target}: ${mode}, ${figures}`);
-    button.replaceChildren(html("b", {}, mode), html("span", {}, figures));
+    button.setAttribute("aria-label", `${pairing.drafter} drafts for ${pairing.target}: ${[label, figures, way].filter(Boolean).join(", ")}`);
+    button.replaceChildren(html("b", {}, label), html("span", {}, figures), ...(way ? [badge(way)] : []));
   });
 }
 
@@ -80,10 +87,7 @@ function rowsOf(pairings, end) {
   return new Map(middles.sort((a, b) => a[1] - b[1]).map(([id, row]) => [id, (last = Math.max(row, last + 1))]));
 }
 
-function lookOf(pairing) {
-  if (pairing.breaker === "open") return "tripped";
-  return Object.values(pairing.rounds).some(Boolean) ? pairing.mode : "ready";
-}
+const badge = (text, title = "") => html("span", { class: "badge", title }, text);
 
 function replicaCard(replica, role) {
   const requests = `${replica.running} running` + (replica.waiting ? `, ${replica.waiting} waiting` : "");
@@ -91,7 +95,9 @@ function replicaCard(replica, role) {
   return html(
     "article",
     { class: `card ${role} ${replica.running || replica.draft_sessions ? "busy" : ""}`, title: replica.id },
-    html("h3", {}, html("bdi", {}, replica.model), html("small", {}, replica.id.slice(replica.model.length))),
+    html("h3", {}, html("bdi", {}, replica.model), " ", html("small", {}, replica.id.slice(replica.model.length))),
+    replica.paused && badge(role === "drafter" ? "paused, still lends" : "paused", "Its own requests are decoded plainly"),
+    replica.withheld_reason === "is cordoned" && badge("cordoned", "It does not lend"),
     html("p", {}, `${requests} · ${replica.device}` + (role === "target" ? ` · ${replica.policy}` : "")),
     role === "drafter" ? gauge("Lent", replica.load.lent_share) : gauge("Busy", replica.load.busy_share),
     gauge("KV", replica.kv_blocks_used / replica.kv_blocks),
@@ -113,5 +119,3 @@ function gauge(name, share) {
   const bar = html("progress", { value: Math.min(share || 0, 1), "aria-label": name });
   return html("div", { class: "gauge" }, html("span", {}, name), bar, html("span", {}, percent(Math.min(share, 1))));
 }
-
-export const sentence = (text) => (text ? `${text[0].toUpperCase()}${text.slice(1)}.` : "");

@@ -1,10 +1,12 @@
 // Polls the fleet's status while the page is visible, and hands it to each part.
 
-import { call, hasKey, setKey } from "./api.js";
+import { call, explain, hasKey, setKey } from "./api.js";
 import { drawDetail, remember } from "./detail.js";
-import { $, ago, count, html, keyed, percent, say, some, term, times } from "./dom.js";
-import { drawFleet, keyOf, sentence } from "./graph.js";
+import { $, ago, count, html, keyed, percent, say, sentence, some, term, times } from "./dom.js";
+import { drawFleet, keyOf } from "./graph.js";
 import { offerModels } from "./race.js";
+import { drawSavings, netSaving } from "./savings.js";
+import { isDrafting, lookOfSpeed } from "./states.js";
 
 const PERIOD_MS = 4000;
 const MODELS_PERIOD_MS = 32000;
@@ -24,12 +26,12 @@ async function poll() {
     status = await read();
     heardAt = Date.now();
     remember(status.pairings, heardAt / 1000);
-    setLink("live", "Live", status.overrides.paused ? "Speculation is paused for the whole fleet." : "");
+    setLink("live", "Live", pauses(status.overrides));
   } catch (error) {
     if (error.status === 401) return askForKey();
-    const cause = error.status ? sentence(error.message) : "The fleet does not answer.";
+    countedAt = 0; // it may come back as another fleet
     const age = status ? ` What is shown is from ${new Date(heardAt).toLocaleTimeString()}.` : "";
-    setLink("lost", "Disconnected", `${cause}${age} Trying again…`);
+    setLink("lost", "Disconnected", `${sentence(explain(error))}${age} This page keeps trying.`);
   }
   clearTimeout(timer);
   timer = setTimeout(poll, PERIOD_MS);
@@ -48,6 +50,11 @@ async function read() {
   return whole;
 }
 
+function pauses({ paused, paused_models }) {
+  const whom = paused ? "the whole fleet" : paused_models.join(", ");
+  return whom && `Speculation is paused for ${whom}. “spectre resume” brings it back.`;
+}
+
 function setLink(state, label, trouble) {
   document.body.dataset.link = state;
   say($("link"), label);
@@ -56,13 +63,15 @@ function setLink(state, label, trouble) {
 }
 
 function askForKey() {
-  setLink("locked", "Locked", hasKey() ? "The fleet refused that key." : "This fleet needs an API key.");
+  setLink("locked", "Locked", hasKey() ? "The fleet refused that key." : "This fleet needs an API key: any that its clients use.");
   $("key-form").hidden = false;
   $("key").focus();
 }
 
 function draw() {
+  document.querySelector("main").hidden = !status;
   if (!status) return;
+  drawLinks(status);
   const pairing = status.pairings.find((each) => keyOf(each) === selected) ?? status.pairings[0];
   drawEmulated(status.replicas);
   drawSummary(status);
@@ -71,8 +80,15 @@ function draw() {
     draw();
   });
   drawDetail(pairing);
+  drawSavings(status.savings);
   drawDecisions(status.decisions);
   offerModels(status);
+}
+
+function drawLinks({ dashboard_port, savings, replicas }) {
+  $("dashboard").hidden = !dashboard_port;
+  $("dashboard").href = `http://${location.hostname}:${dashboard_port}`;
+  $("hint").hidden = savings.week.lines.length > 0 || replicas.some((each) => each.totals.rounds);
 }
 
 function drawEmulated(replicas) {
@@ -81,13 +97,15 @@ function drawEmulated(replicas) {
   $("emulated").hidden = !models.size;
 }
 
-function drawSummary({ replicas, pairings, models }) {
+function drawSummary({ replicas, pairings, models, savings }) {
   const sum = (list, field) => list.reduce((total, each) => total + each[field], 0);
-  const measured = pairings.filter((each) => each.speed_up && each.drafted);
+  const measured = pairings.filter((each) => each.speed_up && isDrafting(each));
   const gains = [...new Map(measured.map((each) => [each.target, each])).values()];
+  const speedUp = sum(gains, "speed_up") / gains.length;
   const asleep = models.filter((model) => model.state === "asleep").length;
   $("summary").replaceChildren(
-    term("Speed-up", times(sum(gains, "speed_up") / gains.length), "mean of targets, estimated"),
+    term("Speed-up", times(speedUp), gains.length ? "mean of targets, estimated" : "no drafts just now", lookOfSpeed(speedUp)),
+    netSaving(savings),
     term("Drafts accepted", percent(sum(pairings, "accepted") / sum(pairings, "drafted")), `${count(sum(pairings, "accepted"))} tokens`),
     term("Requests", count(sum(replicas, "running")), `running, ${count(sum(replicas, "waiting"))} waiting`),
     term("Pairings", count(pairings.length), `among ${some(replicas.length, "replica")}` + (asleep ? `, ${some(asleep, "model")} asleep` : "")),
@@ -125,6 +143,7 @@ $("key-form").addEventListener("submit", (event) => {
   poll();
 });
 $("filter").addEventListener("input", draw);
+$("period").addEventListener("change", draw);
 addEventListener("resize", draw);
 document.addEventListener("visibilitychange", poll);
 

@@ -1,7 +1,10 @@
 // Asks for one answer twice, with speculation and without, and compares text and speed.
 
-import { Refusal, call, events } from "./api.js";
+import { Refusal, call, events, explain } from "./api.js";
 import { $, html, keyed, say } from "./dom.js";
+import { lookOfSpeed, whyUndrafted } from "./states.js";
+
+const STREAM = { stream: true, stream_options: { include_usage: true } };
 
 let running = null; // an AbortController
 let isModelChosen = false;
@@ -26,7 +29,7 @@ $("race-form").addEventListener("submit", async (event) => {
   try {
     conclude(...(await race(running.signal)));
   } catch (error) {
-    conclude(...(running.signal.aborted ? ["", "Stopped."] : ["bad", `The race failed: ${error.message}`]));
+    conclude(...(running.signal.aborted ? ["", "Stopped."] : ["bad", `The race failed: ${explain(error)}.`]));
   } finally {
     running = null;
     $("start").textContent = "Race";
@@ -46,6 +49,7 @@ async function race(signal) {
   }
   conclude("", "Running with speculation…");
   const on = await runLane($("on"), ask, true, signal);
+  const why = on.proposed ? "" : whyUndrafted(await (await call("fleet/status?models=false", signal)).json(), ask.model);
   conclude("", "Running without…");
   const off = await runLane($("off"), ask, false, signal);
 
@@ -53,17 +57,22 @@ async function race(signal) {
     const index = [...on.text, ""].findIndex((character, i) => character !== [...off.text][i]);
     return ["bad", `The texts differ from character ${index + 1}.`];
   }
-  const ratio = on.speed && off.speed ? ` Decoding ran at ${(on.speed / off.speed).toFixed(2)}× the plain speed.` : "";
+  if (!on.proposed) return ["off", `Nothing was drafted, so both runs were plain decoding. ${why}`];
+  const ratio = on.speed && off.speed && on.speed / off.speed;
+  const look = lookOfSpeed(ratio);
+  const outcome = { gain: "was faster", even: "made little difference", loss: "was slower" }[look];
+  const speed = ratio ? `Speculation ${outcome}: ${ratio.toFixed(2)}× the plain speed.` : "The answer was too short to time.";
   const { drafter, copy, target } = on.sources;
-  return ["good", `The texts are identical.${ratio} Of ${drafter + copy + target} tokens, ${drafter} were drafted and ${copy} copied.`];
+  return [look, `${speed} The texts are identical. Of ${drafter + copy + target} tokens, ${drafter} were drafted and ${copy} copied.`];
 }
 
 async function runLane(lane, ask, speculation, signal) {
   const [label, bar, answer] = ["span", "progress", "pre"].map((tag) => lane.querySelector(tag));
-  const result = { text: "", speed: null, sources: { drafter: 0, copy: 0, target: 0 } };
+  const result = { text: "", speed: null, proposed: 0, sources: { drafter: 0, copy: 0, target: 0 } };
   let [first, tokens] = [null, 0];
   for await (const event of events(await send(ask, speculation, signal))) {
-    const pieces = event.choices[0].token_sources;
+    if (event.speculation) result.proposed = event.speculation.drafted + event.speculation.copied;
+    const pieces = event.choices[0]?.token_sources ?? [];
     if (!pieces.length) continue;
     for (const { text, source } of pieces) {
       answer.append(source === "target" ? text : html("mark", { class: source }, text));
@@ -84,7 +93,7 @@ async function runLane(lane, ask, speculation, signal) {
 /** As a chat, or as plain text for a model that has no chat template. */
 async function send({ text, ...fields }, speculation, signal) {
   const cache_salt = `${Math.random()}`; // or a second race would copy the first one's answer
-  const body = { ...fields, speculation, cache_salt, temperature: 0, stream: true, token_sources: true };
+  const body = { ...fields, speculation, cache_salt, temperature: 0, token_sources: true, ...STREAM };
   try {
     return await call("v1/chat/completions", signal, { ...body, messages: [{ role: "user", content: text }] });
   } catch (error) {

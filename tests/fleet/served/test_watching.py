@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from spectre_ray.cli import app
-from tests.fleet.served import DRAFTER, HEAD, LARGE, MODELS, TARGET
+from tests.fleet.served import DRAFTER, HEAD, LARGE, MODELS, STOCK, TARGET
 from tests.support.browser import chromium
 from tests.support.real_fleet import eventually, free_port
 
@@ -138,6 +138,28 @@ def test_the_metrics_count_what_a_request_did(fleet):
     draft, own = "busy_seconds_total draft", "busy_seconds_total own"
     eventually(lambda: samples(fleet, DRAFTER)[draft] > drafter_before[draft])
     assert samples(fleet, DRAFTER)[own] == drafter_before[own]
+    for name in ("plain", "target", "drafter"):
+        key = f"ledger_{name}_seconds_total tail"
+        eventually(lambda key=key: samples(fleet, TARGET)[key] > before[key])
+
+
+def test_every_metric_that_an_alert_reads_is_exported(fleet):
+    def missing():
+        (address,) = json.loads(exporters(fleet).read_text())[0]["targets"]
+        text = httpx.get(f"http://{address}/metrics").text
+        return [each for each in wanted if not re.search(f"(?m)^{each}", text)]
+
+    wanted = [
+        *set(re.findall(r"ray_\w+", (MONITORING / "alerts.yml").read_text())),
+        'ray_serve_deployment_replica_healthy.*deployment="gateway".* 1.0$',
+        'ray_serve_num_http_requests_total.*route="/fleet/status",status_code="200"',
+        f'ray_spectre_model_state.*model="{STOCK}".*state="asleep".* 1.0$',
+        f'ray_spectre_replica_price_per_hour.*model="{DRAFTER}".* 1.0$',
+    ]
+    with fleet.load(TARGET, 1):
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not missing(), 30)
+        assert missing() == []
 
 
 def test_a_pairing_is_a_named_actor_until_its_drafter_is_taken_back(fleet):
@@ -196,6 +218,51 @@ def test_the_race_ends_with_equal_texts_and_only_one_has_drafts(page):
     assert (on.locator("mark.drafter").count() > 0, off.locator("mark").count()) == (True, 0)
 
 
+def test_a_race_on_a_paused_model_claims_nothing_and_a_paused_drafter_is_marked(fleet, page):
+    try:
+        fleet.change("pause", model=DRAFTER)
+        expect(page.locator(".card.drafter", has_text=DRAFTER)).to_contain_text("paused, still")
+        fleet.change("pause", model=TARGET)
+        page.locator("#model").select_option(TARGET)
+        page.get_by_label("Tokens", exact=True).fill("20")
+        page.get_by_role("button", name="Race").click()
+        expect(page.locator("#verdict.off")).to_have_text(
+            re.compile("^Nothing was drafted[^×]*Speculation is paused[^×]*$")
+        )
+    finally:
+        fleet.change("resume")
+
+
+def test_a_loss_and_an_open_breaker_look_like_trouble(fleet, page):
+    def altered(route):
+        status = route.fetch().json()
+        first, second = status["pairings"][:2]
+        first |= {"breaker": "open", "breaker_cause": "it was late", "through_text": True}
+        second |= {"speed_up": 0.5, "idle_s": 0}
+        status["pairings"], status["savings"]["day"]["net_s"] = [first, second], -3
+        route.fulfill(json=status)
+
+    page.route("**/fleet/status*", altered)
+    page.reload()
+    expect(page.locator(".edge.tripped")).to_have_text(re.compile("breaker open.*through text"))
+    expect(page.locator("#warning")).to_contain_text("The breaker is open: it was late.")
+    expect(page.locator("#through-text")).to_be_visible()
+    expect(page.locator(".edge.loss")).to_contain_text("0.50×")
+    expect(page.locator("#summary .loss")).to_have_count(2)
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_the_page_shows_the_ledger_and_leads_to_the_manual_and_rays_dashboard(fleet, page):
+    fleet.complete(TARGET)
+    expect(page.locator("#ledger tr", has_text=f"{DRAFTER} → {TARGET}")).to_contain_text(" s")
+    expect(page.get_by_role("link", name="Ray dashboard")).to_have_attribute(
+        "href", dashboard(fleet)
+    )
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="Docs").click()
+    expect(opened.value.locator("#what-lending-saves")).to_be_visible()
+
+
 def test_markup_in_a_name_or_an_answer_stays_text_and_a_difference_is_noticed(page):
     def answer(route):
         ending = "!" if route.request.post_data_json["speculation"] else "?"
@@ -203,7 +270,8 @@ def test_markup_in_a_name_or_an_answer_stays_text_and_a_difference_is_noticed(pa
             {"text": TARGET, "source": "drafter"},
             {"text": f"<i>{ending}", "source": "target"},
         ]
-        event = json.dumps({"choices": [{"token_sources": pieces}]})
+        counts = {"drafted": 1, "copied": 0}
+        event = json.dumps({"choices": [{"token_sources": pieces}], "speculation": counts})
         route.fulfill(body=f"data: {event}\n\ndata: [DONE]\n\n")
 
     page.route("**/v1/chat/completions", answer)
@@ -252,6 +320,7 @@ def test_every_query_of_the_grafana_dashboard_returns_data(fleet, tmp_path):
 
     def has_data(query):
         query = query.replace("$model", ".*").replace("$__rate_interval", "1m")
+        query = query.replace("$__range", "1h")
         with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as http:
             answer = http.get(f"http://{address}/api/v1/query", params={"query": query})
         series = answer.json()["data"]["result"] if answer.is_success else []
