@@ -72,13 +72,19 @@ class Engine:
         self._compiling: dict[str, Future[Grammar]] = {}
         self._stopped: list[Generation] = []  # by their text, while a pass may have held them
 
+    @property
+    def waiting(self) -> int:
+        """The requests that wait for a slot, an adapter or a grammar."""
+        unseated = self._adapters.waiting if self._adapters else 0
+        return len(self.scheduler.waiting) + unseated + len(self._compiling)
+
     def add(self, request: Request) -> None:
         generation = Generation(request, self._tokenizer, self.end_tokens)
         self.generations[request.id] = generation
         if request.adapter is None:
             self._enqueue(generation)
         elif self._adapters:
-            self._adapters.waiting[request.id] = generation
+            self._adapters.add(generation)
         else:
             self._fail(generation, f"{ADAPTER_FAULT}this replica started before its model had any")
 
@@ -96,8 +102,9 @@ class Engine:
     def admit(self, may_wait: bool = False) -> None:
         """If it `may_wait`, and has nothing else to do, it waits briefly for its threads."""
         if (adapters := self._adapters) and adapters.waiting:
-            is_idle = may_wait and len(adapters.waiting) == len(self.generations)
-            for generation, fault in adapters.collect(_COMPILE_WAIT_S * is_idle):
+            is_idle = may_wait and adapters.waiting == len(self.generations)
+            patience_s = _COMPILE_WAIT_S * is_idle
+            for generation, fault in adapters.collect(self.scheduler.free_slots, patience_s):
                 if fault:
                     self._fail(generation, ADAPTER_FAULT + fault)
                 else:
@@ -148,7 +155,7 @@ class Engine:
 
     def _enqueue(self, generation: Generation) -> None:
         if (request := generation.request).grammar is None:
-            self.scheduler.waiting.append(generation)
+            self.scheduler.waiting.add(generation)
         else:
             self._compiling[request.id] = self.compiler.compile(request.grammar, request.resume)
 
@@ -167,7 +174,7 @@ class Engine:
                 self._fail(generation, str(error))
             else:
                 generation.grammar = future.result()
-                self.scheduler.waiting.append(generation)
+                self.scheduler.waiting.add(generation)
 
 
 def _answer_of(ended: Generation) -> Answer:

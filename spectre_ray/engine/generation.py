@@ -3,21 +3,35 @@
 import zlib
 from array import array
 from copy import copy
+from itertools import count
+from time import monotonic
 
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from spectre_ray.engine.detokenizer import Detokenizer
 from spectre_ray.engine.grammar import Grammar
-from spectre_ray.engine.request import FinishReason, Output, Piece, Request, Score, Source, Usage
+from spectre_ray.engine.request import (
+    FinishReason,
+    Output,
+    Piece,
+    Request,
+    Score,
+    Service,
+    Source,
+    Usage,
+)
 
 SOURCES: tuple[Source, ...] = ("target", "drafter", "copy", "copy")  # as a client is told
 _, DRAFTER, COPY, PREDICTION = range(len(SOURCES))
+
+_serials = count()
 
 
 class Generation:
     def __init__(self, request: Request, tokenizer: Tokenizer, end_tokens: frozenset[int]) -> None:
         self.request = request
+        self.serial = next(_serials)  # in order of arrival
         self.slot: int | None = None
         self.tokens = list(request.prompt)  # as far as it has taken them; its slot may be ahead
         self.sampling = replace(
@@ -31,7 +45,8 @@ class Generation:
         self._stop_reason: str | int | None = None
         self.grammar: Grammar | None = None
         self.adapter_seat, self.adapter_digest = 0, b""
-        self.was_preempted = False
+        self.preemptions = 0
+        self._arrived_at, self._queue_s = monotonic(), 0.0  # reported, and never acted on
         self._scores = [Score(request.prompt[0], None)] * request.score_prompt  # not yet sent
         self._detokenizer = Detokenizer(
             tokenizer,
@@ -44,6 +59,10 @@ class Generation:
             self._append(token)  # the client has this text already
 
     @property
+    def was_preempted(self) -> bool:
+        return self.preemptions > 0
+
+    @property
     def is_scoring_prompt(self) -> bool:
         return self.request.score_prompt and not self.usage.completion_tokens
 
@@ -51,6 +70,12 @@ class Generation:
     def reusable(self) -> int:
         """Tokens whose KV may come from the prefix cache, which holds no logits."""
         return len(self._scores if self.is_scoring_prompt else self.tokens) - 1
+
+    def start(self, slot: int, cached_tokens: int) -> None:
+        self.slot = slot
+        if not self.was_preempted:
+            self._queue_s = monotonic() - self._arrived_at
+            self.usage.cached_tokens = 0 if self.request.resume else cached_tokens
 
     def add_scores(self, start: int, scores: list[Score]) -> None:
         """Of a run from `start`. A preempted prompt is scored again from where it restarts."""
@@ -85,6 +110,7 @@ class Generation:
         if request.token_sources:
             pieces = [Piece(text, SOURCES[each]) for text, each in zip(texts, sources, strict=True)]
         text = "".join(texts)
+        is_first_or_last = start == len(request.prompt) + len(request.resume) or self.finish_reason
         return Output(
             request.id,
             kept,
@@ -95,6 +121,7 @@ class Generation:
             error,
             pieces,
             self._stop_reason,
+            Service(self._queue_s, self.preemptions) if is_first_or_last else None,
         )
 
     def _append(self, token: int) -> str:

@@ -1,6 +1,7 @@
 """What goes into the engine and what comes out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -49,6 +50,17 @@ class Sampling(Struct, frozen=True):
         return self.penalties != (1, 0, 0)
 
 
+WEIGHTS = {"low": 1, "normal": 4, "high": 16}
+"""By a key's priority."""
+
+
+class Tenant(Struct, frozen=True):
+    """An API key, as queues know it."""
+
+    name: str = "anonymous"
+    weight: Annotated[int, Meta(ge=1)] = WEIGHTS["normal"]  # its share among those that want one
+
+
 class Request(Struct, frozen=True):
     id: str
     prompt: list[Token]
@@ -69,6 +81,8 @@ class Request(Struct, frozen=True):
     include_stop: bool = False  # the text keeps the stop string or stop token that ended it
     token_sources: bool = False
     interval_s: float = 0.0  # tokens may be held back this long, to go out together
+    tenant: Tenant = Tenant()
+    priority: int = 0  # among its tenant's requests; the lowest starts first
 
     @property
     def has_stops(self) -> bool:
@@ -119,6 +133,15 @@ class Piece(Struct, frozen=True, gc=False):
     source: Source
 
 
+@dataclass(frozen=True)
+class Service:
+    """How a replica has served a request, for the request log. Equal answers may differ in it."""
+
+    queue_s: float = field(compare=False)  # until it first had a slot
+    preemptions: int = field(compare=False)
+    drafters: tuple[str, ...] = field(default=(), compare=False)  # that the replica borrows now
+
+
 class Output(Struct, frozen=True):
     """What some rounds added to a request. `usage` is the total so far."""
 
@@ -131,6 +154,7 @@ class Output(Struct, frozen=True):
     error: str | None = None
     pieces: list[Piece] = []  # one for each token, if they were asked for
     stop_reason: str | int | None = None  # the request's stop string or stop token that ended it
+    service: Service | None = None  # in the first output and the last
 
 
 def merged(outputs: list[Output]) -> Output:
@@ -148,4 +172,5 @@ def merged(outputs: list[Output]) -> Output:
         finish_reason=last.finish_reason,
         error=last.error,
         stop_reason=last.stop_reason,
+        service=last.service or outputs[0].service,
     )

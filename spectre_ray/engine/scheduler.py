@@ -1,11 +1,11 @@
 """Fills each pass from one token budget: decodes first, then their drafts, then prefill."""
 
-from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
 from spectre_ray.engine.blocks import BlockPool
+from spectre_ray.engine.fair_queue import FairQueue, victim
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.plan import Drafts, Plan
 from spectre_ray.engine.slots import COLUMNS, Ints, Slots, blocks_for
@@ -20,7 +20,7 @@ class Scheduler:
 
     def __init__(self, slots: Slots, pool: BlockPool, retire: Callable[[Generation], None]) -> None:
         """`retire` is told of a request just before it loses its slot."""
-        self.waiting: deque[Generation] = deque()
+        self.waiting = FairQueue()
         self.running: dict[int, Generation] = {}  # by slot, oldest first
         self.watched: dict[int, Generation] = {}  # those of them whose every row is made by hand
         self.length = slots.length[: slots.requests]
@@ -49,6 +49,10 @@ class Scheduler:
         fitting = len(self.running) * self._pool.size / blocks if blocks else len(self._all)
         return min(fitting, len(self._all))
 
+    @property
+    def free_slots(self) -> int:
+        return len(self._all) - len(self.running)
+
     def remove(self, generation: Generation) -> None:
         self._refused = None
         if (slot := generation.slot) is None:
@@ -65,16 +69,16 @@ class Scheduler:
         """Finds KV for every running request's next token, then for as many waiting as fit."""
         while self._pool.reserve(self._all, self.length):
             if not self.reclaim():
-                self._preempt(next(reversed(self.running.values())))
+                self._preempt(victim(self.running.values()))
 
-        while self.waiting and len(self.running) < len(self._all):
-            if self._refused is self.waiting[0]:  # a try costs time in proportion to its prompt
+        while self.free_slots and (first := self.waiting.first(self.running.values())):
+            if first is self._refused:  # a try costs time in proportion to its prompt
                 break
-            if self._start(self.waiting[0]):
-                self.waiting.popleft()
-            elif not self._could_fit(self.waiting[0]) or not self.reclaim():
+            if self._start(first):
+                self.waiting.take(first)
+            elif not self._could_fit(first) or not self.reclaim():
                 if self.running and not (self.pending > 1).any():  # no prefix of it is on its way
-                    self._refused = self.waiting[0]
+                    self._refused = first
                 break
 
     def draft_budget(self, budget: int) -> int:
@@ -129,9 +133,8 @@ class Scheduler:
         salt = (b"adapted" + digest if digest else b"own") + request.cache_salt
         if not self._pool.admit(slot, salt, generation.reusable):
             return False
-        if not (generation.usage.completion_tokens or generation.was_preempted):
-            generation.usage.cached_tokens = int(self._slots.computed[slot])
-        generation.slot, self.running[slot] = slot, generation
+        generation.start(slot, cached_tokens=int(self._slots.computed[slot]))
+        self.running[slot] = generation
         self.limit[slot] = len(request.prompt) + request.max_tokens
         self.speculates[slot] = request.speculation
         if generation.grammar or request.score_prompt:
@@ -189,6 +192,6 @@ class Scheduler:
     def _preempt(self, generation: Generation) -> None:
         """It will recompute its KV, less whatever the prefix cache still has by then."""
         self.remove(generation)
-        generation.was_preempted = True
+        generation.preemptions += 1
         if not generation.finish_reason:
-            self.waiting.appendleft(generation)
+            self.waiting.add(generation)

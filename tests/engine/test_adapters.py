@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine import gpu_loading
 from spectre_ray.engine.loading import load_model
-from spectre_ray.engine.request import ADAPTER_FAULT
+from spectre_ray.engine.request import ADAPTER_FAULT, Tenant
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.torch_backend import TorchKernels
@@ -128,6 +128,21 @@ def test_a_busy_adapter_cannot_keep_another_out_and_the_base_waits_for_neither(t
     assert sorted(fleet.outputs, key=lambda id_: fleet.output_times[id_][-1]) == [
         "r3", "r0", "r1", "r2",
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize("theirs", [0, 1], ids=["the same adapter", "another"])
+def test_one_keys_backlog_does_not_hold_the_seats_against_another_key(tiny, adapters, theirs):
+    engine = make_engine(tiny, seats=1, max_running_requests=2)
+    fleet = MemoryFleet()
+    node = fleet.add("model", engine, policy=Policy.OFF)
+    for number in range(12):
+        node.submit(make_request(number, 10, adapter=adapters[0], tenant=Tenant("flood")))
+    fleet.run_to("r0", 1)
+    assert engine.waiting == 10
+    node.submit(make_request(99, 5, adapter=adapters[theirs], tenant=Tenant("other")))
+    fleet.run()
+    assert list(fleet.outputs).index("r99") <= 3
+    assert [len(fleet.answer(f"r{number}").tokens) for number in range(12)] == [10] * 12
 
 
 def test_cancelled_requests_give_up_their_seat_and_their_place(tiny, adapters):
