@@ -1,56 +1,70 @@
 """Who may call what: by API key, or with no keys, by where the request comes from."""
 
 import hashlib
-import hmac
 import ipaddress
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 
+from msgspec import Struct
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from spectre_ray.api.backend import Listing
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import is_page
 from spectre_ray.api.http import refusal, route_path
+from spectre_ray.engine.request import Tenant
 
 _HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
 
-@dataclass(frozen=True, repr=False)
+def digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
+
+
+class Caller(Struct, frozen=True):
+    """Whose request it is. With no keys, all callers are the default one."""
+
+    tenant: Tenant = Tenant()
+    cache_salt: bytes = digest("")
+    models: frozenset[str] | None = None  # the names that it is limited to
+    is_admin: bool = False
+
+    def may_use(self, name: str, listing: Listing) -> bool:
+        """A model comes with its aliases, but not with its adapters, which may be anyone's."""
+        if self.models is None or name in self.models:
+            return True
+        return listing.adapter is None and listing.model in self.models
+
+
 class Keys:
-    users: Collection[str] = ()
-    admins: Collection[str] = ()
-    open_without_keys: bool = False
+    """Callers by the digest of their secret, so the time of a look-up says nothing about any."""
 
-    def is_admin(self, authorization: str) -> bool:
-        return _is_among(_digest(_bearer(authorization)), self.admins)
+    def __init__(
+        self,
+        users: Collection[str] = (),
+        admins: Collection[str] = (),
+        open_without_keys: bool = False,
+        has_file: bool = False,
+    ) -> None:
+        self.open_without_keys = open_without_keys
+        self.are_required = bool(users) or has_file
+        self.unnamed = {
+            digest(secret): Caller(
+                Tenant(f"{role}[{index}]"),
+                cache_salt=digest(secret if self.are_required else ""),
+                is_admin=role == "admins",
+            )
+            for role, secrets in (("users", users), ("admins", admins))
+            for index, secret in enumerate(secrets)
+        }
+        self.named: Mapping[bytes, Caller] = {}  # the file's, replaced whole when that changes
 
-    def identify(self, authorization: str, changes_fleet: bool) -> bytes:
-        """Returns a digest that stands for the caller. With no keys, all callers are one."""
-        digest = _digest(_bearer(authorization))
-        is_user, is_admin = _is_among(digest, self.users), _is_among(digest, self.admins)
-        is_guarded = self.users or (changes_fleet and self.admins)
-        if is_guarded and not (is_user or is_admin):
-            message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
-            raise ApiError(401, message, code="invalid_api_key")
-        if is_guarded and changes_fleet and not is_admin:
-            raise ApiError(403, "changing the fleet takes a key from admin_keys_env")
-        return digest if self.users else _digest("")
-
-
-def _bearer(authorization: str) -> str:
-    scheme, _, key = authorization.partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode()).digest()
-
-
-def _is_among(digest: bytes, keys: Collection[str]) -> bool:
-    """Compares with every key, and by digest, so the time taken says nothing about any of them."""
-    return sum(hmac.compare_digest(digest, _digest(key)) for key in keys) > 0
+    def find(self, headers: Headers) -> Caller | None:
+        authorization = headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"
+        scheme, _, secret = authorization.partition(" ")
+        sent = digest(secret.strip() if scheme.lower() == "bearer" else "")
+        return self.named.get(sent) or self.unnamed.get(sent)
 
 
 def is_loopback(host: str) -> bool:
@@ -68,7 +82,8 @@ def _require_loopback_name(headers: Headers) -> None:
     if not (match and is_loopback(match[1] or match[2] or "")):
         message = (
             f"Host is {quote(host)}, and a fleet without API keys answers only loopback names; "
-            "call it as localhost, or set api_keys_env or `open_without_keys: true` in its config"
+            "call it as localhost, or set keys_file, api_keys_env or `open_without_keys: true` "
+            "in its config"
         )
         raise ApiError(421, message, code="host_not_allowed")
 
@@ -103,16 +118,28 @@ class Guard:
         await app(scope, receive, send)
 
     def _admit(self, scope: Scope) -> None:
+        """Puts the caller in the scope. A route that is open to strangers may get none."""
         keys, headers = self._keys, Headers(scope=scope)
-        authorization = headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"
-        is_read = scope["method"] == "GET"
+        caller, is_read = keys.find(headers), scope["method"] == "GET"
         # No stranger's page has a key, so a request that needs or has one may come from anywhere.
-        if not keys.users and not keys.is_admin(authorization):
+        if not (keys.are_required or caller):
             if not keys.open_without_keys:
                 _require_loopback_name(headers)
             if not is_read:
                 _require_own_page(headers, self._cors_origins)
         path = route_path(scope) + "/"
-        changes_fleet = path.startswith("/fleet/") and not is_read
-        if changes_fleet or not (path.startswith("/health/") or is_page(path)):
-            scope["caller"] = keys.identify(authorization, changes_fleet)
+        needs_admin = (
+            path.startswith("/fleet/") and not is_read and (keys.are_required or keys.unnamed)
+        )
+        if caller or not (keys.are_required or needs_admin):
+            scope["caller"] = caller = caller or Caller()
+        if not needs_admin and (path.startswith("/health/") or is_page(path)):
+            return
+        if caller is None:
+            message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise ApiError(401, message, code="invalid_api_key")
+        if needs_admin and not caller.is_admin:
+            message = "changing the fleet takes a key from admin_keys_env or with `admin: true`"
+            raise ApiError(403, message)
+        if path.startswith("/fleet/") and caller.models is not None:
+            raise ApiError(403, "the status names every model, and this key is limited to some")

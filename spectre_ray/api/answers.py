@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Container, Sequence
@@ -77,8 +78,9 @@ class Answer:
 class Writer(ABC):
     """A wire format's response to one request, whole or as server-sent events."""
 
-    def __init__(self, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
+    def __init__(self, id_prefix: str, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
         """`buffered` names the tools whose calls a stream sends whole."""
+        self.id = id_prefix + secrets.token_hex(12)
         self.answers = [Answer(job, buffered) for job in jobs]
         self.labels: Json = {}  # for the response and for each of its chunks
         self.notes: Json = {}  # for the response, and for the start of its stream
@@ -155,8 +157,8 @@ class Writer(ABC):
 class PartWriter(Writer):
     """For a format that has one answer, and opens and closes each of its parts with an event."""
 
-    def __init__(self, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
-        super().__init__(jobs, buffered)
+    def __init__(self, id_prefix: str, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
+        super().__init__(id_prefix, jobs, buffered)
         (self.answer,) = self.answers
         self.position = -1  # of the open part
         self._has_started = False

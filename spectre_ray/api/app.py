@@ -1,7 +1,8 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -12,13 +13,14 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from msgspec.structs import replace
 
-from spectre_ray.api.access import Guard, Keys
+from spectre_ray.api.access import Caller, Guard, Keys
 from spectre_ray.api.backend import Action, Backend, Listing, Question
 from spectre_ray.api.choices import run_choices, until_admitted
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import page_routes
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
 from spectre_ray.api.job import Json
+from spectre_ray.api.request_log import HUNG_UP, Line, RequestLog, Trace
 from spectre_ray.api.resuming import Losses, run_job
 from spectre_ray.api.schemas import (
     Detokenize,
@@ -34,15 +36,22 @@ from spectre_ray.api.wire.completions import ChatRequest, CompletionRequest
 from spectre_ray.api.wire.responses import ResponsesRequest
 from spectre_ray.controller.policy import Policy
 
+logger = logging.getLogger(__name__)
+
 _NAMES_QUOTED = 20
 
 
 def create_app(
-    backend: Backend, resume_timeout_s: float, keys: Keys, cors_origins: Sequence[str]
+    backend: Backend,
+    resume_timeout_s: float,
+    keys: Keys,
+    cors_origins: Sequence[str],
+    log: Callable[[Line], None] = lambda line: None,
 ) -> FastAPI:
     app = FastAPI(title="spectre-ray", docs_url=None, redoc_url=None)  # those pages need a CDN
     shape_errors(app)
     app.add_middleware(Guard, keys=keys, cors_origins=cors_origins)
+    app.add_middleware(RequestLog, write=log)
     if cors_origins:  # outermost, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,
@@ -59,29 +68,47 @@ def create_app(
     return app
 
 
-def _find(name: str, models: Mapping[str, Listing]) -> Listing:
+async def _find(backend: Backend, request: Request, name: str) -> Listing:
     """The model that a client means by this name. Every route asks here."""
-    if name not in models:
-        more = f" and {len(models) - _NAMES_QUOTED} more" * (len(models) > _NAMES_QUOTED)
-        served = ", ".join(islice(models, _NAMES_QUOTED)) + more
-        message = f"there is no model {quote(name)}; this fleet serves {served}"
-        raise ApiError(404, message, "model", "model_not_found")
-    return models[name]
+    models = await backend.models(unless_known=name)
+    if name not in models or not request.scope["caller"].may_use(name, models[name]):
+        raise _no_such_model(name, _usable(models, request))
+    listing = models[name]
+    if trace := request.scope.get("trace"):
+        trace.line.model, trace.line.adapter = listing.model, name if listing.adapter else None
+    return listing
 
 
-async def _query(backend: Backend, name: str, question: Question, *arguments: object) -> Json:
-    listing = _find(name, await backend.models(unless_known=name))
-    return await backend.query(listing.model, question, *arguments)
+def _usable(models: Mapping[str, Listing], request: Request) -> dict[str, Listing]:
+    """To a caller, the others do not exist."""
+    caller: Caller | None = request.scope.get("caller")
+    return {name: each for name, each in models.items() if caller and caller.may_use(name, each)}
+
+
+def _no_such_model(name: str, usable: Mapping[str, Listing]) -> ApiError:
+    more = f" and {len(usable) - _NAMES_QUOTED} more" * (len(usable) > _NAMES_QUOTED)
+    served = f"; this fleet serves {', '.join(islice(usable, _NAMES_QUOTED))}{more}" * bool(usable)
+    return ApiError(404, f"there is no model {quote(name)}{served}", "model", "model_not_found")
+
+
+async def _query(
+    backend: Backend, request: Request, name: str, question: Question, *arguments: object
+) -> Json:
+    return await backend.query((await _find(backend, request, name)).model, question, *arguments)
 
 
 def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
-    async def answer(body: GenerationRequest, caller: bytes, losses: Losses) -> Response:
-        model, _, adapter = _find(body.model, await backend.models(unless_known=body.model))
-        jobs = [replace(job, adapter=adapter) for job in body.jobs(caller)]
-        arrivals = run_choices(jobs, partial(run_job, backend, model, resume_timeout_s, losses))
-        writer = body.writer(jobs)
+    async def answer(body: GenerationRequest, request: Request, losses: Losses) -> Response:
+        caller: Caller = request.scope["caller"]
+        trace: Trace = request.scope["trace"]
+        model, _, adapter = await _find(backend, request, body.model)
+        jobs = body.jobs(caller.cache_salt)
+        jobs = [replace(job, adapter=adapter, tenant=caller.tenant) for job in jobs]
+        run = partial(run_job, backend, model, resume_timeout_s, losses)
+        arrivals, writer = trace.follow(jobs, run_choices(jobs, run)), body.writer(jobs)
+        trace.line.response_id, trace.line.priority = writer.id, body.priority
         if not body.stream:
             return Response(await writer.whole(arrivals), media_type="application/json")
         early = await until_admitted(jobs, arrivals)  # so that a refusal keeps its status
@@ -90,13 +117,12 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
     async def respond(body: GenerationRequest, request: Request) -> Response:
         losses = Losses()
         try:
-            answering = answer(body, request.scope["caller"], losses)
-            response = await unless_hung_up(request.receive, answering)
+            response = await unless_hung_up(request.receive, answer(body, request, losses))
         except ApiError as error:
             error.is_final = bool(losses.replicas)  # a retry would have replicas to lose anew
             error.param = error.param and body.params.get(error.param, error.param)
             raise
-        return response or Response(status_code=499)
+        return response or Response(status_code=HUNG_UP)
 
     @routes.post("/chat/completions")
     async def chat(body: ChatRequest, request: Request) -> Response:
@@ -115,8 +141,8 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
         return await respond(body, request)
 
     @routes.post("/messages/count_tokens")
-    async def count_tokens(body: MessagesPrompt) -> dict[str, int]:
-        tokenized = await _query(backend, body.model, "tokenize", body.chat(), False)
+    async def count_tokens(body: MessagesPrompt, request: Request) -> dict[str, int]:
+        tokenized = await _query(backend, request, body.model, "tokenize", body.chat(), False)
         return {"input_tokens": tokenized["count"]}
 
     return routes
@@ -140,28 +166,27 @@ def _model_routes(backend: Backend) -> APIRouter:
             for name, (model, _, adapter) in names.items()
         ]
 
-    async def query(model: str, question: Question, *arguments: object) -> Response:
-        return JSONResponse(await _query(backend, model, question, *arguments))
-
     @routes.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": await cards(await backend.models())}
+    async def models(request: Request) -> dict[str, Any]:
+        return {"object": "list", "data": await cards(_usable(await backend.models(), request))}
 
     @routes.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        (card,) = await cards({name: _find(name, await backend.models())})
+    async def model(name: str, request: Request) -> dict[str, Any]:
+        await backend.models()  # a card says what is so now
+        (card,) = await cards({name: await _find(backend, request, name)})
         return card
 
     @routes.post("/tokenize")
-    async def tokenize(either: Tokenize) -> Response:
+    async def tokenize(either: Tokenize, request: Request) -> Response:
         body = either.root
+        query = partial(_query, backend, request, body.model, "tokenize")
         if isinstance(body, TokenizeChat):
-            return await query(body.model, "tokenize", body.chat(), False)
-        return await query(body.model, "tokenize", body.prompt, body.add_special_tokens)
+            return JSONResponse(await query(body.chat(), False))
+        return JSONResponse(await query(body.prompt, body.add_special_tokens))
 
     @routes.post("/detokenize")
-    async def detokenize(body: Detokenize) -> Response:
-        return await query(body.model, "detokenize", body.tokens)
+    async def detokenize(body: Detokenize, request: Request) -> Response:
+        return JSONResponse(await _query(backend, request, body.model, "detokenize", body.tokens))
 
     return routes
 
@@ -182,8 +207,11 @@ def _health_routes(backend: Backend) -> APIRouter:
         return {"live": True}
 
     @routes.get("/{name:path}")
-    async def model_health(name: str) -> Response:
-        return report({name: _find(name, await backend.models()).is_ready})
+    async def model_health(name: str, request: Request) -> Response:
+        """A probe has no key. It may ask about any name, and is told of no others."""
+        if name not in (models := await backend.models()):
+            raise _no_such_model(name, _usable(models, request))
+        return report({name: models[name].is_ready})
 
     return routes
 
@@ -195,31 +223,40 @@ def _fleet_routes(backend: Backend) -> APIRouter:
     async def status(models: bool = True) -> Response:
         return JSONResponse(await backend.status(models))
 
+    async def change(
+        request: Request, action: Action, subject: str | None, policy: Policy | None = None
+    ) -> dict[str, Any]:
+        result = await backend.change(action, subject, policy)
+        line: Line = request.scope["trace"].line
+        line.change = {"action": action, "subject": subject, "policy": policy and policy.value}
+        logger.info("%s changed the fleet: %r", request.scope["caller"].tenant.name, line.change)
+        return result
+
     async def change_model(
-        action: Action, model: str | None, policy: Policy | None = None
+        request: Request, action: Action, model: str | None, policy: Policy | None = None
     ) -> dict[str, Any]:
         if model is not None:
-            model = _find(model, await backend.models()).model
-        return await backend.change(action, model, policy)
+            model = (await _find(backend, request, model)).model
+        return await change(request, action, model, policy)
 
     @routes.post("/pause")
-    async def pause(body: ModelChange) -> dict[str, Any]:
-        return await change_model("pause", body.model)
+    async def pause(body: ModelChange, request: Request) -> dict[str, Any]:
+        return await change_model(request, "pause", body.model)
 
     @routes.post("/resume")
-    async def resume(body: ModelChange) -> dict[str, Any]:
-        return await change_model("resume", body.model)
+    async def resume(body: ModelChange, request: Request) -> dict[str, Any]:
+        return await change_model(request, "resume", body.model)
 
     @routes.post("/policy")
-    async def policy(body: PolicyChange) -> dict[str, Any]:
-        return await change_model("policy", body.model, body.policy)
+    async def policy(body: PolicyChange, request: Request) -> dict[str, Any]:
+        return await change_model(request, "policy", body.model, body.policy)
 
     @routes.post("/cordon")
-    async def cordon(body: ReplicaChange) -> dict[str, Any]:
-        return await backend.change("cordon", body.replica, None)
+    async def cordon(body: ReplicaChange, request: Request) -> dict[str, Any]:
+        return await change(request, "cordon", body.replica)
 
     @routes.post("/uncordon")
-    async def uncordon(body: ReplicaChange) -> dict[str, Any]:
-        return await backend.change("uncordon", body.replica, None)
+    async def uncordon(body: ReplicaChange, request: Request) -> dict[str, Any]:
+        return await change(request, "uncordon", body.replica)
 
     return routes

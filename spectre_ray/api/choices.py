@@ -1,8 +1,8 @@
 """Runs the jobs of one request side by side, and merges their outputs."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
 
 from msgspec.structs import replace
 
@@ -13,27 +13,6 @@ MAX_JOBS_AT_ONCE = 16
 """So that one request cannot fill a model's queue, however many choices it has."""
 
 Run = Callable[[Job], AsyncGenerator[Output, None]]
-
-
-class Occupancy:
-    """A model's jobs in a queue. Further choices, which can wait, get three quarters at most."""
-
-    def __init__(self) -> None:
-        self._jobs = self._further = 0
-
-    def has_room(self, job: Job, capacity: int) -> bool:
-        is_over_share = _is_further(job) and self._further >= capacity - capacity // 4
-        return self._jobs < capacity and not is_over_share
-
-    @contextmanager
-    def holding(self, job: Job) -> Iterator[None]:
-        self._jobs += 1
-        self._further += _is_further(job)
-        try:
-            yield
-        finally:
-            self._jobs -= 1
-            self._further -= _is_further(job)
 
 
 async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int, Output], None]:
@@ -89,10 +68,6 @@ async def until_admitted(
         early.append(await anext(arrivals))
         untaken.discard(early[-1][0])
     return early
-
-
-def _is_further(job: Job) -> bool:
-    return job.is_admitted and not job.resume
 
 
 def _have_one_prompt(jobs: Sequence[Job]) -> bool:

@@ -80,6 +80,8 @@ class Codec:
             score_prompt=job.echo and job.logprobs is not None and not job.resume,
             show_special_tokens=self._shows_special_tokens(job),
             token_sources=job.token_sources,
+            tenant=job.tenant,
+            priority=job.priority,
         )
         return request, prompts.dialect(prompt, chat) if chat else Dialect()
 

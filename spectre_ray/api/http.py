@@ -115,6 +115,8 @@ def route_path(scope: Scope) -> str:
 def refusal(error: Exception, scope: Scope) -> Response:
     path = route_path(scope)
     shaped = _as_api_error(error, path)
+    if trace := scope.get("trace"):
+        trace.fail(shaped)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if shaped.is_final:
         headers["X-Should-Retry"] = "false"  # which OpenAI's and Anthropic's SDKs obey

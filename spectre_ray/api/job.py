@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from spectre_ray.engine.request import Output
+from spectre_ray.engine.request import Output, Tenant
 
 Json: TypeAlias = dict[str, Any]
 ToolFormatName = Literal["hermes", "llama3", "qwen3_coder", "glm45", "mistral"]
@@ -63,6 +63,8 @@ class Job(Struct, frozen=True):
     grammar: str | None = None  # in Lark or GBNF, in place of a schema
     prediction: str = ""
     token_sources: bool = False
+    tenant: Tenant = Tenant()
+    priority: int = 0
     resume: list[int] = []
     weights: str = ""  # of the replica that last took it
     is_admitted: bool = False  # its request is under way, so it waits for room in a full queue

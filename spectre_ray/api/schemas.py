@@ -98,6 +98,7 @@ class GenerationRequest(Body):
     speculation: bool = True
     prediction: Prediction | None = None
     cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     @abstractmethod
     def jobs(self, caller: bytes) -> list[Job]:
@@ -140,6 +141,7 @@ class GenerationRequest(Body):
                 prediction=predicted,
                 cache_salt=hashlib.sha256(caller + self.cache_salt.encode()).digest(),
                 stream=self.stream,
+                priority=self.priority,
                 **options,
             )
             for prompt in prompts

@@ -43,6 +43,7 @@ def check(
     gpus = machine.usable_gpus() if gpus is None else gpus
     with failing_plainly(ConfigError, about=config):
         file = ServeFile.read(config)
+        warnings = list(file.warnings())
         models = sum(len(fleet.models) for fleet in file.fleets.values())
         brief = models > preview.MOST_DETAILED_MODELS and not show_all
         try:
@@ -61,5 +62,5 @@ def check(
         lines += ["", *preview.pairing_lines([m for name in members for m in fleets[name]], brief)]
     if brief:
         lines += ["", f"That is a summary of {models} models; --all lists each."]
-    lines += ["", *preview.warning_lines(surveyed, file.warnings(), node_bytes, cores, brief)]
+    lines += ["", *preview.warning_lines(surveyed, warnings, node_bytes, cores, brief)]
     typer.echo("\n".join([*lines, f"{config} is valid."]))

@@ -395,6 +395,7 @@ class GatewayConfig(Section):
 
     version: Version = 1
     gateways: Gateways = 1
+    keys_file: str | None = None
     api_keys_env: str | None = None
     admin_keys_env: str | None = None
     open_without_keys: bool = False
@@ -405,14 +406,24 @@ class GatewayConfig(Section):
     gpu_prices: dict[str, Annotated[Number, Field(gt=0, le=1e6)]] = {}
     resume_timeout_s: Number = Field(120, ge=0, le=3600)
 
+    @property
+    def requires_keys(self) -> bool:
+        return bool(self.keys_file or self.api_keys_env)
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.api_keys_env and self.open_without_keys:
-            raise ValueError("api_keys_env asks for keys and open_without_keys for none; keep one")
-        if "*" in self.cors_origins and not (self.api_keys_env or self.open_without_keys):
+        # The value is not quoted, as it may be the keys themselves.
+        if self.keys_file is not None and not (
+            self.keys_file.startswith("/") and self.keys_file.isprintable()
+        ):
+            raise ValueError("keys_file must be an absolute path, which each gateway can read")
+        if self.requires_keys and self.open_without_keys:
+            asking = "keys_file" if self.keys_file else "api_keys_env"
+            raise ValueError(f"{asking} asks for keys and open_without_keys for none; keep one")
+        if "*" in self.cors_origins and not (self.requires_keys or self.open_without_keys):
             raise ValueError(
                 "cors_origins has '*', so with no keys any web page could use the fleet; "
-                "list the origins, or set api_keys_env or `open_without_keys: true`"
+                "list the origins, or set keys_file, api_keys_env or `open_without_keys: true`"
             )
         for key in ("api_keys_env", "admin_keys_env"):
             # The value is not quoted, as it is probably the key itself.
@@ -440,7 +451,7 @@ class FleetConfig(GatewayConfig):
         ]
         if count > 1:
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
-        access = self.api_keys_env, self.admin_keys_env, self.open_without_keys, self.cors_origins
+        access = self.requires_keys, self.admin_keys_env, self.open_without_keys, self.cors_origins
         steers = self.gpu_prices or self.placement != "default"
         if self.join and (any(access) or self.gateways != 1 or steers):
             raise ValueError(

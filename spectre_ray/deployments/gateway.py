@@ -16,17 +16,19 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from spectre_ray.api.admission import Occupancy
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Action, Listing, Question, ReplicaLostError
-from spectre_ray.api.choices import Occupancy
 from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job
 from spectre_ray.api.relay import Failure, Receiver, Ticket
-from spectre_ray.config.keys import read_keys, refuse_exposure
+from spectre_ray.config.keys import keys_in_variables, refuse_exposure
 from spectre_ray.config.schema import GatewayConfig
 from spectre_ray.controller.policy import Policy
+from spectre_ray.deployments.accounting import Accounts
 from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.followers import Place
+from spectre_ray.deployments.key_watch import KeyWatch
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import Refusals
 from spectre_ray.deployments.names import GATEWAY, replica_id
@@ -57,11 +59,18 @@ class Gateway:
         self._receiver = Receiver(here.node, here.host, config.channel_ports)
         self._refusals = Refusals(replica_id(GATEWAY, context.replica_id.unique_id))
         self._occupancy = defaultdict[str, Occupancy](Occupancy)
+        self._accounts = Accounts(context.replica_id.unique_id)
+        self._keys = keys_in_variables(config)
+        if config.keys_file:
+            watch = KeyWatch(self._keys, config.keys_file, context.app_name)
+            self._watching = asyncio.create_task(watch.run())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         config = self._config
         refuse_exposure_on_cluster(config)  # again, as the fleet may be built before Serve starts
-        app = create_app(self, config.resume_timeout_s, read_keys(config), config.cors_origins)
+        app = create_app(
+            self, config.resume_timeout_s, self._keys, config.cors_origins, self._accounts.enter
+        )
         gc.freeze()  # or a full collection would walk Ray's modules in the middle of a burst
         return app
 

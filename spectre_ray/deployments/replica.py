@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from ray import serve
 
 from spectre_ray.api.adapter_folders import AdapterFolders
+from spectre_ray.api.admission import Occupancy
 from spectre_ray.api.backend import Question, ReplicaLostError
-from spectre_ray.api.choices import Occupancy
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError, queue_full
 from spectre_ray.api.job import Job, Json, Taken
@@ -30,7 +30,7 @@ from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import Metrics, Refusals
 from spectre_ray.deployments.names import replica_id
 from spectre_ray.deployments.serve_state import read_applications
-from spectre_ray.engine.request import Output, Usage
+from spectre_ray.engine.request import Output, Service, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.worker.client import EngineClient, EngineDiedError
@@ -188,6 +188,10 @@ class ModelReplica:
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):
                 async for output in outputs:
+                    if service := output.service:
+                        drafters = tuple(b.lease.drafter for b in self._engine.status.borrowed)
+                        service = Service(service.queue_s, service.preemptions, drafters)
+                        output = replace(output, service=service)
                     if len(output.scores) > _INLINE_SCORES:
                         yield await asyncio.to_thread(self._codec.present, job, output)
                     else:

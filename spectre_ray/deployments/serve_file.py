@@ -1,6 +1,7 @@
 """Reads a Serve config file, and checks the fleets in it before anything starts."""
 
 import errno
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -14,6 +15,7 @@ from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDep
 from spectre_ray.config import machine
 from spectre_ray.config.gpus import gpus_needed
 from spectre_ray.config.keys import read_keys, refuse_exposure, refuse_pasted_keys
+from spectre_ray.config.keys_file import read_keys_file
 from spectre_ray.config.schema import (
     ConfigError,
     FleetConfig,
@@ -78,10 +80,22 @@ class ServeFile:
             for name in sorted(partners - names):
                 hint = did_you_mean(name, names) or "is it in an application that joins later?"
                 yield f"{model.name} names {name!r}, which is not in this file; {hint}"
+        yield from self._key_warnings({name for model in models for name in model.names})
         for function in sorted({f for fleet in self.fleets.values() for f in fleet.own_policies}):
             package = function.partition(":")[0].partition(".")[0]
             if not (find_spec(package) or PathFinder.find_spec(package, ["."])):
                 yield f"{function} needs {package!r}, which is not here; is it on Ray's head node?"
+
+    def _key_warnings(self, names: set[str]) -> Iterator[str]:
+        """A cluster's keys file may not be where its config is checked. A bad one is an error."""
+        for path in filter(None, (fleet.keys_file for fleet in self.fleets.values())):
+            if not os.access(path, os.R_OK):
+                yield "keys_file cannot be read here to be checked; can each gateway read it?"
+                continue
+            for caller in dict.fromkeys(read_keys_file(path).values()):
+                if unknown := sorted((caller.models or set()) - names):
+                    hint = did_you_mean(unknown[0], names) or "does it join later?"
+                    yield f"the key {caller.tenant.name} names a model not in this file; {hint}"
 
     def laid_out(self, gpus: int, surveyed: Mapping[str, list[Footprint]]) -> dict[str, Any]:
         """As a Serve config in which each of a fleet's own models has an application."""

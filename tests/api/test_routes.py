@@ -8,9 +8,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from spectre_ray.api.access import Keys
+from spectre_ray.api.admission import Occupancy
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Listing, ReplicaLostError
-from spectre_ray.api.choices import Occupancy, run_choices, until_admitted
+from spectre_ray.api.choices import run_choices, until_admitted
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Job, Taken
 from spectre_ray.engine.request import Output, Usage

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from spectre_ray import build_fleet
+from spectre_ray.api.access import digest
 from spectre_ray.config.keys import read_keys
 from spectre_ray.config.schema import ConfigError, FleetConfig
 from spectre_ray.deployments.gateway import Gateway
@@ -14,7 +15,9 @@ def config(**args):
 
 def test_keys_are_read_from_the_named_variable(monkeypatch):
     monkeypatch.setenv("USERS", "one, two\n")
-    assert list(read_keys(config(api_keys_env="USERS")).users) == ["one", "two"]
+    keys = read_keys(config(api_keys_env="USERS"))
+    names = {each: caller.tenant.name for each, caller in keys.unnamed.items()}
+    assert names == {digest("one"): "users[0]", digest("two"): "users[1]"}
 
 
 @pytest.mark.parametrize("value", [None, "", " , "])

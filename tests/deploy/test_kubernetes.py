@@ -148,6 +148,15 @@ def test_the_pods_that_can_host_a_gateway_take_requests_and_hold_the_keys(serve_
     assert not any(keys & environment(group).keys() for group in WORKERS)
 
 
+def test_only_they_mount_the_named_keys_and_so_that_the_kubelet_updates_them():
+    secret = {"secretName": "spectre-named-keys", "optional": True}
+    volume = {"name": "named-keys", "secret": secret}
+    mount = {"name": "named-keys", "mountPath": "/etc/spectre", "readOnly": True}
+    holders = [group for group in RAY_PODS if volume in group["template"]["spec"]["volumes"]]
+    assert holders == [HEAD, GATEWAYS]
+    assert all(mount in container(group)["volumeMounts"] for group in holders)
+
+
 def test_the_models_pods_stay_out_of_the_service():
     for group in WORKERS:
         assert group["template"]["spec"]["readinessGates"]
@@ -191,9 +200,13 @@ def test_a_gateways_pod_has_the_settings_of_a_worker_and_the_keys_of_the_head():
         (
             GATEWAYS["template"]["spec"],
             worker["template"]["spec"],
-            {"containers", "readinessGates"},
+            {"containers", "readinessGates", "volumes"},
         ),
-        (container(GATEWAYS), container(worker), {"env", "ports", "resources", "readinessProbe"}),
+        (
+            container(GATEWAYS),
+            container(worker),
+            {"env", "ports", "resources", "readinessProbe", "volumeMounts"},
+        ),
     ]:
         assert {key for key in theirs if own.get(key) != theirs[key]} == differ
     keys = [each for each in container(HEAD)["env"] if "_KEY" in each["name"]]

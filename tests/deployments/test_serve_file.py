@@ -101,6 +101,17 @@ def test_a_key_that_could_be_a_variables_name_is_refused_unless_it_is_one(
     assert getattr(read(text).fleets["fleet"], setting) == key
 
 
+def test_a_keys_file_is_checked_if_it_is_here(read, tmp_path):
+    path = tmp_path / "keys.yaml"
+    file = read(variant("http_options: {host: 0.0.0.0}", f"keys_file: {path}"))
+    assert "keys_file cannot be read here" in "".join(file.warnings())
+    path.write_text("keys: [{name: search, secrets: abcdef0123456789, models: [missing]}]\n")
+    with pytest.raises(ConfigError, match="cut short"):
+        list(file.warnings())
+    path.write_text(path.read_text() + "version: 1")
+    assert "the key search names a model not in this file" in "".join(file.warnings())
+
+
 def test_a_name_is_unique_among_joiners_but_free_in_another_fleet(read):
     second = JOINER.replace("extra", "more")
     with pytest.raises(ConfigError, match="'more' has a model named 'c', and so has 'extra'"):

@@ -10,7 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 from spectre_ray.advise.result import Advice
+from spectre_ray.api.access import digest
 from spectre_ray.cli import app
+from spectre_ray.config.keys_file import read_keys_file
 from spectre_ray.sim.profile import read_profile
 from spectre_ray.sim.scenario.pair import Cell
 from spectre_ray.sim.scenario.schema import PairStudy
@@ -71,6 +73,19 @@ def test_a_run_of_traffic_keeps_its_requests_and_figures(tmp_path):
 def test_a_profile_keeps_every_cost():
     path = HERE / "profile_1.json"
     assert_keeps(json.loads(read_profile(path).encode()), load(path))
+
+
+def test_a_keys_file_keeps_every_secret_and_limit():
+    search = "search", 16, {"smollm2-1.7b", "support-bot"}, False
+    assert {
+        secret: (each.tenant.name, each.tenant.weight, each.models, each.is_admin)
+        for secret, each in read_keys_file(str(HERE / "keys_1.yaml")).items()
+    } == {
+        digest("search-old-0123456789"): search,
+        digest("search-new-0123456789"): search,
+        digest("evals-0123456789abcdef"): ("nightly-evals", 1, None, False),
+        digest("admin-0123456789abcdef"): ("on-call", 4, None, True),
+    }
 
 
 def test_advice_keeps_every_figure():

@@ -109,6 +109,8 @@ spec:
                 - {name: cache, mountPath: /cache}
                 - {name: tmp, mountPath: /tmp}
                 - {name: reports, mountPath: /reports}
+                # A whole folder, because the kubelet never updates a subPath.
+                - {name: named-keys, mountPath: /etc/spectre, readOnly: true}
           volumes:
             - &cache
               name: cache
@@ -116,6 +118,8 @@ spec:
             - &tmp {name: tmp, emptyDir: {}}
             - name: reports
               persistentVolumeClaim: {claimName: spectre-reports}
+            - name: named-keys # for `keys_file`
+              secret: {secretName: spectre-named-keys, optional: true}
 
     # Each replica in serve.yaml reserves a slot. That chooses its group, keeps a pod's memory from
     # being promised twice, and has Ray's autoscaler add a pod when no slot is free.

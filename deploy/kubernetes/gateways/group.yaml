@@ -101,7 +101,10 @@
             volumeMounts:
               - {name: cache, mountPath: /cache}
               - {name: tmp, mountPath: /tmp}
+              - {name: named-keys, mountPath: /etc/spectre, readOnly: true}
         volumes:
           - name: cache
             persistentVolumeClaim: {claimName: spectre-cache}
           - {name: tmp, emptyDir: {}}
+          - name: named-keys
+            secret: {secretName: spectre-named-keys, optional: true}

@@ -1,6 +1,5 @@
 """Anthropic's Messages."""
 
-import secrets
 from collections.abc import Container, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -189,9 +188,9 @@ class MessagesRequest(MessagesPrompt, GenerationRequest):
 
 class _MessageWriter(PartWriter):
     def __init__(self, model: str, jobs: Sequence[Job], buffered: Container[str]) -> None:
-        super().__init__(jobs, buffered)
+        super().__init__("msg_", jobs, buffered)
         self._head = {
-            "id": "msg_" + secrets.token_hex(12),
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": model,

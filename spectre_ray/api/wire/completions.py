@@ -1,6 +1,5 @@
 """OpenAI's chat completions and completions."""
 
-import secrets
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -102,10 +101,10 @@ class _ChoicesWriter(Writer):
     def __init__(
         self, request: ChoicesRequest, jobs: Sequence[Job], id_prefix: str, kind: str
     ) -> None:
-        super().__init__(jobs)
+        super().__init__(id_prefix, jobs)
         self._request = request
         self.labels |= {
-            "id": id_prefix + secrets.token_hex(12),
+            "id": self.id,
             "object": kind,
             "created": int(time.time()),
             "model": request.model,

@@ -1,6 +1,5 @@
 """OpenAI's Responses, with no stored state."""
 
-import secrets
 import time
 from collections.abc import Sequence
 from itertools import count
@@ -183,8 +182,8 @@ class ResponsesRequest(GenerationRequest, Templated):
 
 class _ResponseWriter(PartWriter):
     def __init__(self, request: ResponsesRequest, jobs: Sequence[Job]) -> None:
-        super().__init__(jobs)
-        self._id, self._numbers = secrets.token_hex(12), count()
+        super().__init__("resp_", jobs)
+        self._numbers = count()
         echoed = {"model", "instructions", "max_output_tokens", "temperature", "top_p", "tools"}
         echoed |= {"parallel_tool_calls", "reasoning", "metadata"}
         chosen = request.model_dump(
@@ -193,7 +192,7 @@ class _ResponseWriter(PartWriter):
         if request.text.format.type == "json_schema":
             chosen["text"]["format"]["name"] = request.text.format.name
         self._head = {
-            "id": f"resp_{self._id}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "store": False,
@@ -274,7 +273,7 @@ class _ResponseWriter(PartWriter):
         return item | {"type": "reasoning", "summary": []}
 
     def _item_id(self, position: int, part: Part) -> str:
-        return f"{_ID_PREFIXES[part.kind]}_{self._id}{position}"
+        return f"{_ID_PREFIXES[part.kind]}{self.id.removeprefix('resp')}{position}"
 
     def _about(self, part: Part, kind: str, /, **fields: Any) -> bytes:
         """An event about the open part."""

@@ -3,14 +3,21 @@ import os
 import openai
 import pytest
 
-from tests.fleet.served import DRAFTER, HEAD, LARGE, OURS, SMALL, STOCK, TARGET
+from tests.fleet.served import BATCH, DRAFTER, HEAD, LARGE, OURS, SEARCH, SMALL, STOCK, TARGET
 from tests.support.real_fleet import HYBRID, Served, emulated, eventually
 
 QUICK = {"up_delay_s": 1, "down_delay_s": 4}
 
 
 @pytest.fixture(scope="package")
-def fleet(tmp_path_factory, steady, weightless):
+def keys_file(tmp_path_factory):
+    keys = f"[{{name: search, secrets: [{SEARCH}]}}, {{name: batch, secrets: [{BATCH}]}}]"
+    (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text(f"keys: {keys}\nversion: 1")
+    return path
+
+
+@pytest.fixture(scope="package")
+def fleet(tmp_path_factory, steady, weightless, keys_file):
     def target(name, drafters, **keys):
         return emulated(name, weightless, 10, speculation=HYBRID | {"drafters": drafters}, **keys)
 
@@ -33,6 +40,7 @@ def fleet(tmp_path_factory, steady, weightless):
         emulated(STOCK, weightless, 1, replicas=asleep | {"policy": "stock"}),
     ]
     args = {"models": models, "api_keys_env": "USERS", "admin_keys_env": "ADMINS"}
+    args["keys_file"] = str(keys_file)
     args["gpu_prices"] = {"L4": 0.01, "*": 1}
     env = os.environ | {"USERS": "first-key,second-key", "ADMINS": "admin-key"}
     env |= {"RAY_metrics_report_interval_ms": "1000", "CUDA_VISIBLE_DEVICES": ""}

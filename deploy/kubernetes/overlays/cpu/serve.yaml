@@ -7,6 +7,7 @@ applications:
     import_path: spectre_ray:build_fleet
     args:
       version: 1
+      # keys_file: /etc/spectre/keys.yaml # once the secret spectre-named-keys exists
       api_keys_env: SPECTRE_API_KEYS
       admin_keys_env: SPECTRE_ADMIN_KEYS
       channel_ports: [27600, 27699]

@@ -12,6 +12,7 @@ applications:
     args:
       version: 1
       gateways: 2
+      # keys_file: /etc/spectre/keys.yaml # once the secret spectre-named-keys exists
       api_keys_env: SPECTRE_API_KEYS
       admin_keys_env: SPECTRE_ADMIN_KEYS
       channel_ports: [27600, 27699]
