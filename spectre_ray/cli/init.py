@@ -14,7 +14,7 @@ applications:
     import_path: spectre_ray:build_fleet
     args:
       version: 1
-      # api_keys_env: SPECTRE_API_KEYS    # needed to listen beyond loopback
+      # api_keys_env: SPECTRE_API_KEYS    # this or keys_file is needed to listen beyond loopback
       models:
         - name: smollm2-1.7b    # the OpenAI "model"
           source: HuggingFaceTB/SmolLM2-1.7B-Instruct    # a hub id or a folder

@@ -57,6 +57,8 @@ class Membership(NamedTuple):
 
 
 class ModelReplica:
+    _leases: LeaseKeeper  # from its first `reconfigure`
+
     async def __init__(self, model: Footprint, membership: Membership) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._config = model.config
@@ -165,7 +167,7 @@ class ModelReplica:
 
     async def _run(self, job: Job, id_: str) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
-        adapter = job.adapter and await self._adapters.find(job.adapter)
+        adapter = await self._adapters.find(job.adapter) if job.adapter else None
         weights = " with ".join(filter(None, (config.revision or config.source, adapter)))
         check_resumable(job, weights)
         interval_s = self._tuning.stream_interval_s if job.stream else PULSE_S
