@@ -36,7 +36,7 @@ export const term = (name, value, remark, look = "") =>
 
 const unlessNull = (format) => (value) => (Number.isFinite(value) ? format(value) : "–");
 export const fixed = unlessNull((value) => value.toFixed(2));
-export const times = unlessNull((value) => `${value.toFixed(value < 1.2 && value > 0 ? 2 : 1)}×`);
+export const times = unlessNull((value) => `${value.toFixed(value < 1.2 && !Number.isInteger(value) ? 2 : 1)}×`);
 export const percent = unlessNull((value) => `${Math.round(100 * value)}%`);
 export const millis = unlessNull((value) => `${(1000 * value).toFixed(value < 0.1 ? 1 : 0)} ms`);
 export const money = unlessNull((value) =>

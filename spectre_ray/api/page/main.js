@@ -72,7 +72,8 @@ function draw() {
   document.querySelector("main").hidden = !status;
   if (!status) return;
   drawLinks(status);
-  const pairing = status.pairings.find((each) => keyOf(each) === selected) ?? status.pairings[0];
+  const preferences = [(each) => keyOf(each) === selected, (each) => each.breaker === "open", (each) => each.drafted, Boolean];
+  const pairing = preferences.flatMap((isPreferred) => status.pairings.filter(isPreferred))[0];
   drawEmulated(status.replicas);
   drawSummary(status);
   drawFleet(status, pairing && keyOf(pairing), (key) => {
@@ -93,7 +94,8 @@ function drawLinks({ dashboard_port, savings, replicas }) {
 
 function drawEmulated(replicas) {
   const models = new Set(replicas.filter((each) => each.device === "emulated").map((each) => each.model));
-  say($("emulated"), `These models are emulated, so their text is scripted and their speed is modelled: ${[...models].join(", ")}.`);
+  const names = replicas.every((each) => models.has(each.model)) ? "all that are running" : [...models].join(", ");
+  say($("emulated"), `These models are emulated, so their text is scripted and their speed is modelled: ${names}.`);
   $("emulated").hidden = !models.size;
 }
 

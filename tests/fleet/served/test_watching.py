@@ -84,18 +84,21 @@ def exporters(fleet):
     return session / "prom_metrics_service_discovery.json"
 
 
+def scraped(fleet):
+    addresses = json.loads(exporters(fleet).read_text())[0]["targets"]
+    return "\n".join(httpx.get(f"http://{address}/metrics").text for address in addresses)
+
+
 def samples(fleet, model):
     """Sums by name, with the values of the labels that tell a metric's series apart."""
     found = {}
-    for address in json.loads(exporters(fleet).read_text())[0]["targets"]:
-        text = httpx.get(f"http://{address}/metrics").text
-        ours = "\n".join(line for line in text.splitlines() if line.startswith("ray_spectre_"))
-        for family in text_string_to_metric_families(ours):
-            for name, labels, value, *_ in family.samples:
-                if labels["model"] == model.replace("é", r"\xe9"):
-                    keys = ("drafter", "mode", "breaker", "outcome", "work")
-                    key = " ".join([name[12:], *(labels[k] for k in keys if k in labels)])
-                    found[key] = found.get(key, 0) + value
+    ours = (line for line in scraped(fleet).splitlines() if line.startswith("ray_spectre_"))
+    for family in text_string_to_metric_families("\n".join(ours)):
+        for name, labels, value, *_ in family.samples:
+            if labels["model"] == model.replace("é", r"\xe9"):
+                keys = ("drafter", "mode", "breaker", "outcome", "work")
+                key = " ".join([name[12:], *(labels[k] for k in keys if k in labels)])
+                found[key] = found.get(key, 0) + value
     return found
 
 
@@ -145,8 +148,7 @@ def test_the_metrics_count_what_a_request_did(fleet):
 
 def test_every_metric_that_an_alert_reads_is_exported(fleet):
     def missing():
-        (address,) = json.loads(exporters(fleet).read_text())[0]["targets"]
-        text = httpx.get(f"http://{address}/metrics").text
+        text = scraped(fleet)
         return [each for each in wanted if not re.search(f"(?m)^{each}", text)]
 
     wanted = [
@@ -327,6 +329,7 @@ def test_every_query_of_the_grafana_dashboard_returns_data(fleet, tmp_path):
         return any(each["value"][1] != "NaN" for each in series)
 
     command = ["prometheus", f"--web.listen-address={address}", "--log.level=error"]
+    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]  # Debian's differ
     with subprocess.Popen(command, cwd=tmp_path) as prometheus:
         try:
             with fleet.load(TARGET, 1, max_tokens=200):
