@@ -120,6 +120,7 @@ class Round(NamedTuple):
     could_draft: bool  # some row was decoding and allowed speculation
     is_disturbed: bool  # by a drafter's prefill
     tripped: Collection[str] = ()  # the leases whose breaker was open
+    gap_s: float = 0.0  # since the last round, unless the engine was idle: commands and outputs
 
     @property
     def is_pure_decoding(self) -> bool:

@@ -42,6 +42,7 @@ class Target:
         self._last: Round | None = None  # until it has been learnt from
         self._last_pass_s = 0.0
         self._idle_since: float | None = None
+        self._ended_at: float | None = None  # of the last round, unless it has been idle since
         self._dry_rounds = 0
         self._numbers = itertools.count(1)  # of sessions: a lease may be lost and regained
 
@@ -148,14 +149,16 @@ class Target:
             could_draft=bool(could_draft.any()),
             is_disturbed=is_disturbed,
             tripped=tripped,
+            gap_s=started - (self._ended_at or started),
         )
+        self._ended_at = started + self._last.round_s
 
     def rest(self) -> None:
         """In place of a round, when no request is running."""
         self._receive()
         self.learn()
         self.ledger.baseline.reset()
-        now = self._clock()
+        now, self._ended_at = self._clock(), None
         idle_s, self._idle_since = now - (self._idle_since or now), now
         for drafter in self.drafters.values():
             drafter.close_all()

@@ -53,6 +53,13 @@ def test_the_saving_is_the_difference_from_speculation_off(
     assert on.drafter.status.lent_s_by_model == pytest.approx({"target": on.drafter.status.lent_s})
 
 
+def test_the_host_time_between_the_rounds_that_were_spared_is_saved_too():
+    on, off = Pair(FLAT, 0.8, Policy.AUTO), Pair(FLAT, 0.8, Policy.OFF)
+    on.target._host_s = off.target._host_s = lambda plan: FLAT.pass_s / 4
+    on_s, off_s = (each.time(*make_requests(1, 200)) for each in (on, off))
+    assert saved_s(on.target) == pytest.approx(off_s - on_s, rel=0.1)
+
+
 def test_a_drafters_prefill_on_the_same_cores_is_not_taken_for_the_cost_of_plain_decoding():
     on, off = Pair(SHARED, 0.8, Policy.AUTO), Pair(SHARED, 0.8, Policy.OFF)
     on_s, off_s = (benchmark_s(p, make_requests(8, 80, prompt_tokens=200), 4) for p in (on, off))
