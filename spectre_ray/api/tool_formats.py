@@ -66,7 +66,9 @@ class ToolFormat(ABC):
         """The grammar's alternatives for an answer."""
         calls = self._calls(lark, schemas, parallel)
         if may_talk:
-            return ["ANYTHING", f"{lark.up_to(self.opener)} {calls}"]
+            # A model that wants to say more after a call, and may not, makes the call again.
+            calling = f"{lark.up_to(self.opener)} {calls}"
+            return ["ANYTHING", f"({calling})+ ANYTHING" if parallel else calling]
         return [f"{lark.text(self.opener)} {calls}"]
 
     def _calls(self, lark: Lark, schemas: dict[str, Json], parallel: bool) -> str:
