@@ -68,6 +68,7 @@ class Footprint:
     max_positions: int
     vocabulary: str = ""
     gpu_share: float = 0.0  # of each rank; 0 is a CPU
+    parameters: int = 0
     spells_bytes: bool = False
     adapter_bytes: int = 0  # on each rank, with every seat full
     gpu_working_bytes: int = 0
@@ -177,6 +178,7 @@ class Footprint:
             node="",
             pid=0,
             vocabulary=self.vocabulary,
+            parameters=self.parameters,
             spells_bytes=self.spells_bytes,
             weight_bytes=self.weight_bytes,
             window=self.max_positions,
@@ -417,6 +419,7 @@ def _footprint(model: ModelConfig, checkpoint: Checkpoint, gpu_share: float) -> 
         kv_block_bytes(outline, device, dtype, model.tensor_parallel) // BLOCK_TOKENS,
         outline.max_positions,
         vocabulary=checkpoint.vocabulary_digest(),
+        parameters=outline.parameters,
         spells_bytes=checkpoint.tokenization.spells_bytes,
         adapter_bytes=_adapter_values(model, outline) * (dtype.itemsize if gpu_share else 4),
         gpu_share=gpu_share,

@@ -53,7 +53,11 @@ def cannot_pair(target: Profile, drafter: Profile) -> str | None:
     ):
         cause = "emulated models" if target.is_emulated else "tokens that do not spell bytes"
         return f"has another vocabulary, and {cause} cannot pair through text"
-    if target.drafters is None and drafter.weight_bytes >= target.weight_bytes:
+    # Rounding can make a model weigh less than one that it is far better than.
+    is_smaller = (
+        drafter.weight_bytes < target.weight_bytes and drafter.parameters <= target.parameters
+    )
+    if target.drafters is None and not is_smaller:
         return "is not smaller"
     if target.drafters is not None and drafter.model not in target.drafters:
         return "is not in its speculation.drafters"

@@ -148,7 +148,7 @@ class Market:
             each.protocol,
             each.is_emulated,
         )
-        return name, lists, language, each.weight_bytes, each.borrowing.gamma
+        return name, lists, language, each.weight_bytes, each.parameters, each.borrowing.gamma
 
     def _indices(self, ids: Iterable[str]) -> list[int]:
         return [self._index[id_] for id_ in ids if id_ in self._index]

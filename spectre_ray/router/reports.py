@@ -71,6 +71,7 @@ class Profile(Struct, frozen=True):
     joined_from: str | None = None  # its application, unless that is the fleet's own
     is_emulated: bool = False
     vocab_size: int | None = None  # of an emulated shape, whose tokenizer is another model's
+    parameters: int = 0  # if it has real weights
     spells_bytes: bool = False  # so that it can pair through text
     hardware: Hardware = Hardware()
     latency_target: LatencyTarget | None = None

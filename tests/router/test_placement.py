@@ -34,6 +34,7 @@ def test_the_smaller_model_drafts_for_the_larger_ahead_of_load():
     ("target", "drafter", "reason"),
     [
         ({}, {"vocabulary": "other"}, "135m has another vocabulary"),
+        ({"parameters": 135}, {"parameters": 360}, "135m is not smaller"),
         ({"weight_bytes": 1}, {"weight_bytes": 1}, "135m is not smaller"),
         ({"drafters": frozenset({"360m"})}, {}, "135m is not in its speculation.drafters"),
         ({"drafters": frozenset()}, {}, "135m is not in its speculation.drafters"),
