@@ -6,6 +6,7 @@ It starts an emulated fleet of its own, and takes about two minutes. It exits wi
 """
 
 import asyncio
+import json
 import random
 import secrets
 import socket
@@ -15,7 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
@@ -39,6 +40,7 @@ class Reply(NamedTuple):
     status: int  # 0 for a stream that broke off
     first_token_s: float = np.nan
     total_s: float = np.nan
+    id: str = ""
 
 
 class Fleet:
@@ -72,7 +74,8 @@ class Fleet:
                 if not first_token_s and b'"text":"' in line and b'"text":""' not in line:
                     first_token_s = time.monotonic() - sent_at
                 is_whole |= b'"length"' in line
-        return Reply(200 * is_whole, first_token_s, time.monotonic() - sent_at)
+        total_s = time.monotonic() - sent_at
+        return Reply(200 * is_whole, first_token_s, total_s, response.headers["X-Request-ID"])
 
     async def until(self, secret: str, status: int) -> float:
         """Returns how long that took."""
@@ -109,7 +112,7 @@ async def rotate(fleet: Fleet) -> bool:
     return statuses.keys() == {200}
 
 
-async def flood(fleet: Fleet) -> bool:
+async def flood(fleet: Fleet, logs: Path) -> bool:
     """A slot's turnover is the time for which one of the flood's requests holds it."""
     unloaded_s = np.median([(await fleet.ask(fleet.new, 2)).first_token_s for _ in range(20)])
     full = await asyncio.gather(*(fleet.ask(fleet.flooder) for _ in range(SLOTS)))
@@ -140,7 +143,20 @@ async def flood(fleet: Fleet) -> bool:
         refused = sum(each.status == 429 for each in replies)
         median_s, most_s = np.nanpercentile([each.first_token_s for each in replies], [50, 100])
         print(f"| {name} | {len(replies)} | {refused} | {median_s:.2f} s | {most_s:.2f} s |")
+    held_s = np.nanpercentile([each.total_s - each.first_token_s for each in flooded], [50, 100])
+    print(f"\nUnder the flood, a turnover took {held_s[0]:.2f} s, and at most {held_s[1]:.2f} s.")
+    lines = logged(logs, {each.id for each in quiet})
+    for phase in ("dispatch_s", "queue_s", "prefill_s"):
+        median_s, most_s = np.percentile([line[phase] for line in lines], [50, 100])
+        print(f"The quiet key's {phase} in the log: median {median_s:.3f}, longest {most_s:.3f}")
     return all(each.status == 200 and each.first_token_s <= bound_s for each in quiet)
+
+
+def logged(logs: Path, request_ids: set[str]) -> list[dict[str, Any]]:
+    text = "".join(file.read_text() for file in logs.glob("serve/requests_*"))
+    return [
+        line for line in map(json.loads, text.splitlines()) if line["request_id"] in request_ids
+    ]
 
 
 async def main(folder: Path) -> bool:
@@ -150,10 +166,10 @@ async def main(folder: Path) -> bool:
     launcher = await asyncio.create_subprocess_exec(*command, stdout=subprocess.PIPE)
     try:
         assert launcher.stdout
-        while b"Metrics:" not in (line := await launcher.stdout.readline()):
-            assert line, "the fleet did not start"
+        said = (await launcher.stdout.readuntil(b"Metrics:")).decode()
+        logs = Path(said.partition("Logs are in ")[2].splitlines()[0])
         await fleet.until(fleet.old, 200)
-        return all([await rotate(fleet), await flood(fleet)])
+        return all([await rotate(fleet), await flood(fleet, logs)])
     finally:
         await fleet.http.close()
         if launcher.returncode is None:
