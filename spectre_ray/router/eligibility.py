@@ -7,6 +7,7 @@ from spectre_ray.router.reports import Load, Profile
 _SPARE_UP_TO = 3
 _GPU_BUSY = 0.8
 _GPU_FULL = 0.98
+_SAME_SIZE = 1.1
 
 
 def cannot_borrow(target: Profile, overrides: Overrides) -> str | None:
@@ -54,9 +55,8 @@ def cannot_pair(target: Profile, drafter: Profile) -> str | None:
         cause = "emulated models" if target.is_emulated else "tokens that do not spell bytes"
         return f"has another vocabulary, and {cause} cannot pair through text"
     # Rounding can make a model weigh less than one that it is far better than.
-    is_smaller = (
-        drafter.weight_bytes < target.weight_bytes and drafter.parameters <= target.parameters
-    )
+    is_larger = drafter.parameters > _SAME_SIZE * target.parameters
+    is_smaller = drafter.weight_bytes < target.weight_bytes and not is_larger
     if target.drafters is None and not is_smaller:
         return "is not smaller"
     if target.drafters is not None and drafter.model not in target.drafters:
