@@ -80,7 +80,7 @@ async def run(path: Path) -> None:
     await driver.set_policy(TARGET, "auto")
     arms, changed = [(model, on) for model in (TARGET, NAMES[0]) for on in (False, True)], 0
     for turn, prompt in enumerate(prompts[:PROMPTS]):
-        texts = {}
+        texts: dict[str, str] = {}
         for model, on in rotated(arms, turn):
             reply = await driver.ask(model, prompt, TOKENS, speculation=on)
             results[model, on].append(Decoded(reply.decode_tokens, reply.decode_s))

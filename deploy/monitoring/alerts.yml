@@ -62,3 +62,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Speculation slows {{ $labels.model }} down"
+      - alert: SpectreKeysFileInvalid
+        expr: min(ray_spectre_keys_file_valid) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A gateway refuses its keys file, and goes on with the last good one"

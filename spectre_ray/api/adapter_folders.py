@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import AdapterSource
-from spectre_ray.models.adapter import Adapter
+from spectre_ray.models.adapter import WEIGHTS, Adapter
 from spectre_ray.models.checkpoint import Checkpoint
 
 _DOWNLOADS_AT_ONCE = 4
@@ -15,11 +15,14 @@ _DOWNLOADS_AT_ONCE = 4
 class AdapterFolders:
     def __init__(self, base: Checkpoint, max_rank: int) -> None:
         self._base, self._max_rank = base, max_rank
-        self._folders: dict[AdapterSource, asyncio.Future[str]] = {}
+        self._folders: dict[AdapterSource, asyncio.Future[tuple[str, int]]] = {}
         self._threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "adapters")
 
-    async def find(self, adapter: AdapterSource) -> str:
-        """A branch on the hub is looked up once. A failure is tried again by the next request."""
+    async def find(self, adapter: AdapterSource) -> tuple[str, int]:
+        """Its folder, and when its weights were written, as first seen since it was listed.
+
+        A failure is tried again by the next request.
+        """
         if adapter not in self._folders:
             loop = asyncio.get_running_loop()
             self._folders[adapter] = loop.run_in_executor(self._threads, self._fetch, adapter)
@@ -32,10 +35,10 @@ class AdapterFolders:
     def keep_only(self, listed: Collection[AdapterSource]) -> None:
         self._folders = {key: each for key, each in self._folders.items() if key in listed}
 
-    def _fetch(self, source: AdapterSource) -> str:
+    def _fetch(self, source: AdapterSource) -> tuple[str, int]:
         adapter = Adapter.fetch(source.source, source.revision, weights=True)
         adapter.updates(self._base.outline, self._max_rank)
-        return str(adapter.folder)
+        return str(adapter.folder), (adapter.folder / WEIGHTS).stat().st_mtime_ns
 
 
 def unloadable(adapter: AdapterSource, cause: str) -> ApiError:

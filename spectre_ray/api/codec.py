@@ -51,7 +51,8 @@ class Codec:
             raise ApiError(400, "the prompt is empty", field)
         prompts.check_ids(prompt, field)  # a tokenizer may have tokens that its model lacks
         sampling = Sampling(**defaults.sampling | job.sampling)
-        sampling = replace(sampling, logit_bias=defaults.logit_bias | sampling.logit_bias)
+        biases = defaults.logit_bias | prompts.call_ban(chat) | sampling.logit_bias
+        sampling = replace(sampling, logit_bias=biases)
         prompts.check_ids(sampling.logit_bias, "logit_bias")
         prompts.check_ids(job.stop_token_ids, "stop_token_ids")
         room, needed = self._max_model_len - len(prompt), job.max_tokens

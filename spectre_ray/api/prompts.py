@@ -74,6 +74,13 @@ class PromptEncoder:
         calls = TOOL_FORMATS[self._tool_format or FALLBACK].markers if chat.callable else ()
         return any(self._added.get(m) in self.special_tokens for m in (_THINK, _THOUGHT, *calls))
 
+    def call_ban(self, chat: Chat | None) -> dict[int, float]:
+        """A logit bias against calling, for a chat that lists tools and may call none."""
+        if not (chat and self._tool_format and "tools" in chat.variables) or chat.callable:
+            return {}
+        opener = self._added.get(TOOL_FORMATS[self._tool_format].opener)
+        return {} if opener is None else {opener: -100.0}
+
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
 

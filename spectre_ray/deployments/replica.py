@@ -167,7 +167,7 @@ class ModelReplica:
 
     async def _run(self, job: Job, id_: str) -> AsyncGenerator[Output, None]:
         config, arrived_at = self._config, time.monotonic()
-        adapter = await self._adapters.find(job.adapter) if job.adapter else None
+        adapter, stamp = await self._adapters.find(job.adapter) if job.adapter else (None, 0)
         weights = " with ".join(filter(None, (config.revision or config.source, adapter)))
         check_resumable(job, weights)
         interval_s = self._tuning.stream_interval_s if job.stream else PULSE_S
@@ -185,7 +185,9 @@ class ModelReplica:
                 weights=weights,
                 hold_s=interval_s if request.has_stops else 0.0,  # an output in every round
             )
-            request = replace(request, id=id_, interval_s=interval_s, adapter=adapter)
+            request = replace(
+                request, id=id_, interval_s=interval_s, adapter=adapter, adapter_stamp=stamp
+            )
             outputs = self._engine.generate(request)
             outputs = self._metrics.timed(outputs, arrived_at, bool(job.resume))
             async with aclosing(outputs):

@@ -44,7 +44,7 @@ def differences(running: list[Application], wanted: list[Application]) -> Iterat
             for key in keys:
                 if "runtime_env" in key:  # it may hold secrets
                     yield f"    {key}"
-                elif key == "adapters":
+                elif key.rpartition(".")[2] == "adapters":
                     yield f"    {key}: {_adapter_changes(before.get(key), after.get(key))}"
                 else:
                     yield f"    {key}: {before.get(key, 'default')} -> {after.get(key, 'default')}"
@@ -145,7 +145,11 @@ def _settings(application: Application) -> dict[str, Any]:
 
 def _flatten(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
-        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        if (
+            isinstance(value, list)
+            and key != "adapters"
+            and any(isinstance(item, dict) for item in value)
+        ):
             yield from _flatten(dict(enumerate(value)), f"{prefix}{key}.")
         elif isinstance(value, dict):
             yield from _flatten(value, prefix if key in _PLUMBING else f"{prefix}{key}.")

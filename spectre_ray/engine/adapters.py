@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from spectre_ray.engine.fair_queue import FairQueue
 from spectre_ray.engine.generation import Generation
 from spectre_ray.kernels.interface import Floats
-from spectre_ray.models.fields import ModelError
 
 if TYPE_CHECKING:
     from spectre_ray.models.adapter_bank import AdapterWeights
+
+_Key = tuple[str, int]
 
 
 @dataclass
@@ -38,7 +39,7 @@ class AdapterSeats:
         self._queue = FairQueue()
         self._seated: list[Generation] = []  # while their adapter is read
         self._count, self._read, self._install = seats, read, install
-        self._seats: dict[str, _Seat] = {}  # by folder, the least recently asked for first
+        self._seats: dict[_Key, _Seat] = {}  # the least recently asked for first
         self._thread = ThreadPoolExecutor(1, "adapters")
 
     @property
@@ -50,7 +51,7 @@ class AdapterSeats:
 
     def release(self, generation: Generation) -> bool:
         """Says whether it was still waiting."""
-        seat = self._seats.get(generation.request.adapter or "")
+        seat = self._seats.get(_key(generation))
         if seat and generation in seat.users:
             seat.users.remove(generation)
             if was_waiting := generation in self._seated:
@@ -64,11 +65,11 @@ class AdapterSeats:
     ) -> Iterator[tuple[Generation, str | None]]:
         """The requests that wait no longer, each with its fault if any. Never during a pass."""
         self._seat_next(free_slots)
-        for folder, seat in list(self._seats.items()):
+        for key, seat in list(self._seats.items()):
             if seat.reading and not wait([seat.reading], patience_s).done:
                 continue
             if fault := self._settle(seat):
-                del self._seats[folder]
+                del self._seats[key]
             for generation in [each for each in self._seated if each in seat.users]:
                 self._seated.remove(generation)
                 generation.adapter_seat, generation.adapter_digest = seat.number, seat.digest
@@ -89,16 +90,16 @@ class AdapterSeats:
             unstarted[generation.request.tenant] += 1
 
     def _claim(self, generation: Generation) -> bool:
-        folder, seats = str(generation.request.adapter), self._seats
-        if not (seat := seats.pop(folder, None)):
+        wanted, seats = _key(generation), self._seats
+        if not (seat := seats.pop(wanted, None)):
             if len(seats) == self._count:
                 idle = (key for key, each in seats.items() if not (each.users or each.reading))
                 if (oldest := next(idle, None)) is None:
                     return False
                 del seats[oldest]
             number = min({*range(1, self._count + 1)} - {each.number for each in seats.values()})
-            seat = _Seat(number, self._thread.submit(self._read, folder))
-        seats[folder] = seat
+            seat = _Seat(number, self._thread.submit(self._read, wanted[0]))
+        seats[wanted] = seat
         seat.users.add(generation)
         return True
 
@@ -108,7 +109,11 @@ class AdapterSeats:
         if reading:
             try:
                 factors, seat.digest = reading.result()
-            except ModelError as error:
-                return str(error)
+            except Exception as error:  # whatever it is, the other requests can go on
+                return str(error) or type(error).__name__
             self._install(seat.number, factors)
         return None
+
+
+def _key(generation: Generation) -> _Key:
+    return generation.request.adapter or "", generation.request.adapter_stamp

@@ -70,6 +70,7 @@ class Request(Struct, frozen=True):
     ignore_eos: bool = False
     speculation: bool = True
     adapter: str | None = None  # its folder
+    adapter_stamp: int = 0  # tells apart the weights that the folder has had
     cache_salt: bytes = b""  # requests share cached prefixes only if their salts are equal
     resume: list[Token] = []  # the answer so far, when another replica began it
     prediction: list[Token] = []  # what its client expects the answer to be like

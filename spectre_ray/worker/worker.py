@@ -82,7 +82,7 @@ class Worker:
         return Status(
             address=address,
             running=len(engine.scheduler.running),
-            waiting=len(engine.scheduler.waiting),
+            waiting=engine.waiting,
             kv_blocks_used=engine.pool.used,
             draft_sessions=len(self.drafter.sessions),
             lent_s=self.drafter.lent_s,

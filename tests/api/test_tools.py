@@ -165,3 +165,12 @@ def test_smollm3s_own_template_is_given_its_calls():
     messages = [*CHAT["messages"], {"role": "assistant", "content": "", "tool_calls": [call]}]
     assert template.abilities.tool_format == "hermes"
     assert TOOL_FORMATS["hermes"].write("weather", ARGUMENTS) in template.render(messages, {})
+
+
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_tool_choice_none_bans_the_token_that_opens_a_call(model, choice):
+    requests, recite = [], model.run
+    model.run = lambda request: requests.append(request) or recite(request)
+    chat(model, tools=[tool()], tool_choice=choice)
+    ban = {model.tokenizer.token_to_id("<tool_call>"): -100}
+    assert requests[0].sampling.logit_bias == (ban if choice == "none" else {})

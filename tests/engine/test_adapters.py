@@ -107,6 +107,15 @@ def test_the_prefix_cache_keeps_adapters_apart_even_in_one_folder(tiny, adapters
     assert cached(folder) == 0
 
 
+def test_an_adapter_that_is_listed_again_with_new_weights_is_read_again(tiny, adapters, tmp_path):
+    engine, folder = make_engine(tiny, seats=2), str(shutil.copytree(adapters[0], tmp_path / "a"))
+    old = plain(engine, make_request(0, 8, adapter=folder, adapter_stamp=1))
+    shutil.copytree(adapters[3], folder, dirs_exist_ok=True)
+    new = plain(engine, request := make_request(0, 8, adapter=folder, adapter_stamp=2))
+    assert is_pefts_answer(tiny, request, new.tokens)
+    assert new.tokens != old.tokens
+
+
 def test_a_base_model_drafts_for_an_adapter(tiny, tmp_path):
     request = make_request(adapter=write_adapter(tiny, tmp_path, size=0.01))
     fleet, target, _ = paired(make_engine(tiny, seats=1), make_engine(tiny))
