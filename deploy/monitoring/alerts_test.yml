@@ -78,3 +78,13 @@ tests:
         exp_alerts:
           - exp_labels: {model: a, severity: warning}
             exp_annotations: {summary: Speculation slows a down}
+  - interval: 1m
+    input_series:
+      - {series: ray_spectre_keys_file_valid, values: 1+0x9 0+0x9}
+    alert_rule_test:
+      - {alertname: SpectreKeysFileInvalid, eval_time: 9m}
+      - alertname: SpectreKeysFileInvalid
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A gateway refuses its keys file, and goes on with the last good one"}

@@ -38,7 +38,7 @@ from spectre_ray.controller.policy import Policy
 
 logger = logging.getLogger(__name__)
 
-_NAMES_QUOTED = 20
+_NAMES_QUOTED, _SUBJECT_CHARACTERS = 20, 128
 
 
 def create_app(
@@ -138,7 +138,10 @@ def _generation_routes(backend: Backend, resume_timeout_s: float) -> APIRouter:
 
     @routes.post("/messages")
     async def messages(body: MessagesRequest, request: Request) -> Response:
-        return await respond(body, request)
+        response = await respond(body, request)
+        if request_id := request.headers.get("x-request-id"):
+            response.headers["request-id"] = request_id  # where Anthropic's SDK looks for it
+        return response
 
     @routes.post("/messages/count_tokens")
     async def count_tokens(body: MessagesPrompt, request: Request) -> dict[str, int]:
@@ -226,9 +229,10 @@ def _fleet_routes(backend: Backend) -> APIRouter:
     async def change(
         request: Request, action: Action, subject: str | None, policy: Policy | None = None
     ) -> dict[str, Any]:
+        line: Line = request.scope["trace"].line  # first, as a call that times out may yet apply
+        named = subject and subject[:_SUBJECT_CHARACTERS]
+        line.change = {"action": action, "subject": named, "policy": policy and policy.value}
         result = await backend.change(action, subject, policy)
-        line: Line = request.scope["trace"].line
-        line.change = {"action": action, "subject": subject, "policy": policy and policy.value}
         logger.info("%s changed the fleet: %r", request.scope["caller"].tenant.name, line.change)
         return result
 

@@ -38,11 +38,11 @@ async def constrain(
         )
         content = schemas.get(None, job.grammar)
         grammar = await asyncio.to_thread(write_grammar, content, held, dialect, token_id)
-        return grammar, (await grammar_faults(grammar))[0] if grammar else ""
+        return grammar, (await _faults(job, grammar))[0] if grammar else ""
 
     grammar, fault = await compile_(schemas)
     if fault and schemas:
-        relaxed, losses = await _relaxed(schemas)
+        relaxed, losses = await _relaxed(job, schemas)
         unenforced = list(dict.fromkeys(unenforced + losses))
     _check_strict(job, unenforced)
     if fault and schemas and relaxed != schemas:
@@ -56,9 +56,13 @@ def unenforceable(cause: str, field: str | None) -> ApiError:
     return ApiError(400, f"the schema or grammar cannot be enforced: {cause}", field)
 
 
-async def _relaxed(schemas: Schemas) -> tuple[Schemas, list[Unenforced]]:
+async def _faults(job: Job, *grammars: str) -> list[str]:
+    return await grammar_faults(*grammars, cache_salt=job.cache_salt, tenant=job.tenant.name)
+
+
+async def _relaxed(job: Job, schemas: Schemas) -> tuple[Schemas, list[Unenforced]]:
     grammars = await asyncio.to_thread(_trials, schemas)
-    faults = await grammar_faults(*grammars) if grammars else []
+    faults = await _faults(job, *grammars) if grammars else []
     sound = {grammar for grammar, fault in zip(grammars, faults, strict=True) if not fault}
     relaxed: Schemas = {}
     unenforced: list[Unenforced] = []

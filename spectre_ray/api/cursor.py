@@ -72,6 +72,12 @@ class Cursor:
             self.take(len(word))
         return is_next
 
+    def close(self, tag: str) -> Reading[None]:
+        """Skips a closing tag, or as much of one as the text ends with."""
+        yield from self.space()
+        if not (yield from self.skip(tag)) and tag.startswith(self._text[self._at :][: len(tag)]):
+            self.take(self.unread)
+
     def space(self) -> Reading[str]:
         return self.span(_SPACE)
 

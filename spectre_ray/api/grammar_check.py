@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
 _TIMEOUT_S = 60
 _CPU_S = 3
@@ -23,13 +24,21 @@ _REMEMBERED = 256
 
 _waiters = ThreadPoolExecutor(2)  # their own threads, so that checks hold up no tokenising
 _faults: dict[bytes, list[str]] = {}  # by the grammars' digest, the most lately used last
+_turns = WeakValueDictionary[str, asyncio.Lock]()
 
 
-async def grammar_faults(*grammars: str) -> list[str]:
-    """Why each cannot be used, or nothing. Raises `TimeoutError` on a starved machine."""
-    key = hashlib.sha256("\0".join(grammars).encode()).digest() + b"%d" % len(grammars)
-    if (faults := _faults.pop(key, None)) is None:
-        faults = await asyncio.get_running_loop().run_in_executor(_waiters, _try, grammars)
+async def grammar_faults(*grammars: str, cache_salt: bytes = b"", tenant: str = "") -> list[str]:
+    """Why each cannot be used, or nothing. Raises `TimeoutError` on a starved machine.
+
+    A tenant has one check under way at most, so its flood holds up no other's.
+    """
+    given = json.dumps([cache_salt.hex(), *grammars]).encode()  # or timing would tell of others'
+    if (key := hashlib.sha256(given).digest()) not in _faults:
+        async with _turns.setdefault(tenant, asyncio.Lock()):
+            if key not in _faults:
+                loop = asyncio.get_running_loop()
+                _faults[key] = await loop.run_in_executor(_waiters, _try, grammars)
+    faults = _faults.pop(key)
     _faults[key] = faults
     if len(_faults) > _REMEMBERED:
         del _faults[next(iter(_faults))]

@@ -7,7 +7,7 @@ from copy import copy
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -104,7 +104,8 @@ class ChatTemplate:
                     constant.value = rewrite(constant.value)
             self._template = sandbox.from_string(tree)
         except TemplateError as error:
-            raise ModelError(f"the chat template does not parse: {error}") from error
+            where = f" (line {error.lineno})" if isinstance(error, TemplateSyntaxError) else ""
+            raise ModelError(f"the chat template does not parse: {error}{where}") from error
 
 
 class _Generation(Extension):

@@ -88,7 +88,7 @@ class Hermes(ToolFormat):
         yield from cursor.expect(self.opener)
         yield from _read_json_call(cursor, calls)
         yield from cursor.span(_SPARE_BRACES)
-        yield from cursor.skip("</tool_call>")
+        yield from cursor.close("</tool_call>")
 
     def write(self, name: str, arguments: Any, own: Own = str) -> str:
         call = _dump({"name": name, "arguments": arguments})
@@ -193,7 +193,7 @@ class _Tagged(ToolFormat):
             yield from cursor.expect(end)
         calls.write("}")
         calls.end()
-        yield from cursor.accept("</tool_call>")
+        yield from cursor.close("</tool_call>")
 
     def _read_value(self, cursor: Cursor, calls: Calls, parameter: Parameter) -> Reading[None]:
         ends, pieces = (*self.value_ends, "</tool_call>"), list[str]()

@@ -450,7 +450,10 @@ class FleetConfig(GatewayConfig):
             0
         ]
         if count > 1:
-            raise ValueError(f"{count} models have the name {name!r}; give each its own")
+            raise ValueError(
+                f"{count} models have the name {name!r}; give each its own, "
+                "and each alias and adapter too"
+            )
         access = self.requires_keys, self.admin_keys_env, self.open_without_keys, self.cors_origins
         steers = self.gpu_prices or self.placement != "default"
         if self.join and (any(access) or self.gateways != 1 or steers):

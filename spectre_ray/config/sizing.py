@@ -213,7 +213,8 @@ class _Sources:
             except ModelError as error:
                 self._checked[source] = str(error)
         if isinstance(found := self._checked[source], str):
-            raise ConfigError(f"{key}.source: {found}")
+            is_template = model.chat_template and "template" in found
+            raise ConfigError(f"{key}.{'chat_template' if is_template else 'source'}: {found}")
         return found
 
     def _check(

@@ -39,19 +39,18 @@ class Baseline:
 
 
 def plain_seconds(
-    round_: Round, passes: float, batch: int, known: Estimates
+    round_: Round, passes: float, batch: int, known: Estimates, gap_s: float
 ) -> tuple[float, float]:
     """For those passes and any prefill that the round had, and for one decoded token.
 
-    As with the round's own time, the gap before the first pass is left out.
+    `gap_s` comes before each plain round.
     """
     cost, state, plan = known.pass_cost, round_.state, round_.plan
     context = state.context * batch / len(state.rows)
     decoding_s: float = cost.seconds(Shape(batch, context, context))
-    gap_s = min(round_.gap_s, decoding_s / 4)  # a stall would not have come before every pass
     round_s, prefill_s = decoding_s + (known.plain_host_s.value or 0.0) + gap_s, 0.0
     if not round_.is_pure_decoding:
         bare = plan._replace(counts=plan.counts - plan.draft_counts)
         bare_s = round_.pass_s * cost.seconds(bare.shape) / cost.seconds(plan.shape)
         prefill_s = max(0.0, bare_s - decoding_s)
-    return passes * round_s + prefill_s - gap_s, round_s / batch
+    return passes * round_s + prefill_s, round_s / batch

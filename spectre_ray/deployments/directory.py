@@ -66,7 +66,7 @@ class Directory:
         self._fleet, self._fresh_s = fleet, fresh_s
         self._entries: dict[str, _Entry] = {}
         self.listings = self._list()
-        self._read_at = -math.inf
+        self._read_at = self._listed_at = -math.inf
         self._reading: asyncio.Task[None] | None = None
 
     async def refresh(self, unless_known: str | None = None) -> None:
@@ -127,7 +127,9 @@ class Directory:
         return entry
 
     def _knows(self, name: str | None) -> bool:
-        return name in self.listings and self.listings[name].model in self._entries
+        """An alias or adapter may have gone since an old answer, while its model still serves."""
+        is_recent = time.monotonic() < self._listed_at + _PATIENCE_S
+        return name in self._entries or (is_recent and name in self.listings)
 
     def _list(self) -> dict[str, Listing]:
         """A model keeps its name from any alias or adapter, and so do the fleet's own of those."""
@@ -163,7 +165,7 @@ class Directory:
                 if application in building and (old := read_unlisted(application, name)):
                     entries |= self._find(model, application, name, old)
             self.own_models, self._entries = own_models, entries
-            self.listings = self._list()
+            self.listings, self._listed_at = self._list(), time.monotonic()
         except Exception as error:  # whatever Ray raises, the last answer is still the best
             logger.warning("Cannot read Serve's status: %s", error)
 

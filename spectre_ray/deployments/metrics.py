@@ -59,7 +59,7 @@ _MODEL_STATES = ("ready", "starting", "asleep")
 _OUTCOMES = ("stop", "length", "error", "cancelled")
 
 
-def _label(name: str) -> str:
+def label(name: str) -> str:
     """Ray takes only ASCII."""
     return name.encode("ascii", "backslashreplace").decode()
 
@@ -82,11 +82,11 @@ class Refusals:
     """A replica's, or a gateway's."""
 
     def __init__(self, owner: str) -> None:
-        self._tags = {"replica": _label(owner), "outcome": "refused"}
+        self._tags = {"replica": label(owner), "outcome": "refused"}
         self._counter = _Counter("spectre_requests", _COUNTERS["requests"], ("model", *self._tags))
 
     def count(self, model: str, is_refused: bool) -> None:
-        self._counter.add(is_refused, {"model": _label(model)} | self._tags)
+        self._counter.add(is_refused, {"model": label(model)} | self._tags)
 
 
 class FleetMetrics:
@@ -98,7 +98,7 @@ class FleetMetrics:
 
     def record(self, states: Mapping[str, str], prices: Mapping[str, float | None]) -> None:
         for model, state in states.items():
-            tags = {"model": _label(model)}
+            tags = {"model": label(model)}
             self._price.set(prices.get(model), tags)
             for each in _MODEL_STATES:
                 self._state.set(int(each == state), tags | {"state": each})
@@ -107,7 +107,7 @@ class FleetMetrics:
 class Metrics:
     def __init__(self, model: str, replica_id: str, is_emulated: bool) -> None:
         self._is_emulated = is_emulated
-        self._tags = {"model": _label(model), "replica": _label(replica_id)}
+        self._tags = {"model": label(model), "replica": label(replica_id)}
         self._first_token = self._histogram("time_to_first_token_seconds", _FIRST_TOKEN_S)
         self._inter_token = self._histogram("inter_token_seconds", _INTER_TOKEN_S)
         self._until_sample = 0  # tokens, of any request
@@ -159,7 +159,7 @@ class Metrics:
 
         by_model = defaultdict(list)
         for borrowed in status.borrowed:
-            by_model[_label(model_of_replica(borrowed.lease.drafter))].append(borrowed)
+            by_model[label(model_of_replica(borrowed.lease.drafter))].append(borrowed)
         self._drafters |= by_model.keys()
         for drafter in self._drafters:
             self._record_pairings(status, drafter, by_model[drafter])
@@ -170,13 +170,13 @@ class Metrics:
         """A counter cannot fall, so the saving, which can, is the difference of two."""
         for drafter, account in status.accounts.items():
             labels = {
-                "drafter": _label(drafter),
+                "drafter": label(drafter),
                 "source": "copy" if drafter == COPYING else "drafter",
             }
             self._follow_total("", "ledger_plain_seconds", account.plain_s, **labels)
             self._follow_total("", "ledger_target_seconds", account.target_s, **labels)
         for target, lent_s in status.lent_s_by_model.items():
-            labels = {"model": _label(target), "drafter": self._tags["model"]}
+            labels = {"model": label(target), "drafter": self._tags["model"]}
             self._follow_total("", "ledger_drafter_seconds", lent_s, **labels)
 
     def _record_pairings(self, status: Status, drafter: str, held: list[Borrowed]) -> None:

@@ -78,6 +78,9 @@ class ServeFile:
         for model in models:
             partners = {*(model.speculation.drafters or ()), *(model.drafting.targets or ())}
             for name in sorted(partners - names):
+                if owner := next((each.name for each in models if name in each.names), None):
+                    yield f"{model.name} names {name!r}, an alias or adapter; write {owner!r}"
+                    continue
                 hint = did_you_mean(name, names) or "is it in an application that joins later?"
                 yield f"{model.name} names {name!r}, which is not in this file; {hint}"
         yield from self._key_warnings({name for model in models for name in model.names})

@@ -81,7 +81,7 @@ class FairQueue:
 
 
 def victim(running: Collection[Generation]) -> Generation:
-    """Of the tenant who runs most for its weight, the youngest request of the lowest priority.
+    """The youngest request of the lowest priority, of the tenant left with most for its weight.
 
     `running` has the oldest first. That one is spared, so that some request always ends.
     """
@@ -89,7 +89,7 @@ def victim(running: Collection[Generation]) -> Generation:
 
     def cost(generation: Generation) -> tuple[float, int]:
         request = generation.request
-        return held[request.tenant] / request.tenant.weight, request.priority
+        return (held[request.tenant] - 1) / request.tenant.weight, request.priority
 
     return max(reversed(others), key=cost, default=oldest)
 

@@ -36,6 +36,7 @@ class Drafter:
         self._translators: dict[str, Translator] = {}  # by lease id
         self.lent_s = 0.0  # in steps that had work for a target
         self.own_s = 0.0  # in the others
+        self.heard_s = 0.0  # on the last messages
         self._engine, self._port, self._settings, self._clock = engine, port, settings, clock
         self._valve = Valve(settings.fairness_steps)
         self._budget = StepBudget(settings.longest_step_s, engine.limits.free_tokens)
@@ -74,10 +75,12 @@ class Drafter:
     def listen(self) -> None:
         """Between steps, so a newer ask stops a draft that a commit has made useless."""
         pause_s, self._pause_s = self._pause_s, 0.0
-        for lease_id, message in self._port.receive(pause_s):
+        messages, started = self._port.receive(pause_s), self._clock()
+        for lease_id, message in messages:
             translator = self._translators.get(lease_id)
             if own := translator.receive(message) if translator else message:
                 self.sessions.receive(lease_id, own, self._clock())
+        self.heard_s = self._clock() - started
         if self.leases and self._clock() >= self._swept_at + _SWEEP_PERIOD_S:
             self._sweep()
 

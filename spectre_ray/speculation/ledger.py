@@ -11,6 +11,7 @@ from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.baseline import Baseline, plain_seconds
 from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.effort import Effort
+from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.payoff import Payoff, SpeedUp
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.controller.rounds import Round
@@ -80,7 +81,7 @@ class Ledger:
         self.accounts = {COPYING: Account()}  # by the drafter's model, or `COPYING`
         self.decoded_at: float | None = None  # when the speed-up was last brought up to date
         self.baseline = Baseline(slots)
-        self._controller = controller
+        self._controller, self._plain_gap_s = controller, Estimate(memory=64)
         self._models: dict[str, str] = {}  # by lease id
         self._weights: dict[str, int] = {}  # of the last round that any source had a part in
         self._start_afresh()
@@ -153,18 +154,22 @@ class Ledger:
     def _record_saving(self, round_: Round, parts: dict[str, _Part]) -> None:
         """A source is credited with its accepted tokens. All else is shared out by weight."""
         known, (passes, batch) = self._controller.estimates, self.baseline.advance(round_)
+        gap_s = min(round_.gap_s, round_.pass_s / 4)  # a stall is no cost of either kind of round
+        if not parts and round_.is_pure_decoding:
+            self._plain_gap_s.add(gap_s)
         if parts:
             self._weights = {source: part.weight for source, part in parts.items()}
         elif self.baseline.has_stragglers and self._controller.policy is not Policy.OFF:
             parts = {source: _Part(weight, 0) for source, weight in self._weights.items()}
         if not (parts and batch and known.pass_cost.is_measured):
             return
-        plain_s, token_s = plain_seconds(round_, passes, batch, known)
+        plain_gap_s = min(gap_s, self._plain_gap_s.value or gap_s)
+        plain_s, token_s = plain_seconds(round_, passes, batch, known, plain_gap_s)
         weights, accepted = map(sum, zip(*parts.values(), strict=True))
         for source, part in parts.items():
             account, share = self.accounts[source], part.weight / weights
             account.plain_s += share * (plain_s - accepted * token_s) + part.accepted * token_s
-            account.target_s += share * round_.round_s
+            account.target_s += share * (round_.round_s + gap_s)
 
     def _record_mode(self, round_: Round) -> None:
         if mode := round_.choice.mode:

@@ -41,7 +41,6 @@ class Status(Struct, frozen=True, tag=True):
     totals: Totals
     borrowed: list[Borrowed]
     lent: list[Lease]
-    off_reason: str | None = None
     draft_length: float | None = None
     speed_up: float | None = None
     is_compute_bound: bool = False
@@ -54,4 +53,4 @@ class Status(Struct, frozen=True, tag=True):
     own_strain: float = 0.0  # its own users' time per token, over what lending may make it
     idle_s: float | None = None  # since the last round that `speed_up` covers
     accounts: dict[str, Account] = {}  # by the drafter's model, or `COPYING`
-    lent_s_by_model: dict[str, float] = {}  # `lent_s`, by the target's model
+    lent_s_by_model: dict[str, float] = {}  # with the host's part, by the target's model

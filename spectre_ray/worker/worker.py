@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.port import Port
 from spectre_ray.controller.breaker import BreakerState
-from spectre_ray.controller.policy import Mode
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.drafter import Drafter
@@ -94,7 +93,6 @@ class Worker:
             totals=ledger.totals,
             borrowed=list(map(self._borrowed, self.target.drafters.values())),
             lent=list(self.drafter.leases.values()),
-            off_reason=ledger.off_reason if ledger.mode is Mode.OFF else None,
             draft_length=known.draft_length.value,
             speed_up=ledger.payoff.speed_up.value,
             is_compute_bound=ledger.payoff.is_compute_bound,
@@ -112,7 +110,7 @@ class Worker:
 
     def _lend(self, meanwhile: Callable[[], None]) -> bool:
         """Runs a drafter's step, and charges its time to the targets by their sessions at work."""
-        drafter, before_s = self.drafter, self.drafter.lent_s
+        drafter, before_s, started = self.drafter, self.drafter.lent_s, self._clock()
         sessions, rows = drafter.sessions, dict.fromkeys(drafter.leases, 1)
 
         def count_rows() -> None:
@@ -121,8 +119,8 @@ class Worker:
             rows.update({lease_id: len(at_work.get(lease_id, ())) for lease_id in rows})
 
         has_run = drafter.step(count_rows if len(rows) > 1 else meanwhile)
-        if step_s := drafter.lent_s - before_s:
-            row_s = step_s / max(1, sum(rows.values()))
+        if drafter.lent_s > before_s:
+            row_s = (self._clock() - started + drafter.heard_s) / max(1, sum(rows.values()))
             for lease_id, count in rows.items():
                 self._lent_s[model_named_in(drafter.leases[lease_id].target)] += count * row_s
         return has_run

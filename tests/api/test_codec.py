@@ -9,7 +9,7 @@ from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Job, Tools
 from spectre_ray.api.logprobs import Speller
 from spectre_ray.api.template import ChatTemplate
-from spectre_ray.engine.request import Output, Score, Usage
+from spectre_ray.engine.request import Output, Score, Tenant, Usage
 from spectre_ray.models.checkpoint import Checkpoint
 from tests.support.checkpoints import (
     HERMES_TEMPLATE,
@@ -89,6 +89,27 @@ def test_a_job_that_cannot_be_served_is_a_400_with_the_cause(tiny, job, cause):
     with pytest.raises(ApiError, match=cause) as refusal:
         asyncio.run(codec_of(tiny).request(job))
     assert refusal.value.status == 400
+
+
+def test_a_schema_is_checked_for_each_salt_and_a_flood_of_them_delays_only_its_key(
+    tiny, monkeypatch
+):
+    codec, checked = codec_of(tiny), []
+    monkeypatch.setattr(grammar_check, "_faults", {})
+    monkeypatch.setattr(grammar_check, "_try", lambda each: checked.append(each) or [""])
+
+    async def run():
+        async with grammar_check._turns.setdefault("anonymous", asyncio.Lock()):  # as by a flood
+            for salt in (b"a", b"a", b"b"):
+                await codec.request(
+                    Job("Hi", 5, {}, schema={}, cache_salt=salt, tenant=Tenant("x"))
+                )
+            assert len(checked) == 2
+            waiting = asyncio.ensure_future(codec.request(Job("Hi", 5, {}, schema={})))
+            assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+        await waiting
+
+    asyncio.run(run())
 
 
 def test_schemas_that_are_being_checked_hold_up_no_other_request(tiny, monkeypatch):

@@ -4,8 +4,10 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
+from msgspec import msgpack
 
 from spectre_ray.api.access import Keys
+from spectre_ray.config.keys_file import read_keys_file
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.deployments import key_watch
 from spectre_ray.deployments.key_watch import KeyWatch
@@ -72,3 +74,24 @@ def test_a_gateway_that_starts_while_the_file_is_bad_has_the_last_good_keys(moun
 def test_a_fleet_that_never_had_a_good_file_does_not_start(mount):
     with pytest.raises(ConfigError, match="keys_file: cannot read the file"):
         KeyWatch(Keys(has_file=True), mount(None), "fleet")
+
+
+def test_a_gateway_with_no_file_follows_those_that_have_it(mount, store):
+    KeyWatch(Keys(has_file=True), path := mount(text(OLD)), "fleet")
+    eventually(lambda: store)
+    watch = KeyWatch(keys := Keys(has_file=True), mount(None), "fleet")
+    (entry,) = store
+    store[entry] = msgpack.encode(read_keys_file(mount(text(NEW))))
+    mount(None)
+    eventually(lambda: watch.poll() or admitted(keys) == [NEW])
+    assert path in entry
+
+
+def test_a_read_that_fails_in_passing_is_tried_again(mount, monkeypatch):
+    watch = KeyWatch(keys := Keys(has_file=True), mount(text(OLD)), "fleet")
+    mount(text(NEW))
+    with monkeypatch.context() as patch:
+        patch.setattr(key_watch, "read_named_keys", lambda *_: 1 / 0)
+        watch.poll()
+    watch.poll()
+    assert admitted(keys) == [NEW]

@@ -93,6 +93,7 @@ def test_the_oldest_request_starts_whatever_its_priority():
         ([{}, {}, {}], "r2"),
         ([{}, {"priority": 1}, {}], "r1"),
         ([{"tenant": A}, {"tenant": A}, {"tenant": B, "priority": 1}], "r1"),
+        ([{"tenant": HIGH}, {"tenant": HIGH}, {"tenant": LOW}], "r1"),
     ],
 )
 def test_a_full_pool_preempts_whoever_runs_most_and_the_answer_says_so(fields, victim):

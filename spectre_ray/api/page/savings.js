@@ -10,7 +10,9 @@ const lookOf = (amount) => (amount < 0 ? "loss" : amount > 0 ? "gain" : "");
 export function netSaving(savings) {
   const period = $("period").value;
   const { net_s, net_money, lines } = savings[period];
-  const remark = net_money === null ? "estimated" : `${money(net_money)} in money, estimated`;
+  const kind = lines.some((each) => each.emulated) ? "emulated" : "estimated";
+  const copying = lines.some((each) => each.drafter === null) ? ", with copying" : "";
+  const remark = (net_money === null ? kind : `${money(net_money)} in money, ${kind}`) + copying;
   const name = `Net ${net_s < 0 ? "loss" : "saving"}, last ${period}`;
   return term(name, lines.length ? duration(Math.abs(net_s)) : "–", remark, lookOf(net_s));
 }
@@ -35,7 +37,7 @@ function row(line) {
   return html(
     "tr",
     {},
-    html("th", { scope: "row" }, line.drafter === null ? "Copying" : html("bdi", {}, line.drafter), " → ", html("bdi", {}, line.model)),
+    html("th", { scope: "row" }, line.drafter === null ? "Copying" : html("bdi", {}, line.drafter), " → ", html("bdi", {}, line.model), line.emulated ? " (emulated)" : ""),
     cell(line.saved_s, duration),
     html("td", {}, duration(line.drafter_s)),
     cell(line.net_s, duration),
