@@ -100,8 +100,8 @@ def _savings(savings: Json, period: Period) -> Iterator[RenderableType]:
     span = f"the last {period}"
     if savings["covers_s"] < PERIODS_S[period]:
         span = f"the {_duration(savings['covers_s'])} since the router started"
-    emulated = ", of emulated models" * all(each["emulated"] for each in lines)
-    emulated = emulated or ", some emulated" * any(each["emulated"] for each in lines)
+    emulated = ", of emulated models" * all(each.get("emulated") for each in lines)
+    emulated = emulated or ", some emulated" * any(each.get("emulated") for each in lines)
     yield Text(f"\nEstimated savings in {span}{emulated}", "bold")
     yield _table(["Drafter → target"], figures, rows)
 
