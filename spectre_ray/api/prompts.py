@@ -62,10 +62,11 @@ class PromptEncoder:
         is_thinking, has_begun = end.endswith(_THINK), end.endswith(_THOUGHT)
         if chat and chat.continues and (begun := chat.messages[-1]["content"].lstrip()):
             is_thinking, has_begun = begun.startswith(_THINK) and _THOUGHT not in begun, True
+        is_barred = bool(chat and chat.variables.get("enable_thinking") is False)
         return Dialect(
             tool_format=self._tool_format or (FALLBACK if chat and chat.callable else None),
             is_thinking=is_thinking,
-            may_think=self._thinks and not has_begun,
+            may_think=self._thinks and not (has_begun or is_barred),
             thought_end=self._added.get(_THOUGHT),
         )
 

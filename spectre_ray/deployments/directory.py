@@ -185,10 +185,10 @@ class Directory:
         else:
             handle = serve.get_deployment_handle(name, application)
         found = json.decode(card, type=Card)
-        if known and known.config["user_config"] == config["user_config"]:
+        if known and known.config.get("user_config") == config.get("user_config"):
             names = known.other_names
         else:
-            names = Tuning.parse(config["user_config"]).other_names()
+            names = Tuning.parse(config.get("user_config") or {}).other_names()
         return {model: _Entry(application, handle, found, deployment.census, config, names)}
 
 

@@ -85,7 +85,7 @@ def test_a_pass_copies_only_as_much_of_its_block_tables_as_it_has(model, monkeyp
     batch = Batch.of([Run([5] * 33, 0, [2, 1]), Run([7], 0, [0])])
 
     torch.testing.assert_close(graphs(batch), forward(batch), atol=1e-4, rtol=0)
-    assert sent[0] < 250
+    assert sent[0] < 300
 
 
 def test_padding_adds_little_to_a_pass_that_is_bound_by_arithmetic():

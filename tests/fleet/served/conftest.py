@@ -34,7 +34,7 @@ def fleet(tmp_path_factory, steady, weightless, keys_file):
         target(TARGET, [DRAFTER], max_running_requests=4, max_queued_requests=1),
         emulated(DRAFTER, weightless, 1, max_running_requests=32, drafting={"max_own_requests": 3}),
         target(
-            HEAD, [OURS, STOCK], replicas=QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 8}
+            HEAD, [OURS, STOCK], replicas=QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 15}
         ),
         emulated(OURS, weightless, 1, replicas=asleep, emulate={"gpu": "L4", "acceptance": 0.9}),
         emulated(STOCK, weightless, 1, replicas=asleep | {"policy": "stock"}),

@@ -91,7 +91,7 @@ def test_a_character_split_over_tokens_arrives_whole(fleet):
 
 
 def test_parse_returns_a_pydantic_model(client):
-    answer = client.chat.completions.parse(**ASK, response_format=Weather)
+    answer = client.chat.completions.parse(**ASK, response_format=Weather, reasoning_effort="none")
     assert isinstance(answer.choices[0].message.parsed, Weather)
 
 
@@ -112,6 +112,7 @@ def test_a_feature_keeps_its_text_and_its_drafts(fleet, feature):
 
 def test_a_tool_round_trip(client):
     ask = ASK | {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+    ask["reasoning_effort"] = "none"  # or its random weights may think for ever
     first = client.chat.completions.create(**ask)
     (call,) = first.choices[0].message.tool_calls
     assert (first.choices[0].finish_reason, first.choices[0].message.content) == (

@@ -95,7 +95,7 @@ def samples(fleet, model):
     ours = (line for line in scraped(fleet).splitlines() if line.startswith("ray_spectre_"))
     for family in text_string_to_metric_families("\n".join(ours)):
         for name, labels, value, *_ in family.samples:
-            if labels["model"] == model.replace("é", r"\xe9"):
+            if labels.get("model") == model.replace("é", r"\xe9"):
                 keys = ("drafter", "mode", "breaker", "outcome", "work")
                 key = " ".join([name[12:], *(labels[k] for k in keys if k in labels)])
                 found[key] = found.get(key, 0) + value
