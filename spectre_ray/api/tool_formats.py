@@ -64,11 +64,11 @@ class ToolFormat(ABC):
         self, lark: Lark, schemas: dict[str, Json], parallel: bool, may_talk: bool
     ) -> list[str]:
         """The grammar's alternatives for an answer."""
-        calls = self._calls(lark, schemas, parallel)
+        # A model that wants a new paragraph, to make up the results, would otherwise take the
+        # nearest thing that is allowed: a new line, and so the same calls again.
+        calls = self._calls(lark, schemas, parallel) + r' "\n\n"?'
         if may_talk:
-            # A model that wants to say more after a call, and may not, makes the call again.
-            calling = f"{lark.up_to(self.opener)} {calls}"
-            return ["ANYTHING", f"({calling})+ ANYTHING" if parallel else calling]
+            return ["ANYTHING", f"{lark.up_to(self.opener)} {calls}"]
         return [f"{lark.text(self.opener)} {calls}"]
 
     def _calls(self, lark: Lark, schemas: dict[str, Json], parallel: bool) -> str:

@@ -1,4 +1,4 @@
-"""A strict tool binds its calls, and nothing around them."""
+"""What may follow a call."""
 
 import pytest
 
@@ -10,18 +10,14 @@ from tests.support.templates import BY_FORMAT
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm45"])
-def test_a_model_may_say_more_between_its_calls_and_after_them(model_with, name):
-    call = TOOL_FORMATS[name].write("weather", ARGUMENTS)
-    model = model_with(BY_FORMAT[name], f"{call}\n\nAnd again:\n{call}\n\nDone.")
-    response = chat(model, tools=[tool(strict=True)])
+def test_after_strict_calls_a_new_paragraph_ends_the_answer(model_with, name):
+    call, tools = TOOL_FORMATS[name].write("weather", ARGUMENTS), [tool(strict=True)]
+    model = model_with(BY_FORMAT[name], f"{call}\n{call}\n\n")
+    response = chat(model, tools=tools)
     assert calls_in(response) == [("weather", ARGUMENTS)] * 2
-    assert response.json()["choices"][0]["message"]["content"].endswith("Done.")
-
-
-def test_a_call_after_such_text_is_still_held_to_its_schema(model_with):
-    good, bad = (TOOL_FORMATS["hermes"].write("weather", each) for each in (ARGUMENTS, {"x": 1}))
-    model = model_with(BY_FORMAT["hermes"], f"{good}\n\nAnd again:\n{bad}")
-    assert chat(model, tools=[tool(strict=True)]).status_code == 400  # the script broke its grammar
+    assert not response.json()["choices"][0]["message"]["content"]
+    model.script = f"{call}\n\n{call}"
+    assert chat(model, tools=tools).status_code == 400  # the script broke its grammar
 
 
 @pytest.mark.parametrize("cut", [1, 5, 10])
