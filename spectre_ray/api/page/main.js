@@ -28,7 +28,7 @@ async function poll() {
     remember(status.pairings, heardAt / 1000);
     setLink("live", "Live", pauses(status.overrides));
   } catch (error) {
-    if (error.status === 401 || error.status === 403) return askForKey();
+    if (error.status === 401 || error.status === 403) return askForKey(error.status === 403);
     countedAt = 0; // it may come back as another fleet
     const age = status ? ` What is shown is from ${new Date(heardAt).toLocaleTimeString()}.` : "";
     setLink("lost", "Disconnected", `${sentence(explain(error))}${age} This page keeps trying.`);
@@ -62,8 +62,9 @@ function setLink(state, label, trouble) {
   $("trouble").hidden = !trouble;
 }
 
-function askForKey() {
-  setLink("locked", "Locked", hasKey() ? "The fleet refused that key. It must be one for all models." : "This fleet needs an API key: any that may use all its models.");
+function askForKey(isLimited) {
+  const refusal = isLimited ? "That key is limited to some models." : "The fleet refused that key.";
+  setLink("locked", "Locked", hasKey() ? refusal : "This fleet needs an API key: any that may use all its models.");
   $("key-form").hidden = false;
   $("key").focus();
 }
