@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from spectre_ray.api.job import Json
-from spectre_ray.api.keywords import member, referent, subschemas
+from spectre_ray.api.keywords import listed_values, member, referent, subschemas
 from spectre_ray.api.lark import json_expression
 
 _NEVER = {
@@ -83,5 +83,5 @@ def _outline(branch: Any, root: Json) -> Json:
 
 
 def _values(schema: Json) -> Json:
-    values = [schema["const"]] if "const" in schema else member(schema, "enum", list)
+    values = listed_values(schema)
     return {"enum": values} if 0 < len(values) <= _MOST_VALUES else {}

@@ -75,7 +75,9 @@ class Cursor:
     def close(self, tag: str) -> Reading[None]:
         """Skips a closing tag, or as much of one as the text ends with."""
         yield from self.space()
-        if not (yield from self.skip(tag)) and tag.startswith(self._text[self._at :][: len(tag)]):
+        if not (yield from self.skip(tag)) and tag.startswith(
+            self._text[self._at : self._at + len(tag)]
+        ):
             self.take(self.unread)
 
     def space(self) -> Reading[str]:

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from llguidance.gbnf_to_lark import any_to_lark
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.job import Dialect, Json, Tools
+from spectre_ray.api.job import ANY_OBJECT, Dialect, Json, Tools
 from spectre_ray.api.lark import Lark
 from spectre_ray.api.tool_formats import TOOL_FORMATS
-
-_ANY_ARGUMENTS = {"type": "object"}
 
 
 def write_grammar(
@@ -25,7 +23,7 @@ def write_grammar(
     if content is not None and not (tools and tools.required):
         answers.append(lark.json(content) if isinstance(content, dict) else _nested(lark, content))
     if tools and dialect.tool_format:
-        schemas = dict.fromkeys(tools.schemas, _ANY_ARGUMENTS) | tools.bound
+        schemas = dict.fromkeys(tools.schemas, ANY_OBJECT) | tools.bound
         may_talk = content is None and not tools.required
         answers += TOOL_FORMATS[dialect.tool_format].answers(
             lark, schemas, tools.parallel, may_talk

@@ -7,6 +7,7 @@ from msgspec import Struct
 from spectre_ray.engine.request import Output, Tenant
 
 Json: TypeAlias = dict[str, Any]
+ANY_OBJECT: Json = {"type": "object"}
 ToolFormatName = Literal["hermes", "llama3", "qwen3_coder", "glm45", "mistral"]
 
 

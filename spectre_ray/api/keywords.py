@@ -124,6 +124,11 @@ def member(schema: Json, keyword: str, kind: type[T]) -> T:
     return value if isinstance(value, kind) else kind()
 
 
+def listed_values(schema: Json) -> list[Any]:
+    """Those of its `const` or `enum`."""
+    return [schema["const"]] if "const" in schema else member(schema, "enum", list)
+
+
 def _bare_property(part: Json) -> str | None:
     """Of an object that is written as {"city": "string"}."""
     if part.keys() & SHAPING or part.get("type", "object") != "object":

@@ -7,7 +7,7 @@ from msgspec import DecodeError
 from msgspec import json as strict_json
 
 from spectre_ray.api.job import Json
-from spectre_ray.api.keywords import member, referent
+from spectre_ray.api.keywords import listed_values, member, referent
 
 _TEXT_TYPES = {"string", "null"}
 _TEXT_RULES = {"pattern", "format", "minLength", "maxLength", "allOf"}
@@ -24,7 +24,7 @@ class Parameter:
         self._root = root
         self._schema = _property(name, root)
         branches = _branches(self._schema, root)
-        values = [value for each in branches for value in _values(each)]
+        values = [value for each in branches for value in listed_values(each)]
         types = {kind for each in branches for kind in _types(each)} | set(map(_type_of, values))
         self._is_text = "string" in types and types <= _TEXT_TYPES
         self.is_nullable = "null" in types
@@ -77,10 +77,6 @@ def _branches(schema: Json, root: Json) -> list[Json]:
 def _types(schema: Json) -> list[str]:
     kinds = member(schema, "type", list) or [schema.get("type")]
     return [kind for kind in kinds if isinstance(kind, str)]
-
-
-def _values(schema: Json) -> list[Any]:
-    return [schema["const"]] if "const" in schema else member(schema, "enum", list)
 
 
 def _type_of(value: Any) -> str:

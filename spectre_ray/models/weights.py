@@ -1,6 +1,6 @@
 """Reads tensors, or one rank's part of them, from a checkpoint's safetensors files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -95,8 +95,7 @@ class StoredWeights:
         return Fp8(read_tensor(stored, part), scales.expand(len(outputs), groups))
 
     def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
-        found = (self._checkpoint.quantized(p.name, p.shape) for parts in matrices for p in parts)
-        kinds = {matrix and matrix.kind for matrix in found}
+        kinds = {matrix and matrix.kind for matrix in self._quantized(matrices)}
         if len(kinds) > 1 or None in kinds:
             return False
         orders = ([groups_of_inputs(self._matrix(p), p.shape) for p in parts] for parts in matrices)
@@ -106,8 +105,7 @@ class StoredWeights:
         return unpack(self._matrix(part), part.shape, part.own)
 
     def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
-        found = (self._checkpoint.quantized(p.name, p.shape) for parts in matrices for p in parts)
-        return self._dtype or (torch.float32 if any(found) else None)
+        return self._dtype or (torch.float32 if any(self._quantized(matrices)) else None)
 
     def has_own_head(self) -> bool:
         shape = self._checkpoint.outline.vocab_size, self._checkpoint.outline.hidden_size
@@ -121,6 +119,9 @@ class StoredWeights:
         return head.dtype != embedding.dtype or not torch.equal(
             read_tensor(head), read_tensor(embedding)
         )
+
+    def _quantized(self, matrices: Sequence[Sequence[Part]]) -> Iterator[StoredMatrix | None]:
+        return (self._checkpoint.quantized(p.name, p.shape) for parts in matrices for p in parts)
 
     def _matrix(self, part: Part) -> StoredMatrix:
         matrix = self._checkpoint.quantized(part.name, part.shape)

@@ -11,7 +11,7 @@ from spectre_ray.api import refusals
 from spectre_ray.api.answers import PartWriter, Writer, named_event
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.fields import REFUSED, Body, Document, TokenLimit, Typed
-from spectre_ray.api.job import Job, Json, Tools
+from spectre_ray.api.job import ANY_OBJECT, Job, Json, Tools
 from spectre_ray.api.messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -29,7 +29,6 @@ from spectre_ray.api.messages import (
 )
 from spectre_ray.api.parsing import Part
 from spectre_ray.api.schemas import Effort, GenerationRequest, Templated
-from spectre_ray.api.structured import ANY_OBJECT
 from spectre_ray.api.wire.transcript import Transcript
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
