@@ -10,12 +10,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.bare import Decoded, Models, Solo, compare
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.machine import this_machine
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine import sampling
 from spectre_ray.engine.passes import Passes
 from spectre_ray.speculation.copying import Copier
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.machine import this_machine
 
 TOKENS = 48
 

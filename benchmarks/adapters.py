@@ -20,11 +20,11 @@ from safetensors.torch import save_file
 
 from benchmarks.bare import Decoded, compare
 from benchmarks.driver import TAIL, TARGET, Driver
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.waves import rotated
 from spectre_ray.models.adapter import CONFIG, WEIGHTS, projections
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.tensors import read_tensor
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.waves import rotated
 
 SOURCES = {
     TARGET: "HuggingFaceTB/SmolLM2-1.7B-Instruct",

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spectre_ray.api.template import ChatTemplate
-from spectre_ray.bench.intervals import speed_up_interval, spell
-from spectre_ray.bench.prompts import Prompt
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.loading import load_model
@@ -18,7 +16,9 @@ from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
 from spectre_ray.kernels.interface import EXACT
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.trial.pair import Pair
+from spectre_ray.tools.bench.intervals import speed_up_interval, spell
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.trial.pair import Pair
 
 LIMITS = Limits(max_model_len=2048, kv_blocks=64)
 

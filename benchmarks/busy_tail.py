@@ -15,8 +15,8 @@ from collections import defaultdict
 import aiohttp
 
 from benchmarks.driver import URL, Driver, drafters
-from spectre_ray.bench.intervals import Work, speed_up_interval, spell
-from spectre_ray.bench.waves import rotated
+from spectre_ray.tools.bench.intervals import Work, speed_up_interval, spell
+from spectre_ray.tools.bench.waves import rotated
 
 ARMS = ["alone", "lent", "unlent"]
 

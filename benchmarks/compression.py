@@ -10,10 +10,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.driver import Driver, decode_speed, drafters
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stream import Reply
-from spectre_ray.bench.waves import rotated
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.stream import Reply
+from spectre_ray.tools.bench.waves import rotated
 
 PROMPTS, PROMPT_CHARACTERS, TOKENS = 3, 9200, 64
 

@@ -6,11 +6,11 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from spectre_ray.bench.client import Server, open_http
-from spectre_ray.bench.machine import this_machine
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stats import decode_work
-from spectre_ray.bench.stream import Reply
+from spectre_ray.tools.bench.client import Server, open_http
+from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.stats import decode_work
+from spectre_ray.tools.bench.stream import Reply
 
 URL = "http://127.0.0.1:8000"
 TARGET, TAIL = "smollm2-1.7b", "smollm2-135m"

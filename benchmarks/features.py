@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from benchmarks.driver import TARGET, Driver, decode_speed
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stream import Reply
-from spectre_ray.bench.waves import rotated
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.stream import Reply
+from spectre_ray.tools.bench.waves import rotated
 
 PROMPTS, TOKENS = 3, 48
 SCHEMA = {

@@ -20,7 +20,6 @@ import zmq
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from spectre_ray.bench.machine import this_machine
 from spectre_ray.channel.lease import Lease
 from spectre_ray.channel.messages import Message, Reply
 from spectre_ray.channel.transport import DrafterPort, KeyPair, TargetPort
@@ -33,6 +32,7 @@ from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.request import Request
 from spectre_ray.engine.setup import GPU_FREE_TOKENS
 from spectre_ray.speculation.settings import Borrowing, Lending
+from spectre_ray.tools.bench.machine import this_machine
 from spectre_ray.worker.commands import Assign, Cancel, Submit
 from spectre_ray.worker.worker import Worker
 

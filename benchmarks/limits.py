@@ -15,8 +15,6 @@ from functools import partial
 import numba
 import numpy as np
 
-from spectre_ray.advise.timing import lone_sequence, verifying
-from spectre_ray.bench.machine import this_machine
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.passes import Passes
 from spectre_ray.engine.plan import Plan
@@ -28,6 +26,8 @@ from spectre_ray.kernels.cpu.packing import Arena
 from spectre_ray.kernels.cpu.simd import LANES, at, lane_sum, load, splat
 from spectre_ray.kernels.interface import EXACT, Floats, Quantization
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.tools.advise.timing import lone_sequence, verifying
+from spectre_ray.tools.bench.machine import this_machine
 
 SHORT, LONG = 100, 2000  # tokens of context
 STREAM_BYTES = 1 << 30

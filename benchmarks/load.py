@@ -26,8 +26,8 @@ import numpy as np
 import psutil
 
 from benchmarks.driver import URL
-from spectre_ray.bench.intervals import speed_up_interval, spell
-from spectre_ray.bench.machine import this_machine
+from spectre_ray.tools.bench.intervals import speed_up_interval, spell
+from spectre_ray.tools.bench.machine import this_machine
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ import psutil
 
 from benchmarks.bare import Decoded, Models, Solo, compare
 from benchmarks.driver import TARGET, Driver
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.waves import rotated
 from spectre_ray.controller.policy import Policy
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.waves import rotated
 
 PROMPTS, TOKENS = 8, 24
 BURSTS, BURST_TOKENS = 12, 6  # short, or health checks would take the fleet for dead

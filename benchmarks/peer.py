@@ -21,15 +21,15 @@ import httpx
 import yaml
 
 from benchmarks.driver import TAIL, TARGET, URL, Driver, decode_speed
-from spectre_ray.bench.arm import Arm, Sampling
-from spectre_ray.bench.client import Server
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.intervals import speed_up_interval, spell
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.result import PEER, PLAIN, Wave
-from spectre_ray.bench.stats import decode_work
-from spectre_ray.bench.waves import rotated
 from spectre_ray.config.machine import usable_cores
+from spectre_ray.tools.bench.arm import Arm, Sampling
+from spectre_ray.tools.bench.client import Server
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.intervals import speed_up_interval, spell
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.result import PEER, PLAIN, Wave
+from spectre_ray.tools.bench.stats import decode_work
+from spectre_ray.tools.bench.waves import rotated
 
 WIDTHS = {"F16": ("none", "1.7B"), "Q8_0": ("w8a8", "1.7B-Q8_0"), "Q4_0": ("w4a8", "1.7B-Q4_0")}
 DRAFTS = [(2, 0.0), (3, 0.0), (7, 0.3), (7, 0.6)]  # the peer's longest draft, and least confidence

@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.intervals import mean_interval, spell
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.slots import Reals, blocks_for
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.interface import Quantization
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.intervals import mean_interval, spell
 
 CHUNKS, TOKENS = 16, 256
 PEERS = {Quantization.W8A8: "1.7B-Q8_0", Quantization.W4A8: "1.7B-Q4_0"}

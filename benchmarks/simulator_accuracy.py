@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
-from spectre_ray.bench import saved
-from spectre_ray.bench.result import PLAIN, Wave, rows_of
-from spectre_ray.bench.stats import Summary, summarise
 from spectre_ray.controller.policy import Policy
-from spectre_ray.sim.scenario.pair import rehearse_lengths
-from spectre_ray.sim.scenario.setup import Setup
+from spectre_ray.tools.bench import saved
+from spectre_ray.tools.bench.result import PLAIN, Wave, rows_of
+from spectre_ray.tools.bench.stats import Summary, summarise
+from spectre_ray.tools.sim.scenario.pair import rehearse_lengths
+from spectre_ray.tools.sim.scenario.setup import Setup
 
 REPEATS = 8  # of the measured requests, each time with other luck in its drafts
 

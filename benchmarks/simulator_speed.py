@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from spectre_ray.bench.machine import this_machine
-from spectre_ray.sim.scenario.setup import Setup
+from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.sim.scenario.setup import Setup
 
 SCENARIO = Path(__file__).parents[1] / "scenarios" / "long-tail-1000.yaml"
 

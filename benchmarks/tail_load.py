@@ -13,12 +13,12 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks.driver import TAIL, TARGET, Driver, decode_speed, drafters
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.intervals import speed_up_interval, spell
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stats import decode_work, token_gaps
-from spectre_ray.bench.stream import Reply
-from spectre_ray.bench.waves import rotated
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.intervals import speed_up_interval, spell
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.stats import decode_work, token_gaps
+from spectre_ray.tools.bench.stream import Reply
+from spectre_ray.tools.bench.waves import rotated
 
 TARGET_TOKENS, OWN_TOKENS = 40, 48
 SWEEPS = [((0.0, 0.2), 8), ((0.5, 1.0), 4)]  # shares of capacity, and prompts for each

@@ -9,10 +9,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.driver import Driver, decode_speed
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stream import Reply
-from spectre_ray.bench.waves import rotated
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.stream import Reply
+from spectre_ray.tools.bench.waves import rotated
 
 ARMS = [("2+2", "ordinary"), ("2+2", "hybrid"), ("2+1", "hybrid"), ("1+1", "hybrid")]
 PROMPTS, TOKENS = 4, 48

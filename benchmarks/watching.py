@@ -23,13 +23,13 @@ import psutil
 from playwright.async_api import Browser, async_playwright
 
 from benchmarks.driver import TARGET, URL, Driver, decode_speed
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.intervals import speed_up_interval, spell
-from spectre_ray.bench.prompts import Prompt
-from spectre_ray.bench.stats import decode_work
-from spectre_ray.bench.stream import Reply
-from spectre_ray.bench.waves import rotated
 from spectre_ray.deployments.local_ray import local_ray_environment
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.intervals import speed_up_interval, spell
+from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.bench.stats import decode_work
+from spectre_ray.tools.bench.stream import Reply
+from spectre_ray.tools.bench.waves import rotated
 
 ARMS, TOKENS = ["unwatched", "remote", "local"], 48
 SCRAPE_PERIOD_S, POLL_PERIOD_S, MODELS_PERIOD_S = 30, 4, 32

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from spectre_ray.bench import files
-from spectre_ray.bench.errors import BenchError
+from spectre_ray.tools.bench import files
+from spectre_ray.tools.bench.errors import BenchError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and devices")
 
@@ -32,15 +32,15 @@ def limit(kind, value):
 """
 READERS = """
 import asyncio, psutil
-from spectre_ray.advise.logs import read_logs
+from spectre_ray.tools.advise.logs import read_logs
 from spectre_ray.api.http import _JsonRequest
-from spectre_ray.bench import saved
-from spectre_ray.bench.dataset import load_dataset
-from spectre_ray.bench.traffic import saved as saved_traffic
-from spectre_ray.bench.traffic.trace import load_trace
+from spectre_ray.tools.bench import saved
+from spectre_ray.tools.bench.dataset import load_dataset
+from spectre_ray.tools.bench.traffic import saved as saved_traffic
+from spectre_ray.tools.bench.traffic.trace import load_trace
 from spectre_ray.channel.messages import PROTOCOL_VERSION, decode
 from spectre_ray.config.yaml_file import read_yaml
-from spectre_ray.sim.profile import read_profile
+from spectre_ray.tools.sim.profile import read_profile
 
 async def endless():
     return {"type": "http.request", "body": bytes(1 << 16), "more_body": True}

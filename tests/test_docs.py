@@ -7,7 +7,7 @@ import pytest
 
 from spectre_ray.config import schema as config
 from spectre_ray.deployments import metrics
-from spectre_ray.study import schema as study
+from spectre_ray.tools.study import schema as study
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

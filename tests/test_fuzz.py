@@ -9,16 +9,16 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from msgspec import json as strict_json
 
-from spectre_ray.advise.logs import read_logs
 from spectre_ray.api.job import Dialect, Tools
 from spectre_ray.api.parsing import AnswerParser
 from spectre_ray.api.tool_formats import TOOL_FORMATS
-from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.traffic.trace import load_trace
 from spectre_ray.channel.messages import FrameError, Ready, decode, encode
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.engine.request import Sampling
+from spectre_ray.tools.advise.logs import read_logs
+from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools.bench.traffic.trace import load_trace
 from tests.channel.frames import ask, contents, cutoff, ints, opening, reply
 
 thorough = settings(max_examples=120)

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from spectre_ray.bench.command import bench
 from spectre_ray.cli import admin
 from spectre_ray.cli.advise import advise, profile
 from spectre_ray.cli.apply import apply
@@ -18,6 +17,7 @@ from spectre_ray.cli.simulate import simulate
 from spectre_ray.cli.soak import soak
 from spectre_ray.cli.status import status
 from spectre_ray.cli.study import study
+from spectre_ray.tools.bench.command import bench
 
 app = typer.Typer(
     help="Serve, steer and measure a spectre-ray fleet.",

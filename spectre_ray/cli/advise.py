@@ -7,11 +7,11 @@ import msgspec
 from rich.console import Console
 from typer import Argument, Option
 
-from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.files import Outputs
-from spectre_ray.bench.flags import Force
-from spectre_ray.bench.render import open_stdout
 from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools.bench.files import Outputs
+from spectre_ray.tools.bench.flags import Force
+from spectre_ray.tools.bench.render import open_stdout
 
 _COSTS = "Costs (by default, timed on this machine)"
 
@@ -66,9 +66,9 @@ def advise(
         outputs = Outputs(inputs, force)
         outputs.claim("--json", json_path)
         # Here, so that the other commands start without torch.
-        from spectre_ray.advise import report, run
-        from spectre_ray.advise.hardware import Hardware
         from spectre_ray.config.machine import usable_cores
+        from spectre_ray.tools.advise import report, run
+        from spectre_ray.tools.advise.hardware import Hardware
 
         hardware = Hardware(gpu, tensor_parallel, target_ms, drafter_ms or (), cpu, profile, shared)
         threads = threads or usable_cores()
@@ -92,8 +92,8 @@ def profile(
     with failing_plainly(*_plain_errors()):
         outputs = Outputs({}, force)
         outputs.claim("--json", json_path)
-        from spectre_ray.advise import profiling, report
         from spectre_ray.config.machine import usable_cores
+        from spectre_ray.tools.advise import profiling, report
 
         with report.progress(Console(stderr=True)) as stage:
             result = profiling.profile(models, threads or usable_cores(), stage)

@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
-from spectre_ray.bench.render import say
+from spectre_ray.tools.bench.render import say
 
 
 @contextmanager

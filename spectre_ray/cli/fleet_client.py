@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from spectre_ray.bench.client import NO_PROXY_FOR_LOOPBACK
+from spectre_ray.tools.bench.client import NO_PROXY_FOR_LOOPBACK
 
 Url = Annotated[str, typer.Option(help="The fleet's address.")]
 

@@ -7,10 +7,10 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.flags import Force
-from spectre_ray.bench.render import say
 from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools.bench.flags import Force
+from spectre_ray.tools.bench.render import say
 
 
 def simulate(
@@ -30,8 +30,8 @@ def simulate(
     # Here, so that the other commands start quickly.
     from spectre_ray.config.schema import ConfigError
     from spectre_ray.emulation.costs import CostError
-    from spectre_ray.sim.scenario.report import report
-    from spectre_ray.sim.scenario.setup import Setup
+    from spectre_ray.tools.sim.scenario.report import report
+    from spectre_ray.tools.sim.scenario.setup import Setup
 
     stderr = Console(stderr=True)
     logging.disable(logging.WARNING)  # a rehearsed breaker that opens is no fault

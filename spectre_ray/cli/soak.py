@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from spectre_ray.bench.text import printable
 from spectre_ray.cli.failing import failing_plainly
 from spectre_ray.deployments.signals import stop_as_by_ctrl_c
+from spectre_ray.tools.bench.text import printable
 
 Source = Annotated[str, typer.Option(help="A hub id or a folder.")]
 
@@ -24,8 +24,8 @@ def soak(
 ) -> None:
     """Start a small fleet of its own, abuse it, and check every answer and what is left."""
     from spectre_ray.config.schema import ConfigError
-    from spectre_ray.soak.fleet import Fleet, SoakError
-    from spectre_ray.soak.run import Soak
+    from spectre_ray.tools.soak.fleet import Fleet, SoakError
+    from spectre_ray.tools.soak.run import Soak
 
     stop_as_by_ctrl_c()
     with (

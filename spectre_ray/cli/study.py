@@ -9,14 +9,14 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Exit, Option
 
-from spectre_ray.bench.client import root_url
-from spectre_ray.bench.errors import BenchError
-from spectre_ray.bench.flags import ApiKeyEnv, Force
-from spectre_ray.bench.options import read_keys
-from spectre_ray.bench.render import open_stdout, say
-from spectre_ray.bench.traffic.command import INTERRUPTED
 from spectre_ray.cli.failing import failing_plainly
 from spectre_ray.cli.fleet_client import DEFAULT_URL
+from spectre_ray.tools.bench.client import root_url
+from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools.bench.flags import ApiKeyEnv, Force
+from spectre_ray.tools.bench.options import read_keys
+from spectre_ray.tools.bench.render import open_stdout, say
+from spectre_ray.tools.bench.traffic.command import INTERRUPTED
 
 _DASHBOARD = "http://127.0.0.1:8265"
 
@@ -49,10 +49,10 @@ def study(
     from spectre_ray.config.schema import ConfigError
     from spectre_ray.deployments.applying import Cluster
     from spectre_ray.emulation.costs import CostError
-    from spectre_ray.study.design import Design
-    from spectre_ray.study.live import LiveFleet
-    from spectre_ray.study.run import Results, Stage, conduct
-    from spectre_ray.study.simulated import Simulation
+    from spectre_ray.tools.study.design import Design
+    from spectre_ray.tools.study.live import LiveFleet
+    from spectre_ray.tools.study.run import Results, Stage, conduct
+    from spectre_ray.tools.study.simulated import Simulation
 
     def announce(step: str) -> None:
         say(Console(stderr=True), step, "dim")

@@ -14,7 +14,7 @@ from spectre_ray.cli import app
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.tensors import needed_tensors
-from spectre_ray.trial.shapes import QWEN3
+from spectre_ray.tools.trial.shapes import QWEN3
 from tests.support.checkpoints import byte_tokenizer, write_checkpoint, write_tokenizer
 from tests.support.real_fleet import emulated
 

@@ -11,8 +11,8 @@ from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.setup import GPU_FREE_TOKENS
 from spectre_ray.engine.slots import blocks_for
-from spectre_ray.sim.network import Network, Node
 from spectre_ray.speculation.settings import Borrowing, Lending
+from spectre_ray.tools.sim.network import Network, Node
 from tests.support.memory_fleet import WORDS, make_request, paired, scripted_engine
 
 SYNTHETIC_TARGET_MS = {1: 20, 640: 24, 2048: 70}

@@ -9,9 +9,9 @@ from spectre_ray.emulation.costs import typed
 from spectre_ray.emulation.runners import ScriptedRunner
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import GPU_FREE_TOKENS
-from spectre_ray.sim.network import Network, Node
 from spectre_ray.speculation.copying import Copier
 from spectre_ray.speculation.settings import Borrowing, Lending
+from spectre_ray.tools.sim.network import Network, Node
 from tests.speculation.machines import SYNTHETIC_TARGET_MS, make_requests
 from tests.support.memory_fleet import scripted_engine
 

@@ -9,9 +9,9 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import typed
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import blocks_for
-from spectre_ray.sim.network import Network, Node
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending
+from spectre_ray.tools.sim.network import Network, Node
 from spectre_ray.worker.commands import Cancel
 from tests.channel.frames import ask, opening
 from tests.support.memory_fleet import (

@@ -9,13 +9,13 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
-from spectre_ray.advise.result import Advice
 from spectre_ray.api.access import digest
 from spectre_ray.cli import app
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.sim.profile import read_profile
-from spectre_ray.sim.scenario.pair import Cell
-from spectre_ray.sim.scenario.schema import PairStudy
+from spectre_ray.tools.advise.result import Advice
+from spectre_ray.tools.sim.profile import read_profile
+from spectre_ray.tools.sim.scenario.pair import Cell
+from spectre_ray.tools.sim.scenario.schema import PairStudy
 
 HERE = Path(__file__).parent
 

@@ -24,8 +24,8 @@ from spectre_ray.engine.request import Request, merged
 from spectre_ray.engine.setup import Setup
 from spectre_ray.kernels.interface import Quantization
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.sim import network
 from spectre_ray.speculation.settings import Borrowing, Lending
+from spectre_ray.tools.sim import network
 
 LIMITS = {"max_model_len": 256, "kv_blocks": 128}
 WORDS = 30_000

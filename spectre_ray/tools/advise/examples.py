@@ -1,0 +1,99 @@
+"""Turns logged exchanges into the tokens that the target read and wrote, without its weights."""
+
+import random
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.job import Dialect
+from spectre_ray.api.messages import Message
+from spectre_ray.api.prompts import PromptEncoder
+from spectre_ray.api.schemas import Conversation
+from spectre_ray.api.tool_formats import TOOL_FORMATS
+from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.tools.advise.logs import Exchange, Log
+from spectre_ray.tools.bench.dataset import Skipped
+
+MAX_ANSWER_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[int]
+    answer: list[int]
+    max_tokens: int  # more than the answer, if that ends with an end token
+    tags: tuple[str, ...]
+    was_sampled: bool  # as far as the log says
+
+
+def choose_examples(
+    log: Log, target: Checkpoint, window: int, limit: int
+) -> tuple[list[Example], list[Skipped]]:
+    """A seeded random sample, in random order, and the exchanges that it had to pass over."""
+    tokeniser, examples, skipped = _Tokeniser(target, window), list[Example](), {}
+    for index in random.Random(0).sample(range(len(log.exchanges)), len(log.exchanges)):
+        if len(examples) == limit:
+            break
+        exchange = log.exchanges[index]
+        try:
+            examples.append(tokeniser.example(exchange))
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "the answer"
+            skipped[index] = Skipped(exchange.place, f"{where}: {first['msg']}")
+        except ApiError as error:
+            skipped[index] = Skipped(exchange.place, error.message)
+        except ValueError as error:
+            skipped[index] = Skipped(exchange.place, str(error))
+    return examples, [skipped[index] for index in sorted(skipped)]
+
+
+class _Tokeniser:
+    def __init__(self, target: Checkpoint, window: int) -> None:
+        self._encoder, self._window = PromptEncoder(target, window), window
+        self._end_tokens = target.end_tokens
+
+    def example(self, exchange: Exchange) -> Example:
+        request, encoder = exchange.request, self._encoder
+        is_chat = "messages" in request
+        prompt = encoder.encode(
+            Conversation.model_validate(request).chat() if is_chat else request["prompt"]
+        )
+        if not 0 < len(prompt) < self._window:
+            raise encoder.too_long(str(len(prompt)), "prompt")
+        message = Message.model_validate(exchange.answer | {"role": "assistant"})
+        text = _as_written(message, encoder.dialect(prompt))
+        answer = encoder.tokenizer.encode(text, add_special_tokens=False).ids
+        end = next((i for i, token in enumerate(answer) if token in self._end_tokens), None)
+        if not (answer := answer[:end]):
+            raise ValueError("its answer is empty")
+
+        room = min(self._window - len(prompt), MAX_ANSWER_TOKENS)
+        if exchange.was_cut or len(answer) >= room or not self._end_tokens:
+            answer, max_tokens = answer[:room], min(len(answer), room)
+        else:
+            answer.append(min(self._end_tokens))  # a log does not say which it was
+            asked = request["max_tokens"] if isinstance(request["max_tokens"], int) else room
+            max_tokens = max(len(answer), min(asked, room))
+        temperature = request["temperature"]
+        was_sampled = isinstance(temperature, int | float) and temperature > 0
+        return Example(prompt, answer, max_tokens, exchange.tags, was_sampled)
+
+
+def _as_written(message: Message, dialect: Dialect) -> str:
+    """Puts back the reasoning and the tool calls that a server parsed out of the text."""
+    text = "".join(part.text for part in message.content)
+    if message.reasoning_content:
+        opening = "" if dialect.is_thinking else "<think>\n"
+        text = f"{opening}{message.reasoning_content.strip()}\n</think>\n\n{text.lstrip()}"
+    calls = []
+    for call in (each.function.for_template() for each in message.tool_calls):
+        if not dialect.tool_format:
+            raise ValueError("its answer calls a tool, and the target's template has no tools")
+        tool_format = TOOL_FORMATS[dialect.tool_format]
+        if tool_format.takes_objects_only and not isinstance(call["arguments"], dict):
+            raise ValueError("its answer calls a tool with arguments that are not a JSON object")
+        calls.append(tool_format.write(call["name"], call["arguments"]))
+    gap = "\n" if calls and text and not text.endswith("\n") else ""
+    return text + gap + "\n".join(calls)

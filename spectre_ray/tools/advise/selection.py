@@ -1,0 +1,77 @@
+"""Keeps the exchanges that the target answered, and refuses a log that says nothing of it."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from spectre_ray.tools.advise.logs import Exchange
+from spectre_ray.tools.bench.errors import BenchError
+
+_UNNAMED = "(no name)"
+_NAMES_SHOWN = 10
+
+
+def split_by_model(
+    exchanges: Sequence[Exchange], target: str, logged_as: Sequence[str]
+) -> tuple[list[Exchange], dict[str, int]]:
+    """The target's exchanges, and how many each other model has."""
+    counts = Counter(exchange.model or _UNNAMED for exchange in exchanges)
+    if missing := [name for name in logged_as if name not in counts]:
+        raise BenchError(f"--logged-as is {missing[0]!r}; use one of {listed(counts)}")
+    if len(counts) == 1:  # a server calls its model what it likes
+        return list(exchanges), {}
+    own = set(logged_as) or {name for name in counts if is_same_model(name, target)}
+    if not own:
+        raise BenchError(
+            f"the logs have answers of {listed(counts)}, and none of those is named {target}; "
+            "say which it is with --logged-as"
+        )
+    if not logged_as and counts.keys() - own == {_UNNAMED}:  # no other model is in sight
+        return list(exchanges), {}
+    others = {name: count for name, count in counts.most_common() if name not in own}
+    return [exchange for exchange in exchanges if (exchange.model or _UNNAMED) in own], others
+
+
+def check_varied(exchanges: Sequence[Exchange]) -> None:
+    """Placeholders and health checks would pass for traffic that is very easy to draft."""
+    prompts = [_text(each.request.get("messages") or each.request["prompt"]) for each in exchanges]
+    answers = [_text([each.answer]) for each in exchanges]
+    (commonest, count), *_ = Counter(zip(prompts, answers, strict=True)).most_common(1)
+    if len(exchanges) < 2:
+        return
+    if len(set(answers)) == 1:
+        fault = f"all {len(answers)} answers are {answers[0][:60]!r}"
+    elif len(set(prompts)) == 1:
+        fault = f"all {len(prompts)} prompts are {prompts[0][:60]!r}"
+    elif count > len(exchanges) / 2:
+        fault = f"{count} of {len(exchanges)} records are one exchange, {commonest[0][:60]!r}"
+    else:
+        return
+    raise BenchError(
+        f"the logs' texts are alike: {fault}; "
+        "give real traffic, without redaction and health checks"
+    )
+
+
+def listed(counts: Mapping[str, int]) -> str:
+    names = [f"{name!r} ({count})" for name, count in Counter(counts).most_common(_NAMES_SHOWN)]
+    return ", ".join(names) + ", ..." * (len(counts) > _NAMES_SHOWN)
+
+
+def is_same_model(logged: str, target: str) -> bool:
+    """Either may have more in front: a provider, an owner or a folder."""
+    if Path(target).is_dir():
+        target = str(Path(target).absolute())
+    one, other = (
+        re.sub("[_: ]", "-", n.casefold()).strip("/").split("/") for n in (logged, target)
+    )
+    return all(a == b for a, b in zip(reversed(one), reversed(other), strict=False))
+
+
+def _text(turns: Sequence[Mapping[str, object]] | str) -> str:
+    if isinstance(turns, str):
+        return turns.strip()
+    parts = (turn.get(key) for turn in turns for key in ("content", "tool_calls"))
+    return " ".join(p.strip() if isinstance(p, str) else json.dumps(p) for p in parts if p)

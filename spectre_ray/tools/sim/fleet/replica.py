@@ -1,0 +1,191 @@
+"""A simulated replica: sets its batch's rates from its costs and its leases, and reports load."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import simpy
+from msgspec.structs import replace
+
+from spectre_ray.controller.cost import PASS_NOISE, CostCurve
+from spectre_ray.controller.effort import Effort
+from spectre_ray.controller.payoff import Payoff
+from spectre_ray.emulation.costs import PassCosts
+from spectre_ray.engine.plan import Shape
+from spectre_ray.engine.slots import Reals
+from spectre_ray.router.meter import LoadMeter
+from spectre_ray.router.reports import Load
+from spectre_ray.tools.bench.traffic.result import Request
+from spectre_ray.tools.bench.traffic.schedule import Arrival
+from spectre_ray.tools.sim.fleet.batch import Batch, Rates
+from spectre_ray.tools.sim.fleet.model import Model
+from spectre_ray.tools.sim.fleet.paces import PLAIN, Pace, Paces, step_seconds
+
+
+class Supply(NamedTuple):
+    """What a target's drafters offer it."""
+
+    step_s: float  # of the slowest
+    acceptance: float
+    share: float = 1.0  # of its rows, that their own users leave room for
+
+
+class Burden(NamedTuple):
+    """What a drafter's targets take from it."""
+
+    drafting: float = 0.0  # the share of its time in draft steps, in which own decodes ride
+    opening: float = 0.0  # and in sessions' prefill
+    rows: float = 0.0  # of a draft step
+    context: float = 0.0
+
+
+class Replica:
+    def __init__(
+        self,
+        env: simpy.Environment,
+        model: Model,
+        id_: str,
+        paces: Paces,
+        finish: Callable[[Request], None],
+    ) -> None:
+        self.model = model
+        self.profile = replace(model.profile, id=id_)
+        self.batch = Batch(model, env.now)
+        self.supply: Supply | None = None
+        self.burden = Burden()
+        self.is_lent = False
+        self.load = Load()
+        self.drafter_share = 0.0  # of the time, that it keeps each of its drafters at work
+        self.prefill_share = 0.0  # of its time since it was last measured
+        self.mean_requests = 0.0  # likewise
+        self._env, self._paces, self._finish = env, paces, finish
+        self._wake: simpy.Event | None = None
+        self._at = self._measured_at = env.now
+        self._meter, self._effort = LoadMeter(env.now), Effort()
+        self._request_s = self._lent_s = self._own_s = 0.0
+        self._work_share = self._plain_token_s = 0.0  # at the present rates
+        self._payoff, self._passes = Payoff(), _KnownCurve(model.costs.exact)
+        self._prefill_part = self._prefill_s = self._mixed_s = self._decoding_s = 0.0
+        self._last_decoded = 1, 1.0  # rows, and their context
+
+    def submit(self, arrival: Arrival) -> None:
+        self.catch_up()
+        self.batch.add(arrival)
+        self.replan()
+
+    def catch_up(self) -> None:
+        """Call `replan` after it, and after any change to `supply` or `burden`."""
+        batch, now = self.batch, self._env.now
+        elapsed_s, self._at = now - self._at, now
+        lent_s = elapsed_s * (self.burden.drafting + self.burden.opening)
+        self._lent_s += lent_s
+        if batch.requests:
+            self._own_s += elapsed_s - lent_s
+            tokens = elapsed_s * batch.rates.tokens * bool(batch.rows)
+            self._effort.add(elapsed_s, elapsed_s * self._work_share, tokens, self._plain_token_s)
+        if batch.prefilling:
+            self._mixed_s += elapsed_s
+            self._prefill_s += elapsed_s * self._prefill_part
+            self._effort.prefill_s += elapsed_s * self._prefill_part
+            prompt_tokens = batch.prefilling[0].prompt_tokens
+            self._effort.prompts += elapsed_s * batch.rates.prefill / max(1, prompt_tokens)
+        elif batch.rows:
+            self._decoding_s += elapsed_s
+            self._last_decoded = batch.rows, batch.context
+        for request in batch.advance(now):
+            self._finish(request)
+            if request.per_token_s:
+                self._meter.note_answer(request.per_token_s)
+
+    def replan(self) -> None:
+        self.batch.rates, self._wake = self._rates(), None
+        if (wait_s := self.batch.next_event_s()) < math.inf:
+            self._wake = self._env.timeout(wait_s)
+            self._wake.callbacks.append(self._on_wake)
+
+    def measure(self) -> Load:
+        batch, now = self.batch, self._env.now
+        elapsed_s, self._measured_at = max(now - self._measured_at, 1e-9), now
+        self._request_s += batch.request_s
+        self.mean_requests, batch.request_s = batch.request_s / elapsed_s, 0.0
+        self.prefill_share = self._prefill_s / elapsed_s
+        if self.model.speculates and self._mixed_s + self._decoding_s:
+            rows, context = self._last_decoded
+            self._payoff.observe_unhelpable(self._mixed_s)
+            self._payoff.observe_decoding(self._passes, rows, int(context), rows, self._decoding_s)
+        self._prefill_s = self._mixed_s = self._decoding_s = 0.0
+        totals = self._request_s, self._lent_s, self._own_s, self._effort
+        load = self._meter.measure(*totals, self.profile.latency_target, now)
+        self.load = replace(load, is_compute_bound=self._payoff.is_compute_bound, seats=batch.seats)
+        return self.load
+
+    def _on_wake(self, event: simpy.Event) -> None:
+        if event is self._wake:
+            self.catch_up()
+            self.replan()
+
+    def _rates(self) -> Rates:
+        batch, burden, host = self.batch, self.burden, self._paces.host
+        costs, rows, context = self.model.costs.exact, batch.rows, batch.context
+        pace, round_s, chunk, chunk_s = PLAIN, 0.0, 0.0, 0.0
+        if rows:
+            round_s = step_seconds(costs, host, rows, context)
+            if supply := self.supply:
+                cost = supply.step_s / round_s
+                pace = self._paces.pace(self.model, supply.acceptance, rows, context / rows, cost)
+                if (share := supply.share) < 1:
+                    blend = zip(pace, PLAIN, strict=True)
+                    pace = Pace(*(share * ours + (1 - share) * plain for ours, plain in blend))
+                round_s *= pace.stretch
+        if batch.prefilling:
+            chunk, chunk_s = self._chunk(rows * pace.width)
+        if not round_s + chunk_s:
+            self.drafter_share = 0.0
+            return Rates()
+
+        # Own prefill gets what lending leaves, and at least the turn that fairness gives it.
+        left = 1 - burden.drafting - burden.opening
+        rounds = max(left, 1 / (1 + self.model.lending.fairness_steps)) / (round_s + chunk_s)
+        tokens = rounds * pace.tokens
+        if rows and burden.rows:
+            step_s = step_seconds(costs, host, rows + burden.rows, context + burden.context)
+            tokens += burden.drafting / step_s
+        self._prefill_part = rounds * chunk_s
+        lone_s = costs.seconds(Shape(1))
+        pass_s = costs.seconds(Shape(rows * pace.width, context, context * pace.width))
+        self._work_share = rounds * (pass_s - lone_s + chunk_s)
+        self._plain_token_s = lone_s + host.round_s
+        self.drafter_share = pace.drafter_share * rounds * round_s
+        return Rates(
+            prefill=rounds * chunk,
+            tokens=tokens,
+            drafted_rounds=rounds * pace.drafted,
+            drafted=rounds * (pace.width - 1),
+            accepted=rounds * (pace.tokens - 1),
+        )
+
+    def _chunk(self, decoding_tokens: float) -> tuple[float, float]:
+        """The prompt tokens that join a round, and the time that they add to it."""
+        costs, host, batch = self.model.costs.exact, self._paces.host, self.batch
+        budget = self.model.limits.max_batch_tokens
+        chunk = min(batch.prompt_tokens, max(budget - decoding_tokens, budget // 4, 1))
+        seen = batch.prefilling[0].prompt_tokens / 2  # by its mean token
+        shape = Shape(decoding_tokens + chunk * (1 - costs.head_share), seen, chunk * seen)
+        without_s = costs.seconds(Shape(decoding_tokens)) if decoding_tokens else -host.round_s
+        return chunk, max(0.0, costs.seconds(shape) - without_s) + host.row_s
+
+
+class _KnownCurve(CostCurve):
+    """What a target would have learnt that its passes cost."""
+
+    def __init__(self, costs: PassCosts) -> None:
+        super().__init__(PASS_NOISE, free_tokens=1)
+        self._costs = costs
+
+    def seconds(self, shape: Shape) -> float:
+        return self._costs.seconds(shape)
+
+    def token_seconds(self, after: int, count: int, context: float) -> Reals:
+        seconds, sizes = self.seconds, range(after, after + count)
+        return np.array([seconds(Shape(n + 1, 0, context)) - seconds(Shape(n)) for n in sizes])

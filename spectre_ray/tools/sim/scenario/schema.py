@@ -1,0 +1,257 @@
+"""A scenario's keys, which docs/simulate.md describes. Where a fleet config has one, it is that."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
+
+from spectre_ray.config.schema import (
+    Chance,
+    ConfigError,
+    CostKeys,
+    DraftingConfig,
+    LatencyTargetConfig,
+    ModelConfig,
+    Number,
+    Replicas,
+    Section,
+    SpeculationConfig,
+    Tuning,
+    Whole,
+    Word,
+    explain,
+    unknown_key,
+)
+from spectre_ray.controller.policy import Policy
+from spectre_ray.emulation.costs import Host
+from spectre_ray.engine.slots import MAX_REQUESTS
+from spectre_ray.speculation.settings import Compression
+from spectre_ray.tools.bench.traffic.result import ANY_MODEL, Price, Target
+from spectre_ray.tools.bench.traffic.schedule import Poisson, Replay, Traffic
+
+MAX_MODELS, MAX_REPLICAS = 5000, 20_000
+MAX_CELL_TOKENS = {"prompt_tokens": 20_000_000, "answer_tokens": 2_000_000}
+
+Arm = Literal["none", "dedicated", "lending"]
+ARMS: tuple[Arm, ...] = "none", "dedicated", "lending"
+
+Tokens = Annotated[Whole, Field(ge=1, le=200_000)]
+_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+
+def _struct(kind: Any) -> PlainValidator:
+    """For a section that `spectre bench` or a profile defines, in msgspec."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, dict) and (fault := unknown_key(value, kind.__struct_fields__)):
+            raise ValueError(fault)
+        if key := _not_finite(value):
+            raise ValueError(f"{key.lstrip('.')} is not finite; use a number")
+        try:
+            return msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError as error:
+            cause, _, key = str(error).replace("`", "").partition(" - at $")
+            raise ValueError(f"{key.lstrip('.')}: {cause}" if key else cause) from None
+
+    return PlainValidator(convert)
+
+
+def _not_finite(value: Any, key: str = "", depth: int = 4) -> str | None:
+    """msgspec takes infinity for a positive number, and would read it from a word too."""
+    if not isinstance(value, dict | list):
+        return key if str(value).lower().lstrip("+-") in ("inf", "infinity", "nan") else None
+    if key == ".models":
+        return None
+    steps = value.items() if isinstance(value, dict) else enumerate(value)
+    found = (_not_finite(each, f"{key}.{step}", depth - 1) for step, each in steps if depth)
+    return next(filter(None, found), None)
+
+
+def _untagged_source(traffic: Any) -> Any:
+    """The source says by its keys which kind it is, and a trace's path comes from the command."""
+    if not (isinstance(traffic, dict) and isinstance(source := traffic.get("source"), dict)):
+        return traffic
+    if "trace" in source:
+        raise ValueError("source.trace is not a key; give the trace with --trace")
+    trace_keys = (key for key in Replay.__struct_fields__ if key not in Poisson.__struct_fields__)
+    if "rates" in source and (key := next((key for key in trace_keys if key in source), None)):
+        raise ValueError(
+            f"source has `rates`, for Poisson traffic, and `{key}`, for a trace; "
+            f"drop `{key}`, or keep only a trace's keys and give --trace"
+        )
+    poisson, replay = set(Poisson.__struct_fields__), set(Replay.__struct_fields__) - {"trace"}
+    if fault := unknown_key(source, sorted(poisson | replay)):
+        raise ValueError(f"source: {fault}")
+    is_poisson = source.keys() - replay
+    kind = {"type": "poisson"} if is_poisson else {"type": "replay", "trace": ""}
+    return traffic | {"source": kind | source}
+
+
+TrafficKeys = Annotated[Traffic, _struct(Traffic), BeforeValidator(_untagged_source)]
+TargetKeys = Annotated[Target, _struct(Target)]
+HostKeys = Annotated[Host, _struct(Host)]
+Prices = dict[str, Annotated[Price, _struct(Price)]]
+
+
+class ModelEntry(CostKeys):
+    name: str = Field(min_length=1, max_length=64)
+    copies: Whole = Field(1, ge=1, le=MAX_MODELS)
+    source: str | None = Field(None, min_length=1)
+    tensor_parallel: Whole = Field(1, ge=1, le=64)
+    num_gpus: Number = Field(1, ge=0, le=1)
+    quantization: Annotated[Literal["none", "int8"], Word] = "none"
+    max_model_len: Whole | None = Field(None, ge=2)
+    max_running_requests: Whole | None = Field(None, ge=1, le=MAX_REQUESTS)
+    max_queued_requests: Whole = Field(
+        ModelConfig.model_fields["max_queued_requests"].default, ge=0, le=4096
+    )
+    max_batch_tokens: Whole | None = Field(None, ge=2, le=16384)
+    vocabulary: str = ""
+    acceptance: Chance | None = None
+    replicas: Replicas = 1
+    start_s: Number = Field(60, ge=0, le=3600)
+    speculation: SpeculationConfig = SpeculationConfig()
+    drafting: DraftingConfig = DraftingConfig()
+    latency_target: LatencyTargetConfig | None = None
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(
+            speculation=self.speculation, drafting=self.drafting, latency_target=self.latency_target
+        )
+
+    @property
+    def names(self) -> list[str]:
+        numbered = [f"{self.name}-{copy + 1}" for copy in range(self.copies)]
+        return numbered if self.copies > 1 else [self.name]
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_costs(self) -> Self:
+        if self.pass_ms is not None:
+            unused = {"gpu", "config", "source", "quantization"}
+        elif self.gpu is not None:
+            unused = {"context_us"} | ({"source"} if self.config else set())
+            if not (self.config or self.source) or not self.num_gpus:
+                raise ValueError("a roofline needs `source` or `config`, and num_gpus above 0")
+        elif self.source:
+            unused = {"context_us", "config", "quantization"}
+        else:
+            raise ValueError("it has no costs; give `pass_ms`, `gpu`, or a `source` in the profile")
+        if extra := sorted(unused & self.model_fields_set):
+            raise ValueError(f"{extra[0]} has no effect beside its other costs; leave it out")
+        if "verification" in self.speculation.model_fields_set:
+            raise ValueError("speculation.verification is not simulated; give its `acceptance`")
+        return self
+
+
+class PairStudy(Section):
+    target: str
+    drafter: str
+    shares_cores: bool = False
+    prompt_tokens: Tokens
+    answer_tokens: Annotated[Tokens, Field(ge=2)]
+    concurrency: Annotated[
+        list[Annotated[Whole, Field(ge=1, le=1024)]], _OneOrMore, Field(min_length=1)
+    ] = Field([1])
+    policies: Annotated[list[Annotated[Policy, Word]], _OneOrMore, Field(min_length=1)] = Field(
+        list(Policy)
+    )
+    compression: Annotated[list[Annotated[Compression, Word]], _OneOrMore] = Field([])
+    requests: Whole = Field(32, ge=1)
+    waves: bool = True
+    seed: Whole = Field(0, ge=0)
+
+    def requests_at(self, concurrency: int) -> int:
+        return -(-self.requests // concurrency) * concurrency
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.drafter == self.target:
+            raise ValueError("pair.drafter is the target; list the model again under another name")
+        requests = max(map(self.requests_at, self.concurrency))
+        for key, most in MAX_CELL_TOKENS.items():
+            if (tokens := requests * getattr(self, key)) > most:
+                raise ValueError(
+                    f"a cell has {tokens:,} {key} in all, and the limit is {most:,}; "
+                    f"lower requests, concurrency or {key}"
+                )
+        return self
+
+
+class FleetStudy(Section):
+    traffic: TrafficKeys
+    latency_target: TargetKeys = Target()
+    prices: Prices = Field({})
+    arms: Annotated[list[Annotated[Arm, Word]], _OneOrMore, Field(min_length=1)] = Field(list(ARMS))
+    hold: bool = False
+    decision_period_s: Number = Field(1, ge=0.1, le=10)
+
+
+class Scenario(Section):
+    version: Literal[1] = 1
+    profile: str | None = None
+    host: HostKeys = Host()
+    acceptance: Chance
+    models: list[ModelEntry] = Field(min_length=1, max_length=MAX_MODELS)
+    pair: PairStudy | None = None
+    fleet: FleetStudy | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not (self.pair or self.fleet):
+            raise ValueError("there is nothing to simulate; add a `pair` or a `fleet`")
+        models = sum(entry.copies for entry in self.models)
+        replicas = sum(
+            each.copies * (each.replicas if isinstance(each.replicas, int) else each.replicas.max)
+            for each in self.models
+        )
+        if models > MAX_MODELS or replicas > MAX_REPLICAS:
+            raise ValueError(
+                f"there are {models:,} models with up to {replicas:,} replicas; "
+                f"the limits are {MAX_MODELS:,} and {MAX_REPLICAS:,}"
+            )
+        names = Counter(name for entry in self.models for name in entry.names)
+        name, count = names.most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"{count} models have the name {name!r}; give each its own")
+        groups = {entry.name for entry in self.models}
+        for key, name, may_be_group in self._references():
+            if name not in names and not (may_be_group and name in groups):
+                known = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
+                raise ValueError(f"{key} names {name!r}, which is no model; use {known}")
+        if self.pair:
+            words = {name: entry.vocabulary for entry in self.models for name in entry.names}
+            if words[self.pair.drafter] != words[self.pair.target]:
+                raise ValueError("pair.drafter has another vocabulary than its target; use one")
+        return self
+
+    @classmethod
+    def parse(cls, document: object) -> "Scenario":
+        if not isinstance(document, dict):
+            raise ConfigError("the file must be a mapping, with `models` and a `pair` or a `fleet`")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise ConfigError(explain(error, "the file")) from None
+
+    def _references(self) -> list[tuple[str, str, bool]]:
+        """Each key that names a model, and whether it may mean all of an entry's copies."""
+        found = []
+        if pair := self.pair:
+            found += [("pair.target", pair.target, False), ("pair.drafter", pair.drafter, False)]
+        if fleet := self.fleet:
+            found += [("fleet.traffic.models", name, True) for name in fleet.traffic.models]
+            found += [("fleet.prices", name, True) for name in fleet.prices if name != ANY_MODEL]
+        for index, entry in enumerate(self.models):
+            key = f"models[{index}]"
+            found += [
+                (f"{key}.speculation.drafters", n, True) for n in entry.speculation.drafters or []
+            ]
+            found += [(f"{key}.drafting.targets", n, True) for n in entry.drafting.targets or []]
+        return found
+
+    def expand(self, names: list[str]) -> list[str]:
+        """An entry's name stands for all its copies."""
+        groups = {entry.name: entry.names for entry in self.models if entry.name in names}
+        return [each for name in names for each in groups.get(name, [name])]
