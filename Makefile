@@ -6,7 +6,7 @@ BIN := .venv/bin
 # would compile Ray and torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup serve test test-extended lint
+.PHONY: setup setup-vllm serve test test-extended lint
 
 setup: .venv/.installed
 
@@ -14,6 +14,15 @@ setup: .venv/.installed
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# vLLM for the plugin's tests, in an environment of its own and without its CUDA packages.
+setup-vllm: .venv/vllm/.installed
+
+.venv/vllm/.installed: tests/vllm_plugin/excluded.txt constraints.txt | setup
+	$(PYTHON) -m venv --without-pip .venv/vllm
+	$(BIN)/pip --python .venv/vllm install --quiet --no-compile --constraint constraints.txt torch
+	$(BIN)/uv pip install --quiet --python .venv/vllm --excludes tests/vllm_plugin/excluded.txt 'vllm==0.36.*' triton hatchling
 	@touch $@
 
 serve: setup

@@ -69,6 +69,10 @@ def steady(tmp_path_factory):
     folder = tmp_path_factory.mktemp("steady")
     shape = {"hidden_size": 256, "intermediate_size": 2048, "max_position_embeddings": 4096}
     target = write_checkpoint(
-        folder / "target", dtype=torch.float32, template=HERMES_TEMPLATE, **shape
+        folder / "target",
+        dtype=torch.float32,
+        template=HERMES_TEMPLATE,
+        architectures=["LlamaForCausalLM"],  # for vLLM
+        **shape,
     )
     return {"target": str(target), "drafter": str(write_checkpoint(folder / "drafter", **shape))}

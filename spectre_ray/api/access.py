@@ -15,6 +15,9 @@ from spectre_ray.api.fleet_page import is_page
 from spectre_ray.api.http import refusal, route_path
 from spectre_ray.engine.request import Tenant
 
+DRAFT_SESSIONS = 256
+"""That one outside target may hold, unless its key says otherwise."""
+
 _HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
 
@@ -29,12 +32,26 @@ class Caller(Struct, frozen=True):
     cache_salt: bytes = digest("")
     models: frozenset[str] | None = None  # the names that it is limited to
     is_admin: bool = False
+    borrows_for: frozenset[str] | None = None  # the names that its outside targets may take
+    max_draft_sessions: int = DRAFT_SESSIONS
 
     def may_use(self, name: str, listing: Listing) -> bool:
         """A model comes with its aliases, but not with its adapters, which may be anyone's."""
         if self.models is None or name in self.models:
             return True
         return listing.adapter is None and listing.model in self.models
+
+    def drafters_for(self, target: str, listings: Mapping[str, Listing]) -> frozenset[str] | None:
+        """The models that may draft for an outside target of that name, unless all may."""
+        if self.borrows_for is not None and target not in self.borrows_for:
+            message = f"this key's borrow_for does not have {quote(target)}; add it, or use a name"
+            raise ApiError(403, f"{message} that it has")
+        if target in listings:
+            raise ApiError(409, f"the name {quote(target)} is the fleet's own; choose another")
+        if self.models is None:
+            return None
+        usable = (each for name, each in listings.items() if self.may_use(name, each))
+        return frozenset(each.model for each in usable if each.adapter is None)
 
 
 class Keys:
@@ -138,6 +155,10 @@ class Guard:
         if caller is None:
             message = "send a valid key as `Authorization: Bearer KEY` or `x-api-key: KEY`"
             raise ApiError(401, message, code="invalid_api_key")
+        if path == "/fleet/targets/" and needs_admin and not caller.is_admin:
+            if caller.borrows_for is None:
+                raise ApiError(403, "borrowing drafters takes a key with borrow_for, in keys_file")
+            return
         if needs_admin and not caller.is_admin:
             message = "changing the fleet takes a key from admin_keys_env or with `admin: true`"
             raise ApiError(403, message)

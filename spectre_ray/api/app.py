@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -236,10 +236,17 @@ def _fleet_routes(backend: Backend) -> APIRouter:
         logger.info("%s changed the fleet: %r", request.scope["caller"].tenant.name, line.change)
         return result
 
+    async def is_outside(name: str) -> bool:
+        if name in await backend.models(unless_known=name):
+            return False
+        status = await backend.status(with_models=False)
+        changed = status["overrides"]["paused_models"], status["overrides"]["policies"]
+        return name in chain((each["model"] for each in status["replicas"]), *changed)
+
     async def change_model(
         request: Request, action: Action, model: str | None, policy: Policy | None = None
     ) -> dict[str, Any]:
-        if model is not None:
+        if model is not None and not await is_outside(model):
             model = (await _find(backend, request, model)).model
         return await change(request, action, model, policy)
 
@@ -262,5 +269,10 @@ def _fleet_routes(backend: Backend) -> APIRouter:
     @routes.post("/uncordon")
     async def uncordon(body: ReplicaChange, request: Request) -> dict[str, Any]:
         return await change(request, "uncordon", body.replica)
+
+    @routes.put("/targets")
+    async def borrow(request: Request) -> Response:
+        """The vLLM plugin reports its load here twice a second, and is given its lease."""
+        return JSONResponse(await backend.borrow(request.scope["caller"], await request.json()))
 
     return routes

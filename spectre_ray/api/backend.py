@@ -1,11 +1,14 @@
 """What the HTTP routes need of a fleet."""
 
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from spectre_ray.api.job import AdapterSource, Job
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Output
+
+if TYPE_CHECKING:
+    from spectre_ray.api.access import Caller
 
 Question = Literal["describe", "tokenize", "detokenize"]
 Action = Literal["pause", "resume", "policy", "cordon", "uncordon"]
@@ -39,3 +42,6 @@ class Backend(Protocol):
         self, action: Action, subject: str | None, policy: Policy | None
     ) -> dict[str, Any]:
         """Changes a model, a replica or (with no subject) the fleet. Returns what is now set."""
+
+    async def borrow(self, caller: "Caller", body: Any) -> dict[str, Any]:
+        """Takes the report of a target that is outside the fleet, and returns its orders."""

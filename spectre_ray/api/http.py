@@ -69,7 +69,7 @@ class JsonRoute(APIRoute):
         handle, large_bodies = super().get_route_handler(), asyncio.Lock()
 
         async def read_and_handle(request: Request) -> Response:
-            if request.method == "POST":
+            if request.method in ("POST", "PUT"):
                 request = _JsonRequest(request.scope, request.receive)
                 await request.read(large_bodies)
             return await handle(request)

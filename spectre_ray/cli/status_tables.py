@@ -56,13 +56,16 @@ def _parts(status: Json, period: Period) -> Iterator[RenderableType]:
 
 def _replica(replica: Json, role: str) -> list[str]:
     load = replica["load"]
+    policy = "paused" if replica.get("paused") else replica["policy"]
+    if replica["device"] == "outside":  # whose queue and KV are not known
+        busy = f"{min(load['busy_share'], 1):.0%}"
+        return [replica["id"], "outside", policy, str(replica["running"]), "-", busy, "-", "-"]
     shares = (
         load["busy_share"],
         load["lent_share"],
         replica["kv_blocks_used"] / replica["kv_blocks"],
     )
     counts = str(replica["running"]), str(replica["waiting"])
-    policy = "paused" if replica.get("paused") else replica["policy"]
     return [replica["id"], role, policy, *counts, *(f"{min(s, 1):.0%}" for s in shares)]
 
 

@@ -18,10 +18,11 @@ from pydantic import (
     model_validator,
 )
 
-from spectre_ray.api.access import Caller, digest
+from spectre_ray.api.access import DRAFT_SESSIONS, Caller, digest
 from spectre_ray.config.schema import ConfigError, Name, Version, Word, did_you_mean
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.engine.request import WEIGHTS, Tenant
+from spectre_ray.engine.slots import MAX_REQUESTS
 
 _MOST_FAULTS = 5
 
@@ -66,6 +67,8 @@ class NamedKey(_Mapping):
     models: Annotated[list[Name], _OneOrMore, Field(max_length=2000)] = []  # all, unless it is set
     priority: Annotated[Literal["low", "normal", "high"], Word] = "normal"
     admin: bool = False
+    borrow_for: Annotated[list[Name], _OneOrMore, Field(min_length=1, max_length=64)] = []
+    max_draft_sessions: int = Field(DRAFT_SESSIONS, ge=1, le=MAX_REQUESTS, strict=True)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -80,6 +83,8 @@ class NamedKey(_Mapping):
             cache_salt=digest(f"key {self.name}"),
             models=frozenset(self.models) if "models" in self.model_fields_set else None,
             is_admin=self.admin,
+            borrows_for=frozenset(self.borrow_for) or None,
+            max_draft_sessions=self.max_draft_sessions,
         )
 
 

@@ -26,6 +26,12 @@ class BatchState(NamedTuple):
     def ready_rows(self) -> int:
         return sum(self.ready.values())
 
+    def with_rows(self, ready: Mapping[str, Mask], rolled_back: Mapping[str, Mask]) -> "BatchState":
+        return self._replace(
+            ready={key: int(np.count_nonzero(rows)) for key, rows in ready.items()},
+            rolled_back=int(sum(map(np.count_nonzero, rolled_back.values()))),
+        )
+
 
 class Drafting(NamedTuple):
     """What to ask of one drafter."""
@@ -77,6 +83,11 @@ class Draft(NamedTuple):
     counts: Ints
     grades: Grades  # as `tokens`
     proposals: Proposals | None = None
+
+    def part(self, slots: Mask) -> "Draft":
+        kept = slots[self.rows].nonzero()[0]
+        columns = self.rows[kept], self.tokens[kept], self.counts[kept], self.grades[kept]
+        return Draft(*columns, self.proposals and self.proposals.part(kept))
 
 
 Copy: TypeAlias = Mapping[CopiedFrom, Draft]

@@ -16,6 +16,7 @@ from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from spectre_ray.api.access import Caller
 from spectre_ray.api.admission import Occupancy
 from spectre_ray.api.app import create_app
 from spectre_ray.api.backend import Action, Listing, Question, ReplicaLostError
@@ -33,6 +34,7 @@ from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import Refusals
 from spectre_ray.deployments.names import GATEWAY, replica_id
 from spectre_ray.engine.request import Output
+from spectre_ray.router import outside
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +119,14 @@ class Gateway:
         self, action: Action, subject: str | None, policy: Policy | None
     ) -> dict[str, Any]:
         return await _answer(self._router.change.remote(action, subject, policy), _NO_ROUTER)
+
+    async def borrow(self, caller: Caller, body: Any) -> dict[str, Any]:
+        try:
+            sent = outside.read_report(body)
+        except ValueError as error:
+            way_out = "install the plugin of this fleet's version"
+            raise ApiError(400, f"cannot read the report: {error}; {way_out}") from None
+        return await _answer(self._router.report_outside.remote(caller, sent), _NO_ROUTER)
 
     async def __del__(self) -> None:
         if hasattr(self, "_receiver"):  # Serve calls this after a failed start too

@@ -16,6 +16,7 @@ from ray.util import metrics
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.deployments.names import model_of_replica
 from spectre_ray.engine.request import Output
+from spectre_ray.router.reports import Profile
 from spectre_ray.speculation.ledger import COPYING
 from spectre_ray.worker.status import Borrowed, Status
 
@@ -23,6 +24,7 @@ _FIRST_TOKEN_S = [0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120]
 _INTER_TOKEN_S = [0.002, 0.004, 0.007, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5]
 _TOKENS_PER_SAMPLE = 16  # of that histogram, which has no way to count many at once
 _FRESH_S = 10.0  # after which an estimate is not set again, so that Ray's exporter drops it
+_REMEMBERED_S, _MOST_REMEMBERED = 3600.0, 4096  # outside targets
 
 _GAUGES = {
     "emulated": "1 if the replica's device is emulated, and so its other figures are",
@@ -46,6 +48,7 @@ _COUNTERS = {
     "cached_prompt_tokens": "Prompt tokens found in the prefix cache",
     "generated_tokens": "Tokens committed",
     "busy_seconds": "The engine's time, by whom it worked for",
+    "draft_wait_seconds": "Time between the passes of rounds that had a drafter",
     "pairing_drafted_tokens": "Draft tokens verified",
     "pairing_accepted_tokens": "Draft tokens accepted",
     "pairing_rounds": "Rounds, by mode",
@@ -90,11 +93,22 @@ class Refusals:
 
 
 class FleetMetrics:
-    """The router's, so that they are there for a model that has no replica."""
+    """The router's: for a model that may have no replica, and for targets outside Ray."""
 
     def __init__(self) -> None:
         self._state = _gauge("model_state", ("model", "state"))
         self._price = _gauge("replica_price_per_hour", ("model",))
+        self._outside: dict[str, tuple[Metrics, float]] = {}  # by id, with when it last reported
+
+    def record_outside(self, profile: Profile, status: Status, now: float) -> None:
+        """It is remembered through a silence, or its totals would be counted twice."""
+        if profile.id not in self._outside:
+            recent = [each for each in self._outside.items() if now < each[1][1] + _REMEMBERED_S]
+            self._outside = dict(recent[-_MOST_REMEMBERED:])
+            self._outside[profile.id] = Metrics(profile.model, profile.id, is_emulated=False), now
+        its_own, _ = self._outside.pop(profile.id)
+        self._outside[profile.id] = its_own, now
+        its_own.record(status)
 
     def record(self, states: Mapping[str, str], prices: Mapping[str, float | None]) -> None:
         for model, state in states.items():
@@ -150,11 +164,13 @@ class Metrics:
         self._set("emulated", int(self._is_emulated))
         self._set("running_requests", status.running)
         self._set("waiting_requests", status.waiting)
-        self._set("kv_cache_usage_ratio", status.kv_blocks_used / status.kv_blocks)
+        if status.kv_blocks:  # an outside target's are not known
+            self._set("kv_cache_usage_ratio", status.kv_blocks_used / status.kv_blocks)
         self._set("draft_sessions", status.draft_sessions)
         self._set("speed_up_ratio", status.speed_up if _is_fresh(status.idle_s) else None)
         self._follow_total("", "busy_seconds", status.own_s, work="own")
         self._follow_total("", "busy_seconds", status.lent_s, work="draft")
+        self._follow_total("", "draft_wait_seconds", status.totals.wait_s)
         self._record_ledger(status)
 
         by_model = defaultdict(list)
@@ -209,8 +225,8 @@ class Metrics:
 
     def _follow_total(self, owner: str, name: str, total: float, **labels: str) -> None:
         seen, key = self._totals.setdefault(owner, {}), (name, *labels.values())
-        self._count(name, total - seen.get(key, 0), **labels)
-        seen[key] = total
+        self._count(name, max(0, total - seen.get(key, 0)), **labels)
+        seen[key] = max(total, seen.get(key, 0))
 
     def _count(self, name: str, amount: float, **labels: str) -> None:
         tags = self._tags | labels

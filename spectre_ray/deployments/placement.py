@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec import to_builtins
 from ray import serve
 from ray._private.services import get_webui_url_from_internal_kv
 
+from spectre_ray.api.access import Caller
 from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.config.schema import GatewayConfig
@@ -19,8 +21,9 @@ from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import FleetMetrics
 from spectre_ray.deployments.pairing_actors import PairingActors
+from spectre_ray.router.outside import OutsideOrders, OutsideReport, as_report
 from spectre_ray.router.registry import SETTLE_S, Registry
-from spectre_ray.router.reports import Orders, Report
+from spectre_ray.router.reports import Grant, Orders, Report
 from spectre_ray.router.view import fleet_status, overrides_view, pairings_view
 
 logger = logging.getLogger(__name__)
@@ -43,6 +46,23 @@ class PlacementRouter:
 
     async def report(self, report: Report) -> Orders | None:
         return self._registry.report(report, time.monotonic())
+
+    async def report_outside(
+        self, caller: Caller, sent: OutsideReport
+    ) -> dict[str, Any] | ApiError:
+        listings, now = self._directory.listings, time.monotonic()
+        try:
+            drafters = caller.drafters_for(sent.description.name, listings)
+            grant = Grant(caller.tenant.name, drafters, caller.max_draft_sessions)
+            report = as_report(sent, grant, listings)
+            assign = self._registry.report_outside(report, now)
+        except ApiError as error:
+            return error
+        except ValueError as error:
+            return ApiError(409, str(error))
+        believed = self._registry.reports[report.profile.id]
+        self._metrics.record_outside(believed.profile, believed.status, now)
+        return dict(to_builtins(OutsideOrders(assign)))
 
     async def leave(self, replica_id: str) -> None:
         self._registry.leave(replica_id, time.monotonic())

@@ -49,6 +49,15 @@ class Sampling(Struct, frozen=True):
     def penalises(self) -> bool:
         return self.penalties != (1, 0, 0)
 
+    def likeliest(self, answer_start: int) -> "Sampling":
+        """For a drafter that cannot share its target's noise: greedy, with the same penalties."""
+        return Sampling(
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            answer_start=answer_start,
+        )
+
 
 WEIGHTS = {"low": 1, "normal": 4, "high": 16}
 """By a key's priority."""

@@ -167,6 +167,8 @@ def admitted(
             obstacle = "would make one replica both lend and borrow"
         elif sharers[drafter.id] >= drafter.max_targets:
             obstacle = "has its max_targets"
+        elif target.outside and target.id in borrowers:
+            obstacle = "would be an outside target's second"
         elif pair in snapshot.failing:
             obstacle = "keeps missing its deadlines"
         if obstacle:

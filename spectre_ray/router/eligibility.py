@@ -24,6 +24,8 @@ def own_requests_limit(drafter: Profile, load: Load) -> float:
 
 
 def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Overrides) -> str | None:
+    if drafter.outside:
+        return "is outside the fleet"
     if drafter.id in overrides.cordoned:
         return "is cordoned"
     # It is taken back above a limit, and offered again only well below it.
@@ -46,6 +48,8 @@ def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Override
 
 
 def cannot_pair(target: Profile, drafter: Profile) -> str | None:
+    if target.permitted_drafters is not None and drafter.model not in target.permitted_drafters:
+        return "is not among the models of its key"
     if drafter.is_emulated != target.is_emulated:
         kinds = ("emulated", "real") if drafter.is_emulated else ("real", "emulated")
         return "is {}, and so cannot draft for a model that is {}".format(*kinds)

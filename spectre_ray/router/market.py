@@ -51,9 +51,7 @@ class Market:
         self._defence = np.zeros(len(replicas))
 
         # Most models differ only in name, so the rules run once for each pair of kinds.
-        self._listed = {
-            m for each in replicas for m in (*(each.drafters or ()), *(each.targets or ()))
-        }
+        self._listed = {m for each in replicas for names in _lists(each) for m in names or ()}
         self._kind = _codes(map(self._kind_of, replicas))
         self._examples = [replicas[i] for i in np.unique(self._kind, return_index=True)[1]]
         self._known: dict[tuple[int, str | None], Gains] = {}  # by kind, and model if any
@@ -140,7 +138,6 @@ class Market:
     def _kind_of(self, each: Profile) -> Hashable:
         """All that `cannot_pair` and `assumed` look at."""
         name = each.model if each.model in self._listed else None
-        lists = each.drafters, each.targets
         language = (
             each.vocabulary,
             each.vocab_size,
@@ -148,7 +145,8 @@ class Market:
             each.protocol,
             each.is_emulated,
         )
-        return name, lists, language, each.weight_bytes, each.parameters, each.borrowing.gamma
+        size = each.weight_bytes, each.parameters
+        return name, _lists(each), language, size, each.borrowing.gamma
 
     def _indices(self, ids: Iterable[str]) -> list[int]:
         return [self._index[id_] for id_ in ids if id_ in self._index]
@@ -157,6 +155,10 @@ class Market:
         mask = np.zeros(len(self._replicas), np.bool_)
         mask[self._indices(ids)] = True
         return mask
+
+
+def _lists(profile: Profile) -> tuple[frozenset[str] | None, ...]:
+    return profile.drafters, profile.targets, profile.permitted_drafters
 
 
 def _codes(values: Iterable[Hashable]) -> NDArray[np.int64]:

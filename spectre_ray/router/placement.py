@@ -85,6 +85,8 @@ class _Deal:
 
     def wants_another(self, target: Profile) -> bool:
         """Each drafter needs rows of its own to work on: one on a CPU, and eight on a GPU."""
+        if target.outside and self.drafters_of[target.id]:  # its word for its load buys only one
+            return False
         count = len(self.drafters_of[target.id]) * target.usual_requests / 4
         if self._is_keeping(target):
             return self._demand[target.id] > count + _STILL_BUSY_REQUESTS

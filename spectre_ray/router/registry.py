@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Policy
+from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.router.journal import Journal
+from spectre_ray.router.outside import MAX_TARGETS_PER_KEY
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import Placement
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Profile, Report
@@ -74,7 +76,8 @@ class Registry:
         if profile.id not in self.reports and self._is_namesake(profile):
             return Orders(Assign(profile.borrowing.policy), self.overrides)
         if profile.id not in self.reports and self.is_settled(now):
-            self.journal.note(now, "joined", f"{profile.id} has joined", "its model is loaded")
+            reason = "it asks for drafts from outside" if profile.outside else "its model is loaded"
+            self.journal.note(now, "joined", f"{profile.id} has joined", reason)
         self.reports[profile.id], self._heard_at[profile.id] = report, now
         if now >= self._last_report_at + _STALL_S:
             self._settled_at = now + SETTLE_S
@@ -95,6 +98,25 @@ class Registry:
         if self.overrides.is_paused(profile.model):
             policy = Policy.OFF  # or `auto` would go on copying
         return Orders(Assign(policy, tuple(filter(None, offered)), lend), self.overrides)
+
+    def report_outside(self, report: Report, now: float) -> Assign | None:
+        """As `report`. Raises `ValueError` with the cause if the target may not join."""
+        profile, status = report.profile, report.status
+        if profile.id not in self.reports:
+            if self._is_namesake(profile):
+                raise ValueError(f"the name {profile.model!r} is taken; choose another")
+            others = [each.profile.joined_from for each in self.reports.values()]
+            if others.count(profile.joined_from) >= MAX_TARGETS_PER_KEY:
+                raise ValueError(f"this key has {MAX_TARGETS_PER_KEY} targets, which is the most")
+        claimed = {each.lease.id: each for each in status.borrowed}
+        borrowed = [
+            replace(claimed[lease.id], lease=lease)
+            for lease in self.leases.values()
+            if lease.target == profile.id and lease.id in claimed
+        ]
+        status = replace(status, borrowed=borrowed)
+        orders = self.report(replace(report, status=status, overrides=self.overrides), now)
+        return orders.assign if orders else None
 
     def pairs_of(self, replica_id: str) -> list[Pair]:
         return self._pairs_of.get(replica_id, [])
@@ -169,7 +191,7 @@ class Registry:
 
     def _grant(self, pair: Pair) -> Lease:
         target, drafter = self.reports[pair.target], self.reports[pair.drafter]
-        is_local = target.profile.node == drafter.profile.node
+        is_local, grant = target.profile.node == drafter.profile.node, target.profile.outside
         return Lease(
             id=secrets.token_hex(16),
             target=pair.target,
@@ -180,6 +202,8 @@ class Registry:
             window=drafter.profile.window,
             shares_cores=target.profile.takes_turns_with(drafter.profile),
             through_text=not target.profile.shares_vocabulary_with(drafter.profile),
+            is_outside=grant is not None,
+            max_sessions=grant.max_sessions if grant else MAX_REQUESTS,
         )
 
     def _offer(self, lease: Lease) -> Lease | None:

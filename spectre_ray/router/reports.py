@@ -48,6 +48,14 @@ class Hardware(Struct, frozen=True):
     cpus: float = 0.0  # that it reserves
 
 
+class Grant(Struct, frozen=True):
+    """What an API key allows a target that is outside the fleet."""
+
+    key: str  # its name
+    drafters: frozenset[str] | None  # the models that it may use, if not all
+    max_sessions: int
+
+
 class Profile(Struct, frozen=True):
     """What a replica is. Only its settings change in its life."""
 
@@ -75,6 +83,11 @@ class Profile(Struct, frozen=True):
     spells_bytes: bool = False  # so that it can pair through text
     hardware: Hardware = Hardware()
     latency_target: LatencyTarget | None = None
+    outside: Grant | None = None
+
+    @property
+    def permitted_drafters(self) -> frozenset[str] | None:
+        return self.outside.drafters if self.outside else None
 
     @property
     def usual_requests(self) -> float:

@@ -6,6 +6,7 @@ from msgspec import to_builtins
 
 from spectre_ray.controller.policy import MAX_GAMMA, Mode, Policy
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair
+from spectre_ray.router.outside import OUTSIDE
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.registry import Registry
 from spectre_ray.router.reports import Profile, Report
@@ -59,12 +60,13 @@ def _replica(
     report: Report, registry: Registry, snapshot: Snapshot, absent: list[Profile]
 ) -> dict[str, Any]:
     profile, status = report.profile, report.status
-    return {
+    device = "emulated" if profile.is_emulated else "cpu" if profile.gpu is None else "cuda"
+    view = {
         "id": profile.id,
         "model": profile.model,
         "pid": profile.pid,
         "node": profile.node,
-        "device": "emulated" if profile.is_emulated else "cpu" if profile.gpu is None else "cuda",
+        "device": device,
         "gpus": profile.gpu_share * (1 + len(profile.followers)) if profile.gpu else 0,
         "ranks": [
             {"node": node, "pid": pid}
@@ -86,6 +88,10 @@ def _replica(
         "unpaired_reason": _unpaired_reason(report, registry, absent),
         "withheld_reason": snapshot.cannot_lend(profile.id, bool(status.lent)),
     }
+    if profile.outside:
+        view |= {"device": OUTSIDE, "gpus": profile.hardware.gpus, "pid": None, "ranks": []}
+        view["withheld_reason"] = None
+    return view
 
 
 def _gamma(report: Report) -> int:
@@ -113,6 +119,7 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "r_star": status.r_star,
         "draft_length": status.draft_length,
         "speed_up": status.speed_up,
+        "wait_share": status.totals.wait_share,
     }
     return {
         "target": lease.target,

@@ -76,7 +76,9 @@ class Drafter:
         """Between steps, so a newer ask stops a draft that a commit has made useless."""
         pause_s, self._pause_s = self._pause_s, 0.0
         messages, started = self._port.receive(pause_s), self._clock()
-        for lease_id, message in messages:
+        for lease_id, received in messages:
+            if not (message := self.leases[lease_id].confine(received)):
+                continue
             translator = self._translators.get(lease_id)
             if own := translator.receive(message) if translator else message:
                 self.sessions.receive(lease_id, own, self._clock())

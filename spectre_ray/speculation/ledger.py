@@ -28,6 +28,7 @@ class Totals(Struct):
 
     rounds: int = 0
     pass_s: float = 0.0
+    wait_s: float = 0.0  # between their passes: for drafts, and on the host
     rows: int = 0
     rollbacks: int = 0
     drafted_rows: int = 0
@@ -36,6 +37,10 @@ class Totals(Struct):
     draft_s: float = 0.0
     copied: int = 0
     copied_accepted: int = 0
+
+    @property
+    def wait_share(self) -> float | None:
+        return self.wait_s / (self.wait_s + self.pass_s) if self.pass_s else None
 
 
 class Tally(Struct):
@@ -104,6 +109,7 @@ class Ledger:
         if state.ready_rows and round_.is_pure_decoding:
             totals.rounds += 1
             totals.pass_s += round_.pass_s
+            totals.wait_s += round_.round_s - round_.pass_s
             totals.rows += state.ready_rows
             totals.rollbacks += state.rolled_back
         if round_.could_draft and round_.is_pure_decoding:

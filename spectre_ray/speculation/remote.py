@@ -142,7 +142,9 @@ class RemoteDrafter:
         if self._settings.compression is not Compression.OFF:
             length = compressed_length(length, window)
         has_room = self.breaker.state is not BreakerState.OPEN and now >= self._full_until
-        return (length + self._reach(room) <= window) & has_room
+        could: Mask = (length + self._reach(room) <= window) & has_room
+        could[self.lease.max_sessions :] = False
+        return could
 
     def prefills(self, rows: Ints, room: Ints, cached: Ints) -> Prefills:
         """Its prefix cache is taken to be much like ours, which had `cached` of their tokens."""

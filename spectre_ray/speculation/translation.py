@@ -27,7 +27,6 @@ from spectre_ray.channel.messages import (
     rows_of,
 )
 from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, MAX_RUN, Grades, Ints, Mask, Tokens
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.turns import ChatFormat, Turn
@@ -158,14 +157,7 @@ class Translator:
         if len(tokens) + 2 * MAX_RUN > self._window:  # the target could count only its own tokens
             tokens = compress(tokens, self._window)
         self._readings[row] = _Reading(message.session, message.position, len(tokens))
-        # The target's noise is drawn for its own ids, so the likeliest token is the best guess.
-        repetition, presence, frequency = message.sampling.penalties
-        sampling = Sampling(
-            repetition_penalty=repetition,
-            presence_penalty=presence,
-            frequency_penalty=frequency,
-            answer_start=len(tokens),
-        )
+        sampling = message.sampling.likeliest(answer_start=len(tokens))
         return replace(
             message, tokens=tokens, position=len(tokens), sampling=sampling, propose=False
         )

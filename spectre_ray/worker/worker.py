@@ -7,16 +7,14 @@ from msgspec.structs import replace
 
 from spectre_ray.channel.lease import Address
 from spectre_ray.channel.port import Port
-from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Output
 from spectre_ray.speculation.drafter import Drafter
 from spectre_ray.speculation.ledger import model_named_in
-from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.speculation.target import Target
 from spectre_ray.worker.commands import Assign, Cancel, Command, Configure, Submit
-from spectre_ray.worker.status import Borrowed, Status
+from spectre_ray.worker.status import Status, target_status
 
 
 class Worker:
@@ -76,36 +74,23 @@ class Worker:
         engine.reap()
 
     def status(self, address: Address) -> Status:
-        controller, ledger, engine = self.target.controller, self.target.ledger, self.engine
-        known = controller.estimates
-        return Status(
-            address=address,
+        engine, drafter = self.engine, self.drafter
+        status = target_status(self.target, address, self._clock())
+        return replace(
+            status,
             running=len(engine.scheduler.running),
             waiting=engine.waiting,
             kv_blocks_used=engine.pool.used,
-            draft_sessions=len(self.drafter.sessions),
-            lent_s=self.drafter.lent_s,
-            policy=controller.policy,
-            mode=ledger.mode,
-            pass_s=known.pass_s.value,
-            rollback_ratio=known.rollback_ratio.value,
-            r_star=controller.r_star,
-            totals=ledger.totals,
-            borrowed=list(map(self._borrowed, self.target.drafters.values())),
-            lent=list(self.drafter.leases.values()),
-            draft_length=known.draft_length.value,
-            speed_up=ledger.payoff.speed_up.value,
-            is_compute_bound=ledger.payoff.is_compute_bound,
-            own_s=ledger.busy_s + self.drafter.own_s,
-            max_model_len=engine.limits.max_model_len,
             kv_blocks=engine.limits.kv_blocks,
-            fallbacks=engine.fallbacks,
-            effort=ledger.effort,
+            max_model_len=engine.limits.max_model_len,
             seats=engine.scheduler.seats,
-            own_strain=self.drafter.allowance.strain if self.drafter.leases else 0.0,
-            idle_s=self._since(ledger.decoded_at),
-            accounts={source: replace(each) for source, each in ledger.accounts.items()},
+            fallbacks=engine.fallbacks,
+            own_s=status.own_s + drafter.own_s,
+            draft_sessions=len(drafter.sessions),
+            lent=list(drafter.leases.values()),
+            lent_s=drafter.lent_s,
             lent_s_by_model=dict(self._lent_s),
+            own_strain=drafter.allowance.strain if drafter.leases else 0.0,
         )
 
     def _lend(self, meanwhile: Callable[[], None]) -> bool:
@@ -124,32 +109,6 @@ class Worker:
             for lease_id, count in rows.items():
                 self._lent_s[model_named_in(drafter.leases[lease_id].target)] += count * row_s
         return has_run
-
-    def _borrowed(self, drafter: RemoteDrafter) -> Borrowed:
-        lease, breaker = drafter.lease, drafter.breaker
-        known, ledger = self.target.controller.estimates.drafters[lease.id], self.target.ledger
-        use, is_open = ledger.usage[lease.id], breaker.state is BreakerState.OPEN
-        return Borrowed(
-            lease=lease,
-            sessions=int(np.count_nonzero(drafter.has_session)),
-            breaker=breaker.state,
-            tally=replace(
-                ledger.tallies[lease.id],
-                missed_deadlines=breaker.missed_deadlines,
-                breaker_trips=breaker.trips,
-            ),
-            drafted_rows=known.accepted_length.samples,
-            accepted_length=known.accepted_length.value,
-            draft_step_s=known.step_s.value,
-            judged_tokens=known.acceptance.rate.samples,
-            acceptance=known.acceptance.rate.value,
-            breaker_cause=breaker.cause,
-            off_reason=f"its breaker is open: {breaker.cause}" if is_open else use.off_reason,
-            idle_s=self._since(use.asked_at),
-        )
-
-    def _since(self, at: float | None) -> float | None:
-        return None if at is None else self._clock() - at
 
     def _deliver(self) -> None:
         if self.engine.generations and (outputs := self.engine.collect(self._clock())):

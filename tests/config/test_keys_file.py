@@ -58,6 +58,8 @@ def test_a_keys_secrets_share_its_caches_and_no_other_key_does():
         ("[{name: a, secrets: SECRET, models: }]", "models: it is empty"),
         ("[{name: a, secrets: SECRET, priority: SECRET}]", "'low', 'normal' or 'high'"),
         ("[{name: a, secrets: SECRET, admin: true, models: []}]", "leave out models or admin"),
+        ("[{name: a, secrets: SECRET, borrow_for: []}]", "borrow_for: .* at least 1"),
+        ("[{name: a, secrets: SECRET, max_draft_sessions: 513}]", "less than or equal to 512"),
         ("[{name: 'a SECRET', secrets: SECRET}]", "name: use up to 64"),
         ("[{name: a, secrets: SECRET}, {name: b, secrets: SECRET}]", r"a secret of keys\[0\]"),
         ("[{name: a, secrets: SECRET}, {name: a, secrets: SECRET2}]", r"the name of keys\[0\]"),

@@ -46,6 +46,7 @@ export function drawDetail(pairing) {
     term("Drafts accepted", percent(pairing.accepted / pairing.drafted)),
     term("Target pass", millis(pairing.pass_s)),
     term("Draft step", millis(pairing.draft_step_s)),
+    term("Time between passes", percent(pairing.wait_share)),
     term("Ordinary / parallel / off", [ordinary, parallel, unused].map(count).join(" / ")),
     term("Missed deadlines", count(pairing.missed_deadlines)),
     term("Breaker", pairing.breaker),

@@ -98,9 +98,9 @@ function replicaCard(replica, role) {
     html("h3", {}, html("bdi", {}, replica.model), " ", html("small", {}, replica.id.slice(replica.model.length))),
     replica.paused && badge(role === "drafter" ? "paused, still lends" : "paused", "Its own requests are decoded plainly"),
     replica.withheld_reason === "is cordoned" && badge("cordoned", "It does not lend"),
-    html("p", {}, `${requests} · ${replica.device}` + (role === "target" ? ` · ${replica.policy}` : "")),
+    html("p", {}, `${requests} · ${replica.device === "outside" ? "outside the fleet" : replica.device}` + (role === "target" ? ` · ${replica.policy}` : "")),
     role === "drafter" ? gauge("Lent", replica.load.lent_share) : gauge("Busy", replica.load.busy_share),
-    gauge("KV", replica.kv_blocks_used / replica.kv_blocks),
+    replica.kv_blocks > 0 && gauge("KV", replica.kv_blocks_used / replica.kv_blocks),
     role === "alone" && html("p", { class: "reason" }, sentence(replica.unpaired_reason), " ", withheld),
   );
 }

@@ -12,7 +12,8 @@ let isModelChosen = false;
 export function offerModels(status) {
   const names = status.models.map((model) => model.name);
   keyed($("model"), names, (name) => html("option", { value: name }, name));
-  const target = status.replicas.find((replica) => replica.id === status.pairings[0]?.target);
+  const targets = status.pairings.map((pairing) => status.replicas.find((replica) => replica.id === pairing.target));
+  const target = targets.find((replica) => names.includes(replica?.model));
   if (target && !isModelChosen) $("model").value = target.model;
 }
 

@@ -3,7 +3,18 @@ import os
 import openai
 import pytest
 
-from tests.fleet.served import BATCH, DRAFTER, HEAD, LARGE, OURS, SEARCH, SMALL, STOCK, TARGET
+from tests.fleet.served import (
+    BATCH,
+    DRAFTER,
+    HEAD,
+    LARGE,
+    LENDING,
+    OURS,
+    SEARCH,
+    SMALL,
+    STOCK,
+    TARGET,
+)
 from tests.support.real_fleet import HYBRID, Served, emulated, eventually
 
 QUICK = {"up_delay_s": 1, "down_delay_s": 4}
@@ -11,7 +22,8 @@ QUICK = {"up_delay_s": 1, "down_delay_s": 4}
 
 @pytest.fixture(scope="package")
 def keys_file(tmp_path_factory):
-    keys = f"[{{name: search, secrets: [{SEARCH}]}}, {{name: batch, secrets: [{BATCH}]}}]"
+    keys = f"[{{name: search, secrets: [{SEARCH}]}}, {{name: batch, secrets: [{BATCH}]}}, "
+    keys += f"{{name: vllm, secrets: [{LENDING}], borrow_for: guest}}]"
     (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text(f"keys: {keys}\nversion: 1")
     return path
 
