@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Policy
-from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.router.journal import Journal
 from spectre_ray.router.outside import MAX_TARGETS_PER_KEY
 from spectre_ray.router.overrides import Overrides
@@ -159,7 +158,7 @@ class Registry:
                 self._failures[pair] = "the drafter has not opened its channel", now
         self.steering.place(self.snapshot(now), self.leases, now)
         pairings, self._decided_at = self.placement.pairings, now
-        self.leases = {pair: self.leases.get(pair) or self._grant(pair) for pair in pairings}
+        self.leases = {pair: self._standing(pair) or self._grant(pair) for pair in pairings}
         self._pairs_of = defaultdict(list)
         for pair in pairings:
             for end in pair:
@@ -189,9 +188,14 @@ class Registry:
     def _is_current(self, now: float) -> bool:
         return self.is_settled(now) and now < self._last_report_at + _STALL_S
 
+    def _standing(self, pair: Pair) -> Lease | None:
+        """Its lease, unless the target's key has been given another limit since."""
+        lease, limit = self.leases.get(pair), self.reports[pair.target].profile.max_sessions
+        return lease if lease and lease.max_sessions == limit else None
+
     def _grant(self, pair: Pair) -> Lease:
         target, drafter = self.reports[pair.target], self.reports[pair.drafter]
-        is_local, grant = target.profile.node == drafter.profile.node, target.profile.outside
+        is_local = target.profile.node == drafter.profile.node
         return Lease(
             id=secrets.token_hex(16),
             target=pair.target,
@@ -202,8 +206,8 @@ class Registry:
             window=drafter.profile.window,
             shares_cores=target.profile.takes_turns_with(drafter.profile),
             through_text=not target.profile.shares_vocabulary_with(drafter.profile),
-            is_outside=grant is not None,
-            max_sessions=grant.max_sessions if grant else MAX_REQUESTS,
+            is_outside=target.profile.outside is not None,
+            max_sessions=target.profile.max_sessions,
         )
 
     def _offer(self, lease: Lease) -> Lease | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from spectre_ray.channel.messages import PROTOCOL_VERSION
+from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.worker.commands import Assign
@@ -84,6 +85,10 @@ class Profile(Struct, frozen=True):
     hardware: Hardware = Hardware()
     latency_target: LatencyTarget | None = None
     outside: Grant | None = None
+
+    @property
+    def max_sessions(self) -> int:
+        return self.outside.max_sessions if self.outside else MAX_REQUESTS
 
     @property
     def permitted_drafters(self) -> frozenset[str] | None:

@@ -1,11 +1,13 @@
 """The manifests agree with the code, with the image and with one another."""
 
+import json
 import pkgutil
 import re
 import shlex
 from functools import reduce
 from operator import getitem
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 import typer.main
@@ -17,6 +19,8 @@ from spectre_ray.cli import app
 from spectre_ray.deployments.fleet import DRAIN_S
 from spectre_ray.deployments.proxy import middlewares
 from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.vllm_plugin.options import KEY_VARIABLE, Options
+from spectre_ray.worker.commands import CHANNEL_PORTS
 
 ROOT = Path(__file__).parents[2]
 KUBERNETES = ROOT / "deploy" / "kubernetes"
@@ -31,6 +35,7 @@ SERVICE = load("base/rayservice.yaml")[0]
 CLUSTER = SERVICE["spec"]["rayClusterConfig"]
 HEAD, WORKERS = CLUSTER["headGroupSpec"], CLUSTER["workerGroupSpecs"]
 JOB = load("experiment/job.yaml")[0]["spec"]
+VLLM = load("vllm/deployment.yaml")[0]["spec"]
 
 
 def patched(document, steps):
@@ -77,7 +82,7 @@ def port(group, name):
 def labels(group):
     """Its pods', with those that KubeRay adds."""
     own = group["template"]["metadata"].get("labels", {})
-    if group in (JOB, STUDY, REDIS):
+    if group in (JOB, STUDY, REDIS, VLLM):
         return own
     kind = "head" if group is HEAD else "redis-cleanup" if group is CLEANUP else "worker"
     return own | {"ray.io/node-type": kind, "ray.io/group": group.get("groupName", "headgroup")}
@@ -414,3 +419,14 @@ def test_the_build_context_is_exactly_what_the_image_copies():
     assert "*" in rules
     assert copied == {rule[1:] for rule in rules if rule.startswith("!")}
     assert all((ROOT / source).exists() for source in copied)
+
+
+def test_a_vllm_server_reaches_the_drafters_and_the_api_and_nothing_of_rays():
+    policies = [*POLICIES, *load("vllm/network-policy.yaml")]
+    assert all(admits(group, each, VLLM, policies) for group in WORKERS for each in CHANNEL_PORTS)
+    assert not any(admits(group, CHANNEL_PORTS[0], JOB, policies) for group in WORKERS)
+    assert not any(admits(group, 10002, VLLM, policies) for group in RAY_PODS)
+    options = Options.parse(json.loads(container(VLLM)["args"][-1])["speculator_options"])
+    assert admits(HEAD, urlsplit(options.url).port, VLLM, policies)
+    assert urlsplit(options.url).hostname == f"{SERVICE['metadata']['name']}-serve-svc"
+    assert KEY_VARIABLE in environment(VLLM)

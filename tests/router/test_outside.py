@@ -88,6 +88,12 @@ def test_a_fleet_of_tails_alone_lends_over_tcp_within_the_keys_limit():
     assert status["savings"]["hour"]["lines"][0]["model"] == "guest"
 
 
+def test_a_new_limit_for_its_key_applies_at_once():
+    guest = Guest(Fleet("135m"), requests=4).run()
+    guest.grant = replace(GRANT, max_sessions=3)
+    assert [lease.max_sessions for lease in guest.run().leases] == [3]
+
+
 def test_its_drafter_is_taken_back_for_its_own_users_and_when_it_falls_silent():
     guest = Guest(fleet := Fleet("135m"), requests=4).run()
     fleet["135m"].requests = 100
