@@ -91,7 +91,7 @@ def sample_products():
         (isa, dot)
         for isa in ("avx512", "avx2")
         for dot in list(Dot)[list(Dot).index(HOST.dot) :]
-        if (isa, dot) != (HOST.name, HOST.dot) and HOST.name in (isa, "avx512")
+        if (isa, dot) != (HOST.name, HOST.dot) and HOST.name in (isa, "avx512", "amx")
     ],
 )
 def test_every_instruction_that_this_processor_has_gives_the_same_bits(

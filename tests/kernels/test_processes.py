@@ -57,4 +57,4 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices():
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
 
     assert result.returncode != 0
-    assert "SPECTRE_CPU_ISA is 'mmx'; use one of avx512, avx2" in result.stderr
+    assert "SPECTRE_CPU_ISA is 'mmx'; use one of amx, avx512, avx2" in result.stderr

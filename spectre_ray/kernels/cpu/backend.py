@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Ints
+from spectre_ray.kernels.cpu.amx import BLOCK, pack_tiled, unpack_tiled
 from spectre_ray.kernels.cpu.attention import KEY_PANELS, Layout, Recipe
 from spectre_ray.kernels.cpu.blocks import (
     attention_block,
@@ -58,6 +59,7 @@ from spectre_ray.kernels.rounding import dequantize
 
 # An empty array in place of None, so that one compiled block serves every family.
 _NO_BIAS, _NO_NORM, _NO_ROPE = (np.empty((0,) * rank, np.float32) for rank in (1, 2, 3))
+_UNPACKERS = {3: unpack_rows, 4: unpack_grouped, 5: unpack_tiled}  # by the panels' axes
 
 DRAFTING = Quantization.INT8 if HOST.dot is Dot.PORTABLE else Quantization.W8A8
 """Of a drafter's int8 copy: the faster of the two on this processor."""
@@ -103,7 +105,7 @@ class CpuKernels:
     def embed(self, table: Matrix, tokens: Ints) -> Floats:
         if isinstance(table, QuantizedPanels):
             return unpack_quantized(table, tokens)
-        return (unpack_grouped if table.ndim == 4 else unpack_rows)(table, tokens)
+        return _UNPACKERS[table.ndim](table, tokens)
 
     def seating(self, batch: Batch, seats: int) -> Ints | None:
         return tasks_for(batch.adapters) if batch.adapters.any() else None
@@ -186,7 +188,10 @@ def _pack(weight: Weight, quantization: Quantization, allocate: Allocator) -> Ma
     assert isinstance(weight, Tensor)
     if quantization.needs_cpu and not weight.shape[1] % GROUP:
         return pack_grouped(weight, allocate, 4 if quantization is Quantization.W4A8 else 8)
-    return (pack if quantization is EXACT else pack_int8)(weight, allocate)
+    if quantization is not EXACT:
+        return pack_int8(weight, allocate)
+    fits_amx = HOST.has_amx and weight.dtype == torch.bfloat16 and not weight.shape[1] % BLOCK
+    return (pack_tiled if fits_amx else pack)(weight, allocate)
 
 
 def _recipe(heads: Heads) -> Recipe:

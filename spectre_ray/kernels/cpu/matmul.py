@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from spectre_ray.kernels.cpu.amx import BLOCK, Split, multiply_tiled, split_rows
 from spectre_ray.kernels.cpu.integer_matmul import Rounded, multiply_panels, offset_of, round_rows
 from spectre_ray.kernels.cpu.integer_tile import GROUP
 from spectre_ray.kernels.cpu.packing import SCALE_ROWS, Panels
@@ -27,6 +28,7 @@ PANEL = HOST.panel
 TILE_ROWS = HOST.tile_rows
 _SHARES_PER_THREAD = 24  # so that a thread which loses its core holds up little
 _SHARE_BYTES = 512 << 10  # at least, as each share starts with nothing prefetched
+_PANELS_OF_TALL_SHARE = 8
 _PREFETCH_BYTES = 4096
 _SMALL_PANEL_BYTES = 32 << 10
 
@@ -39,6 +41,8 @@ def scratch(rows: int, width: int) -> Floats:
 
 @kernel
 def _inputs_of(weights: Panels) -> int:
+    if weights.ndim == 5:
+        return int(weights.shape[1] * BLOCK)
     if weights.ndim == 4:
         return int(weights.shape[1] * GROUP)
     return int(weights.shape[1] - SCALE_ROWS * (weights.itemsize == 1))
@@ -132,6 +136,12 @@ def _multiply_rounded_share(
 
 
 @kernel
+def _multiply_split_share(x: Split, weights: Panels, out: Floats, shares: int, task: int) -> None:
+    first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
+    multiply_tiled(x, weights, first, end, out)
+
+
+@kernel
 def _multiply_quantized_share(
     x: Floats, rounded: Rounded, weights: QuantizedPanels, out: Floats, shares: int, task: int
 ) -> None:
@@ -143,12 +153,26 @@ def _multiply_quantized_share(
 
 
 _multiplying, _multiplying_rounded = job_of(_multiply_share), job_of(_multiply_rounded_share)
-_multiplying_quantized = job_of(_multiply_quantized_share)
+_multiplying_split, _multiplying_quantized = map(
+    job_of, (_multiply_split_share, _multiply_quantized_share)
+)
 
 
 @kernel
 def _run_rounded(x: Rounded, weights: Panels, out: Floats, shares: int, board: Board) -> None:
     run_all(board, _multiplying_rounded((x, weights, out, shares)), shares)
+
+
+@kernel
+def _run_split(x: Split, weights: Panels, board: Board) -> Floats:
+    out, shares = (
+        scratch(len(x) * x.shape[3], len(weights) * PANEL),
+        _shares(1, weights.nbytes, board),
+    )
+    if len(x) > 2:  # each share must first bring the rows into its cache
+        shares = max(board[THREADS], min(shares, len(weights) // _PANELS_OF_TALL_SHARE))
+    run_all(board, _multiplying_split((x, weights, out, shares)), shares)
+    return out
 
 
 @kernel
@@ -167,8 +191,10 @@ def _shares(rows: int, weight_bytes: int, board: Board) -> int:
 
 @kernel
 def _matmul(x: Floats, weights: Panels, board: Board) -> Floats:
+    if weights.ndim == 5:  # which is settled as it compiles
+        return _run_split(split_rows(x, weights.shape[1]), weights, board)[: len(x)]
     out, shares = scratch(len(x), len(weights) * PANEL), _shares(len(x), weights.nbytes, board)
-    if weights.ndim == 4:  # which is settled as it compiles
+    if weights.ndim == 4:
         rounded = round_rows(x, weights.shape[1], offset_of(weights))
         _run_rounded(rounded, weights, out, shares, board)
     else:

@@ -14,7 +14,7 @@ from spectre_ray.kernels.isa import HOST
 from spectre_ray.kernels.rounding import to_int8
 
 Panels: TypeAlias = NDArray[Any]
-"""[panels, inputs, words], in one of the formats that `tile` lists; or `integer_matmul.Grouped`."""
+"""[panels, inputs, words], in a format that `tile` lists; or else `Grouped` or `Tiled`."""
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], DTypeLike], NDArray[Any]]
 

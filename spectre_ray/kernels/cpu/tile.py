@@ -136,11 +136,14 @@ def load_columns(
     return [load(_F32, half) for half in (0, 1)]
 
 
-def prefetch(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> None:
+def prefetch(
+    builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, to_nearest: bool = True
+) -> None:
+    """Into the first-level cache, or else only into the second."""
     ahead = builder.gep(builder.bitcast(pointer, _I8.as_pointer()), [offset])
     signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(prefetch, [ahead, _I32(0), _I32(3), _I32(1)])  # read, keep close, data
+    builder.call(prefetch, [ahead, _I32(0), _I32(2 + to_nearest), _I32(1)])  # read, how close, data
 
 
 def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
