@@ -58,6 +58,31 @@ def test_an_answer_is_whole_after_a_prompt_that_ends_in_split_characters(tokeniz
     assert "".join(stream("語a", tokenizer=tokenizer, prompt=prompt)) == "語a"
 
 
+@either_tokenizer
+@pytest.mark.parametrize("prompt", ["a🙂", "é🙂", "語語語🙂"])
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_character_that_the_prompt_began_brings_nothing_into_the_answer(tokenizer, prompt, cut):
+    tokens = tokenizer.encode(prompt).ids
+    detokenizer = Detokenizer(tokenizer, tokens[:-cut], ())
+
+    assert "".join(map(detokenizer.push, tokens[-cut:] + tokenizer.encode("b a").ids)) == "b a"
+
+
+@either_tokenizer
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_prompt_that_ends_in_replacement_characters_is_not_repeated(tokenizer, count):
+    assert "".join(stream("b a", tokenizer=tokenizer, prompt="ab" + "\ufffd" * count)) == "b a"
+
+
+def test_text_in_the_token_of_a_character_cut_short_is_kept():
+    letters = [BYTES.id_to_token(token) for token in BYTES.encode(" 語").ids]
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "".join(letters[:2]): 1}, "a"))
+    tokenizer.decoder = decoders.ByteLevel()
+    detokenizer = Detokenizer(tokenizer, [0], ())
+
+    assert (detokenizer.push(1), detokenizer.flush()) == ("", " ")
+
+
 def test_a_character_cut_short_by_the_end_is_dropped():
     detokenizer = Detokenizer(BYTES, [], ())
     pieces = [detokenizer.push(token) for token in BYTES.encode("a🙂").ids[:-1]]
@@ -151,7 +176,7 @@ def test_a_stray_byte_reads_the_same_however_the_characters_before_it_came():
 
     text = by_runs.extend(before) + by_runs.extend(after)
 
-    assert text == "".join(map(by_one.push, before + after))
+    assert text == "".join(map(by_one.push, before + after)) == "é語\ufffda"
 
 
 def test_resuming_amid_held_stop_text_or_a_split_character_continues_the_same_text():
