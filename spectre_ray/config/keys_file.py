@@ -20,7 +20,7 @@ from pydantic import (
 
 from spectre_ray.api.access import Caller, digest
 from spectre_ray.config.schema import ConfigError, Name, Version, Word, did_you_mean
-from spectre_ray.config.yaml_file import read_yaml
+from spectre_ray.config.yaml_file import FileError, read_yaml
 from spectre_ray.engine.request import WEIGHTS, Tenant
 
 _MOST_FAULTS = 5
@@ -118,7 +118,7 @@ def read_keys_file(path: str) -> dict[bytes, Caller]:
 
 
 def _unquoted(error: ConfigError) -> str:
-    if isinstance(error.__context__, OSError):
+    if isinstance(error, FileError):
         return str(error)
     lines = re.findall(r"(?:^|, |at )line (\d+)", str(error))
     where = f"; see line {lines[-1]}" if lines else ""

@@ -64,6 +64,8 @@ def test_a_keys_secrets_share_its_caches_and_no_other_key_does():
         ("[{name: a, secrets: *SECRET}]", "valid YAML.*line 1"),
         ("\n  SECRET: a\n  SECRET: b", "no field repeated; see line 3"),
         ("!!int SECRET", "valid YAML"),
+        ("[{name: a, secrets:\xa0SECRET}]", "line 1 has U.00A0, no-break space"),
+        ("\n\t- secrets: SECRET", "line 2 has a tab"),
     ],
 )
 def test_a_fault_is_named_and_no_secret_is(read, keys, message):
