@@ -20,7 +20,8 @@ from matplotlib.figure import Figure
 
 from benchmarks.ceiling import Side, ceiling
 from benchmarks.driver import Driver
-from spectre_ray.config.sizing import Footprint, survey
+from spectre_ray.config.footprint import Footprint
+from spectre_ray.config.survey import survey
 from spectre_ray.controller.policy import Policy, rollback_threshold
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.speculation.compression import compressed_length

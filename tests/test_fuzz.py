@@ -13,7 +13,7 @@ from spectre_ray.api.job import Dialect, Tools
 from spectre_ray.api.parsing import AnswerParser
 from spectre_ray.api.tool_formats import TOOL_FORMATS
 from spectre_ray.channel.messages import FrameError, Ready, decode, encode
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.engine.request import Sampling
 from spectre_ray.tools.advise.logs import read_logs

@@ -22,7 +22,7 @@ _SCORES_A_TURN = 1024  # of the event loop: a few milliseconds of work
 _INLINE_TOKENS = 2048  # a longer answer is parsed in a thread
 
 
-class Answer:
+class ParsedAnswer:
     """One job's, as far as it has come."""
 
     def __init__(self, job: Job, buffered: Container[str]) -> None:
@@ -81,7 +81,7 @@ class Writer(ABC):
     def __init__(self, id_prefix: str, jobs: Sequence[Job], buffered: Container[str] = ()) -> None:
         """`buffered` names the tools whose calls a stream sends whole."""
         self.id = id_prefix + secrets.token_hex(12)
-        self.answers = [Answer(job, buffered) for job in jobs]
+        self.answers = [ParsedAnswer(job, buffered) for job in jobs]
         self.labels: Json = {}  # for the response and for each of its chunks
         self.notes: Json = {}  # for the response, and for the start of its stream
         self._scores_in_turn = 0

@@ -20,9 +20,7 @@ from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.api.fleet_page import page_routes
 from spectre_ray.api.http import EventStream, JsonRoute, shape_errors, unless_hung_up
 from spectre_ray.api.job import Json
-from spectre_ray.api.request_log import HUNG_UP, Line, RequestLog, Trace
-from spectre_ray.api.resuming import Losses, run_job
-from spectre_ray.api.schemas import (
+from spectre_ray.api.request_bodies import (
     Detokenize,
     GenerationRequest,
     ModelChange,
@@ -31,6 +29,8 @@ from spectre_ray.api.schemas import (
     Tokenize,
     TokenizeChat,
 )
+from spectre_ray.api.request_log import HUNG_UP, Line, RequestLog, Trace
+from spectre_ray.api.resuming import Losses, run_job
 from spectre_ray.api.wire.anthropic import MessagesPrompt, MessagesRequest
 from spectre_ray.api.wire.completions import ChatRequest, CompletionRequest
 from spectre_ray.api.wire.responses import ResponsesRequest

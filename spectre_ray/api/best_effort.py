@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from spectre_ray.api.job import Json
-from spectre_ray.api.keywords import listed_values, member, referent, subschemas
+from spectre_ray.api.json_schema import listed_values, member, referent, subschemas
 from spectre_ray.api.lark import json_expression
 
 _NEVER = {

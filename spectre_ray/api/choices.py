@@ -12,10 +12,10 @@ from spectre_ray.engine.request import Output
 MAX_JOBS_AT_ONCE = 16
 """So that one request cannot fill a model's queue, however many choices it has."""
 
-Run = Callable[[Job], AsyncGenerator[Output, None]]
+RunJob = Callable[[Job], AsyncGenerator[Output, None]]
 
 
-async def run_choices(jobs: Sequence[Job], run: Run) -> AsyncGenerator[tuple[int, Output], None]:
+async def run_choices(jobs: Sequence[Job], run: RunJob) -> AsyncGenerator[tuple[int, Output], None]:
     """Yields (choice index, output).
 
     The first job stands for the request at admission: the rest wait for room rather than fail.

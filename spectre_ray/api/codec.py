@@ -6,12 +6,12 @@ import secrets
 from msgspec.structs import replace
 
 from spectre_ray.api.adapter_folders import unloadable
-from spectre_ray.api.constraints import constrain, unenforceable
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.grammar_check import cause_of
+from spectre_ray.api.grammars import constrain, unenforceable
 from spectre_ray.api.job import Chat, Dialect, Job, ToolFormatName
-from spectre_ray.api.logprobs import Speller
+from spectre_ray.api.logprobs import ScoreEncoder
 from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.engine.request import ADAPTER_FAULT, Output, Request, Sampling
 from spectre_ray.models.checkpoint import Checkpoint
@@ -27,7 +27,7 @@ class Codec:
         self.prompts = PromptEncoder(checkpoint, max_model_len, tool_format)
         self._max_model_len = max_model_len
         self._defaults = generation_defaults(checkpoint)
-        self._speller = Speller(self.prompts.tokenizer)
+        self._scores = ScoreEncoder(self.prompts.tokenizer)
 
     async def request(self, job: Job) -> tuple[Request, Dialect]:
         if _is_short(job):
@@ -98,11 +98,11 @@ class Codec:
             output = replace(output, text=f"{echoed}{output.text}")
         if not output.scores:
             return output
-        is_chat, spell = isinstance(job.prompt, Chat), self._speller.spell
+        is_chat, encode = isinstance(job.prompt, Chat), self._scores.encode
         hidden = [False] * (len(output.scores) - len(output.tokens)) + self._hidden(job, output)
         scores = zip(output.scores, hidden, strict=True)
         return replace(
-            output, scores=[spell(each, is_chat, is_hidden) for each, is_hidden in scores]
+            output, scores=[encode(each, is_chat, is_hidden) for each, is_hidden in scores]
         )
 
     def _shows_special_tokens(self, job: Job) -> bool:

@@ -1,5 +1,6 @@
 """Errors as OpenAI's and Anthropic's clients expect them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -38,3 +39,8 @@ def queue_full(model: str) -> ApiError:
 def quote(text: str) -> str:
     """A client's text, made short and printable for a message."""
     return repr(text if len(text) <= 100 else text[:100] + "...")
+
+
+def field_path(steps: Iterable[str | int]) -> str:
+    """The place of a fault that pydantic found, such as `models[1].name`."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, ValidationError, convert
 
-from spectre_ray.api.fields import MAX_BIASES
+from spectre_ray.api.field_types import MAX_BIASES
 from spectre_ray.api.job import Json
 from spectre_ray.engine.request import Sampling, Token
 from spectre_ray.models.checkpoint import Checkpoint

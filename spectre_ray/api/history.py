@@ -1,6 +1,5 @@
 """Fits a chat to what its template can write, so that no tool, call or result is dropped."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -28,7 +27,7 @@ _RESULT = {"role": "tool", "name": "probe", "tool_call_id": "123456789", "conten
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What a template really writes."""
 
     tool_format: ToolFormatName | None
@@ -40,7 +39,7 @@ class Abilities:
     @classmethod
     def probe(
         cls, render: Callable[[list[Json], Json], str], tool_format: ToolFormatName | None
-    ) -> "Abilities":
+    ) -> "Capabilities":
         """`render` gives nothing for a chat that the template refuses."""
         tools = {"tools": [{"type": "function", "function": _TOOL}]}
         listing, history = render([_USER], tools), render([_USER, _CALLING, _RESULT], tools)
@@ -82,8 +81,7 @@ class Abilities:
 
     def _with_calls(self, message: Json, own: Own) -> list[Json]:
         tool_format = TOOL_FORMATS[self.tool_format or FALLBACK]
-        if self.tool_format == "mistral":
-            message = _with_short_ids(message)
+        message = tool_format.with_valid_ids(message)
         if not (calls := message.get("tool_calls")):
             return [message]
         if tool_format.takes_objects_only:
@@ -95,7 +93,7 @@ class Abilities:
                 filter(None, [message["content"], tool_format.separator.join(written)])
             )
             return [{k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}]
-        if self.tool_format == "llama3":  # whose templates refuse a message with several
+        if tool_format.takes_one_call:
             first, *rest = ({"tool_calls": [call]} for call in calls)
             return [message | first, *({"role": "assistant", "content": ""} | c for c in rest)]
         return [message | {"tool_calls": calls}]
@@ -133,16 +131,3 @@ def _with_object_arguments(call: Json) -> Json:
     if isinstance(function["arguments"], dict):
         return call
     return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
-
-
-def _with_short_ids(message: Json) -> Json:
-    """Mistral's templates refuse an id that is not nine letters and digits."""
-
-    def short(id_: str) -> str:
-        is_short = len(id_) == 9 and id_.isalnum()
-        return id_ if is_short else hashlib.sha256(id_.encode()).hexdigest()[:9]
-
-    if message["role"] == "tool":
-        return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
-    calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", [])]
-    return message | {"tool_calls": calls} if calls else message

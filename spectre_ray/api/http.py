@@ -16,9 +16,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import MAX_BODY_BYTES, REFUSED
-from spectre_ray.api.json_values import decode_body
+from spectre_ray.api.errors import ApiError, field_path
+from spectre_ray.api.field_types import MAX_BODY_BYTES, REFUSED
+from spectre_ray.api.json_limits import decode_body
 from spectre_ray.api.refusals import unserved_route
 
 T = TypeVar("T")
@@ -158,7 +158,7 @@ def _as_api_error(error: Exception, route: str) -> ApiError:
             steps = [step for step in fault["loc"][1:] if not _BRANCH.search(str(step))]
             if fault["type"] == REFUSED:
                 steps.append(fault["ctx"]["field"])
-            path = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:200]
+            path = field_path(steps)[:200]
             if fault["type"] == REFUSED:
                 message = f"{path} is not supported here; {fault['ctx']['way_out']}"
                 return ApiError(400, message, path, REFUSED)

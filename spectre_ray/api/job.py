@@ -1,5 +1,6 @@
 """The internal request: one answer that a gateway wants of a replica, in any wire format."""
 
+from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ ANY_OBJECT: Json = {"type": "object"}
 ToolFormatName = Literal["hermes", "llama3", "qwen3_coder", "glm45", "mistral"]
 
 
-class Tools(Struct, frozen=True):
+class Tools(Struct, frozen=True, dict=True):
     """The functions that an answer may call."""
 
     schemas: dict[str, Json]  # of their arguments, by name
@@ -19,7 +20,7 @@ class Tools(Struct, frozen=True):
     strict: frozenset[str] = frozenset()
     parallel: bool = True
 
-    @property
+    @cached_property
     def bound(self) -> dict[str, Json]:
         """The schemas that a grammar holds calls to."""
         return {k: v for k, v in self.schemas.items() if self.required or k in self.strict}

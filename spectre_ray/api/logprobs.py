@@ -1,7 +1,7 @@
 """Scores as the JSON of a choice's `logprobs`.
 
-A token can have twenty alternatives, so its replica writes those, in `Speller`. The gateway, which
-every model shares, only joins what it is sent, in `ChatLogprobs` and `TextLogprobs`.
+A token can have twenty alternatives, so its replica writes those, in `ScoreEncoder`. The gateway,
+which every model shares, only joins what it is sent, in `ChatLogprobs` and `TextLogprobs`.
 """
 
 import re
@@ -23,7 +23,7 @@ _CONTINUATIONS = bytes(range(0x80, 0xC0))  # of a character, in UTF-8
 _REMEMBERED_TOKENS = 1 << 16
 
 
-class Speller:
+class ScoreEncoder:
     """Knows the exact bytes of each token, which need not be whole characters."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -32,7 +32,7 @@ class Speller:
         self._is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._bytes = lru_cache(_REMEMBERED_TOKENS)(self._look_up)
 
-    def spell(self, score: Score, is_chat: bool, is_hidden: bool = False) -> Score:
+    def encode(self, score: Score, is_chat: bool, is_hidden: bool = False) -> Score:
         """Adds its `spelling`, and turns its `top` into `top_json`."""
         spell = self._bytes
         top: Any = None

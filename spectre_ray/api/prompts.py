@@ -29,7 +29,7 @@ class PromptEncoder:
         added = self.tokenizer.get_added_tokens_decoder()
         self._added = {token.content: id_ for id_, token in added.items()}
         self.special_tokens = {id_ for id_, token in added.items() if token.special}
-        self._tool_format = self._template.abilities.tool_format if self._template else None
+        self._tool_format = self._template.capabilities.tool_format if self._template else None
         self._thinks = _THINK in self._added or bool(
             self._template and self._template.mentions_thinking
         )

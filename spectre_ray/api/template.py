@@ -14,10 +14,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.history import Abilities
+from spectre_ray.api.history import Capabilities
 from spectre_ray.api.job import Json, ToolFormatName, Tools
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.fields import ModelError
+from spectre_ray.models.fields import ChatTemplateError
 
 _DEFAULTS: Json = {"add_generation_prompt": True, "tools": None, "documents": None}
 
@@ -29,7 +29,7 @@ class ChatTemplate:
         """`tool_format` overrides the one that the template is found to write."""
         self._source, self._special_tokens = source, special_tokens
         self._compile(str)
-        self.abilities = Abilities.probe(self._try, tool_format)
+        self.capabilities = Capabilities.probe(self._try, tool_format)
         self.mentions_thinking = "<think>" in source
 
     @classmethod
@@ -60,7 +60,7 @@ class ChatTemplate:
         if variables.get("documents") and "documents" not in self._reads:
             message = "this model's chat template reads no documents; put their text in a message"
             raise ApiError(400, message, "chat_template_kwargs")
-        messages = self.abilities.fit(messages, variables.get("tools", []), tools, self._rewrite)
+        messages = self.capabilities.fit(messages, variables.get("tools", []), tools, self._rewrite)
         if not continues:
             return self._render(messages, variables)
         end = f"{secrets.randbits(128):039}"
@@ -105,7 +105,7 @@ class ChatTemplate:
             self._template = sandbox.from_string(tree)
         except TemplateError as error:
             where = f" (line {error.lineno})" if isinstance(error, TemplateSyntaxError) else ""
-            raise ModelError(f"the chat template does not parse: {error}{where}") from error
+            raise ChatTemplateError(f"the chat template does not parse: {error}{where}") from error
 
 
 class _Generation(Extension):

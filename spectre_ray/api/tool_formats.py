@@ -4,6 +4,7 @@ transformers' response parser wants a description that these checkpoints do not 
 call's arguments only once they are complete.
 """
 
+import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -12,9 +13,9 @@ from typing import Any, Protocol
 
 from spectre_ray.api.cursor import Cursor, Reading, UnreadableError, copy_json, escaped, read_string
 from spectre_ray.api.job import Json, ToolFormatName
-from spectre_ray.api.keywords import member
+from spectre_ray.api.json_schema import member
 from spectre_ray.api.lark import Lark, literal
-from spectre_ray.api.parameters import Parameter
+from spectre_ray.api.tool_parameters import Parameter
 
 Own = Callable[[str], str]
 """Marks text as the template's own, so that it alone can spell a marker."""
@@ -48,6 +49,7 @@ class ToolFormat(ABC):
     leads: tuple[str, ...] = ()  # if it has these, calls come only at the start of an answer
     restarts: tuple[str, ...] = ()  # where else a call can begin, after an unreadable one
     takes_objects_only = False  # as arguments in a chat's history
+    takes_one_call = False  # in each message of a history
 
     @abstractmethod
     def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
@@ -76,6 +78,10 @@ class ToolFormat(ABC):
         call = self._after_opener(lark, schemas)
         return call + rf' ("\n"? {lark.text(self.opener)} {call})*' * parallel
 
+    def with_valid_ids(self, message: Json) -> Json:
+        """A message of a history, with call ids that this format's templates take."""
+        return message
+
     def unenforced(self, schema: Json) -> list[str]:
         """The keywords at the top of a tool's schema that this format's grammar leaves out."""
         return []
@@ -103,6 +109,7 @@ class Llama3(ToolFormat):
     signature = r'"name".{0,40}"parameters"'
     opener, markers, separator = "<|python_tag|>", (), "; "
     leads, restarts = ("{", opener), ('; {"name"',)
+    takes_one_call = True
 
     def read(self, cursor: Cursor, calls: Calls) -> Reading[None]:
         yield from cursor.skip(self.opener)
@@ -151,6 +158,18 @@ class Mistral(ToolFormat):
 
     def write(self, name: str, arguments: Any, own: Own = str) -> str:
         return own(self.opener) + name + own("[ARGS]") + _dump(arguments)
+
+    def with_valid_ids(self, message: Json) -> Json:
+        """Nine letters and digits."""
+
+        def short(id_: str) -> str:
+            is_short = len(id_) == 9 and id_.isalnum()
+            return id_ if is_short else hashlib.sha256(id_.encode()).hexdigest()[:9]
+
+        if message["role"] == "tool":
+            return message | {"tool_call_id": short(message.get("tool_call_id", ""))}
+        calls = [call | {"id": short(call["id"])} for call in message.get("tool_calls", [])]
+        return message | {"tool_calls": calls} if calls else message
 
     def _after_opener(self, lark: Lark, schemas: dict[str, Json]) -> str:
         call_id = f"({lark.text('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)?"

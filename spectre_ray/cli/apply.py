@@ -31,7 +31,7 @@ def apply(
 ) -> None:
     """Show how a running fleet differs from a config, and change only that."""
     # Here, so that the other commands start without Ray.
-    from spectre_ray.config.schema import ConfigError
+    from spectre_ray.config.validation import ConfigError
     from spectre_ray.deployments import applying
 
     with failing_plainly(ConfigError):

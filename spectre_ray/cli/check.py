@@ -36,8 +36,8 @@ def check(
     """Check a config, and show each model's memory and drafters. Loads no weights."""
     # Here, so that the other commands start without Ray.
     from spectre_ray.config import machine, preview
-    from spectre_ray.config.schema import ConfigError
-    from spectre_ray.config.sizing import survey_all
+    from spectre_ray.config.survey import survey_all
+    from spectre_ray.config.validation import ConfigError
     from spectre_ray.deployments.serve_file import ServeFile
 
     gpus = machine.usable_gpus() if gpus is None else gpus

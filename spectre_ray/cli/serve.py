@@ -15,7 +15,7 @@ def serve(config: Annotated[Path, typer.Argument(help="A Ray Serve config file."
     stop_as_by_ctrl_c()  # so that a stop while it starts cleans up too
     with local_ray_environment():
         # Ray reads its environment as it is imported.
-        from spectre_ray.config.schema import ConfigError
+        from spectre_ray.config.validation import ConfigError
         from spectre_ray.deployments.launcher import serve_until_stopped
 
         with failing_plainly(ConfigError, about=config):

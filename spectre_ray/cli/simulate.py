@@ -28,7 +28,7 @@ def simulate(
 ) -> None:
     """Predict a pair's speed, or a fleet's latency and cost. Needs no weights, Ray or GPU."""
     # Here, so that the other commands start quickly.
-    from spectre_ray.config.schema import ConfigError
+    from spectre_ray.config.validation import ConfigError
     from spectre_ray.emulation.costs import CostError
     from spectre_ray.tools.sim.scenario.report import report
     from spectre_ray.tools.sim.scenario.setup import Setup

@@ -23,7 +23,7 @@ def soak(
     drafter: Source = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
     """Start a small fleet of its own, abuse it, and check every answer and what is left."""
-    from spectre_ray.config.schema import ConfigError
+    from spectre_ray.config.validation import ConfigError
     from spectre_ray.tools.soak.fleet import Fleet, SoakError
     from spectre_ray.tools.soak.run import Soak
 

@@ -46,7 +46,7 @@ def study(
 ) -> None:
     """Compare settings of a fleet over several seeds, in the simulator or on a running fleet."""
     # Here, so that the other commands start quickly.
-    from spectre_ray.config.schema import ConfigError
+    from spectre_ray.config.validation import ConfigError
     from spectre_ray.deployments.applying import Cluster
     from spectre_ray.emulation.costs import CostError
     from spectre_ray.tools.study.design import Design

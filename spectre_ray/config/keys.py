@@ -5,7 +5,8 @@ import re
 
 from spectre_ray.api.access import Caller, Keys, is_loopback
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.config.schema import ConfigError, FleetConfig, GatewayConfig
+from spectre_ray.config.schema import FleetConfig, GatewayConfig
+from spectre_ray.config.validation import ConfigError
 
 # Short words in capitals. A generated key has small letters, or one long run of characters.
 _USUAL_NAME = re.compile(r"_?[A-Z0-9]{1,15}(_+[A-Z0-9]{1,15})*")

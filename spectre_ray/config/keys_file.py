@@ -19,7 +19,8 @@ from pydantic import (
 )
 
 from spectre_ray.api.access import Caller, digest
-from spectre_ray.config.schema import ConfigError, Name, Version, Word, did_you_mean
+from spectre_ray.config.schema import Name
+from spectre_ray.config.validation import ConfigError, Version, Word, did_you_mean
 from spectre_ray.config.yaml_file import FileError, read_yaml
 from spectre_ray.engine.request import WEIGHTS, Tenant
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 from rich.table import Table
 from rich.text import Text
 
+from spectre_ray.config.footprint import GIB, Footprint, memory_needs
 from spectre_ray.config.gpus import accelerator_warnings, gpus_needed, memory_gib
-from spectre_ray.config.sizing import GIB, Footprint, memory_needs
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_borrow, cannot_pair

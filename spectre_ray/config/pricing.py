@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from spectre_ray.config.schema import CostKeys
 from spectre_ray.emulation.costs import CostError, Costs, typed
 from spectre_ray.emulation.roofline import gpu_named, kv_tokens, roofline
-from spectre_ray.models.architecture import Architecture, Outline, foreign_about
+from spectre_ray.models.architecture import Architecture, Outline, non_native_setting
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def price(
     if keys.pass_ms is not None:
         costs = typed(keys.pass_ms, on_gpu=gpu_share > 0, context_us=keys.context_us)
         return Priced(costs, keys.kv_tokens)
-    if keys.config and (setting := foreign_about(keys.config)):
+    if keys.config and (setting := non_native_setting(keys.config)):
         raise CostError(f"config has {setting}, which is not native; give `source` instead")
     gpu = gpu_named(keys.gpu or "")
     outline = Architecture.from_config(keys.config) if keys.config else source()

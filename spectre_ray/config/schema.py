@@ -1,26 +1,21 @@
 """The `args` of a fleet application. docs/configuration.md describes each key."""
 
-import difflib
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec.structs import replace
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
 from spectre_ray.api.job import AdapterSource, ToolFormatName
+from spectre_ray.config.validation import Chance, Number, Section, Version, Whole, Word
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.setup import batch_limits
@@ -32,53 +27,7 @@ from spectre_ray.worker.commands import CHANNEL_PORTS
 
 MOST_REPLICAS = 1000
 _USUAL_LOADED_ADAPTERS = 8
-_MOST_FAULTS = 20
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
-
-
-class ConfigError(Exception):
-    """The message names each key at fault, and the cause."""
-
-
-def did_you_mean(word: Any, known: Collection[str]) -> str | None:
-    close = difflib.get_close_matches(str(word).lower(), known, n=1)
-    return f"did you mean {close[0]!r}?" if close else None
-
-
-def unknown_key(
-    section: Iterable[Any], known: Collection[str], in_fleet: bool = False
-) -> str | None:
-    """In a fleet's config, the key may be right and in the wrong section."""
-    for key in section:
-        if key not in known:
-            hint = (in_fleet and _where_it_belongs(key)) or did_you_mean(key, known)
-            return f"unknown key {key!r}; {hint or 'use ' + ', '.join(known)}"
-    return None
-
-
-def _where_it_belongs(key: Any) -> str | None:
-    sections: list[type[Section]] = [*Section.__subclasses__()]
-    sections += [EmulateConfig, ModelConfig, FleetConfig]
-    places = {each.place: 0 for each in sections if each.place and key in each.model_fields}
-    return f"it belongs under {' or '.join(places)}" if places else None
-
-
-def _word(value: Any) -> Any:
-    """YAML reads a bare `off` or `on` as a boolean."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("use a number")
-    return value
-
-
-def _digits(value: Any) -> Any:
-    """Pydantic reads quoted numbers everywhere but in a `Literal`."""
-    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 def _model_name(name: str) -> str:
@@ -98,33 +47,8 @@ def _built_in_or_function(*built_in: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Number = Annotated[float, BeforeValidator(_not_boolean)]
-Chance = Annotated[Number, Field(ge=0, le=1)]
-Word = BeforeValidator(_word)
 Name = Annotated[str, Field(min_length=1, max_length=64), AfterValidator(_model_name)]
 Port = Annotated[Whole, Field(ge=1024, le=65535)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
-    place: ClassVar[str] = ""  # in a fleet's config, if it is a part of one
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, section: Any) -> Any:
-        if not isinstance(section, dict):
-            return section
-        if fault := unknown_key(section, cls.model_fields, in_fleet=bool(cls.place)):
-            raise ValueError(fault)
-        return {key: value for key, value in section.items() if value is not None}
-
-    @classmethod
-    def parse(cls, args: Any) -> Self:
-        try:
-            return cls.model_validate(args)
-        except ValidationError as error:
-            raise ConfigError(explain(error, "args")) from None
 
 
 class SpeculationConfig(Section):
@@ -162,11 +86,21 @@ class LatencyTargetConfig(Section):
     share: Number = Field(LatencyTarget.share, ge=0.5, lt=1)
 
 
-class ScalingConfig(Section):
+class _Range(Section):
+    min: Whole = Field(1, ge=1, le=MOST_REPLICAS)
+    max: Whole = Field(ge=1, le=MOST_REPLICAS)
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+class ScalingConfig(_Range):
     place = "a model's replicas"
 
     min: Whole = Field(1, ge=0, le=MOST_REPLICAS)
-    max: Whole = Field(ge=1, le=MOST_REPLICAS)
     initial: Whole | None = None
     target_requests: Number | None = Field(None, gt=0)
     up_delay_s: Number = Field(15, ge=0)
@@ -175,23 +109,13 @@ class ScalingConfig(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max ({self.max})")
         if self.initial is not None and not self.min <= self.initial <= self.max:
             raise ValueError(f"initial is {self.initial}; use {self.min} to {self.max}")
         return self
 
 
-class GatewayRange(Section):
-    min: Whole = Field(1, ge=1, le=MOST_REPLICAS)
-    max: Whole = Field(ge=1, le=MOST_REPLICAS)
+class GatewayRange(_Range):
     target_requests: Number = Field(128, gt=0)
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max ({self.max})")
-        return self
 
 
 _Count = Annotated[Whole, Field(ge=1, le=MOST_REPLICAS), Tag("<count>")]
@@ -313,7 +237,7 @@ class ModelConfig(Tuning):
         return [self.name, *self.aliases, *(each.name for each in self.adapters or ())]
 
     @property
-    def adapter_seats(self) -> int:
+    def lora_slots(self) -> int:
         return self.max_loaded_adapters or _USUAL_LOADED_ADAPTERS * (self.adapters is not None)
 
     @property
@@ -385,9 +309,6 @@ class ModelConfig(Tuning):
         return self
 
 
-Version = Annotated[Literal[1], BeforeValidator(_digits)]
-
-
 class GatewayConfig(Section):
     """A fleet but for its models."""
 
@@ -446,9 +367,8 @@ class FleetConfig(GatewayConfig):
 
     @model_validator(mode="after")
     def _has_consistent_models(self) -> Self:
-        name, count = Counter(name for model in self.models for name in model.names).most_common(1)[
-            0
-        ]
+        counts = Counter(name for model in self.models for name in model.names)
+        [(name, count)] = counts.most_common(1)
         if count > 1:
             raise ValueError(
                 f"{count} models have the name {name!r}; give each its own, "
@@ -472,22 +392,3 @@ class LoneModelConfig(Section):
     model: ModelConfig
     gpu_share: Number = Field(1, ge=0.01, le=1)  # if it gets a GPU, and has no num_gpus
     channel_ports: tuple[Port, Port] = CHANNEL_PORTS
-
-
-def explain(error: ValidationError, root: str) -> str:
-    lines = []
-    for fault in error.errors(include_url=False)[:_MOST_FAULTS]:
-        steps = [step for step in fault["loc"] if step not in ("<count>", "<range>")]
-        key = "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in steps)[1:] or root
-        cause = fault["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-        if "<count>" in fault["loc"]:
-            cause += "; for a range, write {min: 1, max: 2}"
-        if fault["type"] == "missing":
-            lines.append(f"{key} is missing")
-        elif isinstance(fault["input"], dict | list):
-            lines.append(f"{key}: {cause}")
-        else:
-            lines.append(f"{key} is {fault['input']!r:.200}; {cause}")
-    if (more := error.error_count() - _MOST_FAULTS) > 0:
-        lines.append(f"and {more} more")
-    return "\n".join(lines)

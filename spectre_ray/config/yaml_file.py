@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 
 _MAX_FILE_BYTES = 1 << 20
 _MAX_EXPANDED_BYTES = 8 << 20

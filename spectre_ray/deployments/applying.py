@@ -12,8 +12,8 @@ from ray.exceptions import AuthenticationError, RayError
 from ray.util.state import list_nodes
 from ray.util.state.exception import RayStateApiException
 
-from spectre_ray.config.schema import ConfigError
-from spectre_ray.config.sizing import survey_all
+from spectre_ray.config.survey import survey_all
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.rollout import await_running, differences, gateways_of
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.deployments.serve_state import ServeState

@@ -9,12 +9,13 @@ from ray._private.state import available_resources_per_node
 from ray.serve._private.constants import RAY_SERVE_ENABLE_DIRECT_INGRESS
 
 from spectre_ray.config import machine
+from spectre_ray.config.footprint import Footprint
 from spectre_ray.config.schema import MOST_REPLICAS, FleetConfig, GatewayConfig, LoneModelConfig
-from spectre_ray.config.sizing import Footprint, survey, survey_alone
+from spectre_ray.config.survey import survey, survey_alone
+from spectre_ray.deployments.claims import Member
 from spectre_ray.deployments.directory import Card
 from spectre_ray.deployments.gateway import Gateway, refuse_exposure_on_cluster
 from spectre_ray.deployments.layout import live_options
-from spectre_ray.deployments.member import Member
 from spectre_ray.deployments.names import GATEWAY, HEAD_NODE, PLACEMENT, deployment_name
 from spectre_ray.deployments.placement import PlacementRouter
 from spectre_ray.deployments.replica import Membership, ModelReplica

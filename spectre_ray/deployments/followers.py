@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from spectre_ray.config.sizing import Footprint
+from spectre_ray.config.footprint import Footprint
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.engine.engine import Limits
 from spectre_ray.engine.listener import listen

@@ -25,13 +25,13 @@ from spectre_ray.api.relay import Failure, Receiver, Ticket
 from spectre_ray.config.keys import keys_in_variables, refuse_exposure
 from spectre_ray.config.schema import GatewayConfig
 from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments.accounting import Accounts
 from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.followers import Place
 from spectre_ray.deployments.key_watch import KeyWatch
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import Refusals
 from spectre_ray.deployments.names import GATEWAY, replica_id
+from spectre_ray.deployments.request_recorder import RequestRecorder
 from spectre_ray.engine.request import Output
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Gateway:
         self._receiver = Receiver(here.node, here.host, config.channel_ports)
         self._refusals = Refusals(replica_id(GATEWAY, context.replica_id.unique_id))
         self._occupancy = defaultdict[str, Occupancy](Occupancy)
-        self._accounts = Accounts(context.replica_id.unique_id)
+        self._accounts = RequestRecorder(context.replica_id.unique_id)
         self._keys = keys_in_variables(config)
         if config.keys_file:
             watch = KeyWatch(self._keys, config.keys_file, context.app_name)

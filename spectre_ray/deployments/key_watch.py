@@ -11,7 +11,7 @@ from ray.util import metrics
 
 from spectre_ray.api.access import Caller, Keys
 from spectre_ray.config.keys import read_named_keys
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ServeDeploySchema
 
 from spectre_ray.config import machine
-from spectre_ray.config.schema import ConfigError
-from spectre_ray.config.sizing import Footprint
+from spectre_ray.config.footprint import Footprint
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.fleet import DRAIN_S, rank_resources
 from spectre_ray.deployments.names import GATEWAY
 from spectre_ray.deployments.rollout import await_running

@@ -93,8 +93,8 @@ def _fixed(model: ModelConfig, gpus: int) -> dict[str, Any]:
     """The keys that a replica is started with."""
     live = {"replicas", *Tuning.model_fields}
     keys = model.model_dump(mode="json", exclude=live, exclude_defaults=True)
-    if model.adapter_seats:  # so that the adapters themselves can change
-        keys["max_loaded_adapters"] = model.adapter_seats
+    if model.lora_slots:  # so that the adapters themselves can change
+        keys["max_loaded_adapters"] = model.lora_slots
     if model.drafting.int8 is not None:
         keys["drafting"] = {"int8": model.drafting.int8}
     shares_memory = not (model.emulate or model.kv_cache_gib or model.has_gpu(gpus))

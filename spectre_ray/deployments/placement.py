@@ -14,7 +14,7 @@ from spectre_ray.api.backend import Action
 from spectre_ray.api.errors import ApiError, quote
 from spectre_ray.config.schema import GatewayConfig
 from spectre_ray.controller.policy import Policy
-from spectre_ray.deployments import bulletin
+from spectre_ray.deployments.autoscaling import publish_demands
 from spectre_ray.deployments.directory import Directory
 from spectre_ray.deployments.logs import log_to_stderr
 from spectre_ray.deployments.metrics import FleetMetrics
@@ -97,7 +97,7 @@ class PlacementRouter:
             return
         if (demands := registry.demands(now)) is not None:
             if demands:
-                await asyncio.to_thread(bulletin.post, self._fleet, demands)
+                await asyncio.to_thread(publish_demands, self._fleet, demands)
             steering = registry.steering
             shown = registry.snapshot(now), list(registry.leases), registry.pools, demands, now
             steering.follow(await asyncio.to_thread(steering.own.consult, *shown), now)

@@ -21,8 +21,9 @@ from spectre_ray.api.job import Job, Json, Taken
 from spectre_ray.api.relay import PULSE_S, Failure, Sender, Ticket
 from spectre_ray.api.resuming import check_resumable
 from spectre_ray.config import machine
-from spectre_ray.config.schema import ConfigError, Tuning
-from spectre_ray.config.sizing import GIB, Footprint
+from spectre_ray.config.footprint import GIB, Footprint
+from spectre_ray.config.schema import Tuning
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.claims import claim
 from spectre_ray.deployments.followers import Followers, Place
 from spectre_ray.deployments.leases import LeaseKeeper

@@ -9,7 +9,7 @@ from typing import Any
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeApplicationSchema
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.layout import Application, as_range
 from spectre_ray.deployments.names import GATEWAY_BUILDER, MODEL_BUILDER
 from spectre_ray.deployments.replica import ReplicaStartError

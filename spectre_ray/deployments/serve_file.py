@@ -13,17 +13,13 @@ from pydantic import ValidationError
 from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from spectre_ray.config import machine
+from spectre_ray.config.footprint import Footprint, check_memory
 from spectre_ray.config.gpus import gpus_needed
 from spectre_ray.config.keys import read_keys, refuse_exposure, refuse_pasted_keys
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.config.schema import (
-    ConfigError,
-    FleetConfig,
-    did_you_mean,
-    explain,
-    unknown_key,
-)
-from spectre_ray.config.sizing import Footprint, check_memory, survey_all
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.survey import survey_all
+from spectre_ray.config.validation import ConfigError, did_you_mean, explain, unknown_key
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.deployments.claims import name_taken
 from spectre_ray.deployments.layout import split

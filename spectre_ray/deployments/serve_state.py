@@ -7,7 +7,7 @@ from msgspec import Struct, convert
 from ray.serve.context import _get_global_client
 
 
-class _Replica(Struct):
+class ReplicaState(Struct):
     state: str
     replica_id: str = ""
 
@@ -35,7 +35,7 @@ class Census(Struct, frozen=True):
 class DeploymentState(Struct):
     status: str
     message: str = ""
-    replicas: list[_Replica] = []
+    replicas: list[ReplicaState] = []
     deployment_config: dict[str, Any] = {}
 
     @property
@@ -93,4 +93,4 @@ def read_unlisted(application: str, deployment: str) -> DeploymentState | None:
     most = (
         config.autoscaling_config.max_replicas if config.autoscaling_config else config.num_replicas
     )
-    return DeploymentState("HEALTHY", "", [_Replica("UNKNOWN")] * most, config.model_dump())
+    return DeploymentState("HEALTHY", "", [ReplicaState("UNKNOWN")] * most, config.model_dump())

@@ -14,7 +14,7 @@ _ACTIVATION_BYTES = 2
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuSpec:
     name: str
     memory_gb: float
     bandwidth_gb_s: float
@@ -25,32 +25,32 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("A10", 24, 600, 125, 32),
-        Gpu("A100-40GB", 40, 1555, 312, 300),
-        Gpu("A100", 80, 2039, 312, 300),
-        Gpu("H100", 80, 3350, 989, 450),
-        Gpu("H200", 141, 4800, 989, 450),
-        Gpu("B200", 180, 7700, 2250, 900),
-        Gpu("L4", 24, 300, 121, 32),
-        Gpu("L40S", 48, 864, 362, 32),
-        Gpu("RTX4090", 24, 1008, 165, 32),
+        GpuSpec("A10", 24, 600, 125, 32),
+        GpuSpec("A100-40GB", 40, 1555, 312, 300),
+        GpuSpec("A100", 80, 2039, 312, 300),
+        GpuSpec("H100", 80, 3350, 989, 450),
+        GpuSpec("H200", 141, 4800, 989, 450),
+        GpuSpec("B200", 180, 7700, 2250, 900),
+        GpuSpec("L4", 24, 300, 121, 32),
+        GpuSpec("L40S", 48, 864, 362, 32),
+        GpuSpec("RTX4090", 24, 1008, 165, 32),
     )
 }
 
 
-def gpu_named(name: str) -> Gpu:
+def gpu_named(name: str) -> GpuSpec:
     if gpu := GPUS.get(name.upper().replace(" ", "").removesuffix("-80GB")):
         return gpu
     raise CostError(f"there is no roofline for a GPU {name!r}; use one of {', '.join(GPUS)}")
 
 
-def kv_tokens(model: Outline, gpu: Gpu, ranks: int = 1, weight_bytes: float = 2) -> int:
+def kv_tokens(model: Outline, gpu: GpuSpec, ranks: int = 1, weight_bytes: float = 2) -> int:
     """The room beside its weights, in nine tenths of the memory. Negative if they do not fit."""
     spare = 0.9 * gpu.memory_gb * 2**30 - model.parameters * weight_bytes / ranks
     return int(spare // (model.kv_values_per_token(ranks) * _ACTIVATION_BYTES))
 
 
-def roofline(model: Outline, gpu: Gpu, ranks: int = 1, weight_bytes: float = 2) -> Costs:
+def roofline(model: Outline, gpu: GpuSpec, ranks: int = 1, weight_bytes: float = 2) -> Costs:
     """A pass takes the longer of reading its weights and multiplying, and then attention."""
     byte_s = 1 / (BANDWIDTH_SHARE * gpu.bandwidth_gb_s * 1e9)
     product_s = 2 / (COMPUTE_SHARE * gpu.tflops * 1e12)

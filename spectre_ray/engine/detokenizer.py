@@ -44,11 +44,16 @@ class Detokenizer:
         context, self._is_mid_character = _context_of(tokenizer, prompt)
         self._restart(context)
 
+    def _restart(self, context: list[int]) -> None:
+        self._stream = DecodeStream(context, self._skip_special)
+        self._context = context  # the tokens of the last text
+        self._unread: list[int] = []  # those since
+
     def push(self, token: int, may_stop: bool = True) -> str:
         if stand_in := self._stand_ins.get(token):
-            text = self._peek().rstrip(_INCOMPLETE)
+            before = self._peek().rstrip(_INCOMPLETE)
             self._restart(self._context)
-            return self._release(text + stand_in, may_stop)
+            return self._release(before + stand_in, may_stop)
         self._unread.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
@@ -79,11 +84,6 @@ class Detokenizer:
             return ""
         text = self._release(self._peek().rstrip(_INCOMPLETE), True)
         return text + self._held.translate(self._hide)
-
-    def _restart(self, context: list[int]) -> None:
-        self._stream = DecodeStream(context, self._skip_special)
-        self._context = context  # the tokens of the last text
-        self._unread: list[int] = []  # those since
 
     def _peek(self, more: Sequence[int] = ()) -> str:
         """What the stream holds back, which it has no way to flush."""

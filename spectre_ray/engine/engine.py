@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from spectre_ray.engine.adapters import AdapterSeats
 from spectre_ray.engine.blocks import BlockPool
 from spectre_ray.engine.generation import Generation
 from spectre_ray.engine.grammar import Grammar, GrammarCompiler
+from spectre_ray.engine.lora_slots import LoraSlots
 from spectre_ray.engine.outbox import Outbox
 from spectre_ray.engine.plan import Picks, Plan, Runner
 from spectre_ray.engine.request import ADAPTER_FAULT, Output, Request
@@ -52,7 +52,7 @@ class Engine:
         fallbacks: Mapping[str, str] | None = None,
         has_int8_copy: bool = False,
         chat_format: ChatFormat = NO_CHAT_FORMAT,
-        adapters: AdapterSeats | None = None,
+        adapters: LoraSlots | None = None,
     ) -> None:
         self._adapters = adapters
         self.chat_format = chat_format

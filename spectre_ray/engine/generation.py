@@ -44,7 +44,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self._stop_reason: str | int | None = None
         self.grammar: Grammar | None = None
-        self.adapter_seat, self.adapter_digest = 0, b""
+        self.lora_slot, self.adapter_digest = 0, b""
         self.preemptions = 0
         self._arrived_at, self._queue_s = monotonic(), 0.0  # reported, and never acted on
         self._scores = [Score(request.prompt[0], None)] * request.score_prompt  # not yet sent

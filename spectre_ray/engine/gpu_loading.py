@@ -20,7 +20,7 @@ from spectre_ray.kernels.interface import Fp8Scheme, Kernels, Quantization
 from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture, Outline
-from spectre_ray.models.decoder import Model, seat_adapters
+from spectre_ray.models.decoder import Model, add_lora_slots
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.ranks import ALONE, Ranks
 
@@ -56,7 +56,7 @@ def load_on_gpu(
     try:
         model = build(kernels, setup.quantization)
         copy = build(kernels, Quantization.INT8) if setup.int8_copy else None
-        adapters = seat_adapters(model, setup.adapter_seats, setup.max_adapter_rank)
+        adapters = add_lora_slots(model, setup.lora_slots, setup.max_adapter_rank)
     except torch.OutOfMemoryError:
         raise ModelError(
             "its weights do not fit on the GPU; use tensor_parallel, or `quantization: int8`"

@@ -16,7 +16,7 @@ from spectre_ray.kernels.gpu.device import Gpu, NoGpuError
 from spectre_ray.kernels.interface import EXACT, Kernels, Quantization
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.decoder import Decoder, Model, seat_adapters
+from spectre_ray.models.decoder import Decoder, Model, add_lora_slots
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.ranks import ALONE, Ranks
 from spectre_ray.models.weights import StoredWeights
@@ -32,8 +32,8 @@ def load_engine(
     window = min(limits.max_model_len, blocks * BLOCK_TOKENS)
     limits = replace(limits, kv_blocks=blocks, max_model_len=window)
     text = checkpoint.tokenizer(), checkpoint.end_tokens
-    chat, seats = checkpoint.tokenization.chat_format, loaded.passes.adapter_seats()
-    return Engine(loaded.runner, *text, limits, loaded.fallbacks, setup.int8_copy, chat, seats)
+    chat, lora = checkpoint.tokenization.chat_format, loaded.passes.lora_slots()
+    return Engine(loaded.runner, *text, limits, loaded.fallbacks, setup.int8_copy, chat, lora)
 
 
 def follow(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank) -> NoReturn:
@@ -55,9 +55,11 @@ def load_model(
     weights = StoredWeights(checkpoint, dtype, kernels.device)
     if isinstance(outline, Architecture):
         return Decoder(outline, weights, kernels, max_positions, quantization, ranks)
-    from spectre_ray.models.foreign import ForeignModel  # transformers takes seconds
+    from spectre_ray.models.transformers_backend import (
+        TransformersModel,  # transformers takes seconds
+    )
 
-    return ForeignModel(
+    return TransformersModel(
         checkpoint.folder, outline, kernels, dtype or checkpoint.dtype, quantization
     )
 
@@ -81,6 +83,6 @@ def _load(checkpoint: Checkpoint, setup: Setup, limits: Limits, rank: Rank | Non
         return load_on_gpu(backend, checkpoint.outline, build, setup, limits, ranks, checkpoint.fp8)
     model = build(backend, setup.quantization)
     copy = build(backend, DRAFTING) if setup.int8_copy else None
-    adapters = seat_adapters(model, setup.adapter_seats, setup.max_adapter_rank)
+    adapters = add_lora_slots(model, setup.lora_slots, setup.max_adapter_rank)
     passes = Passes(model, ranks.least(limits.kv_blocks), copy, ranks, adapters=adapters)
     return Loaded(passes, CpuRunner(passes), {})

@@ -11,7 +11,7 @@ from typing import NoReturn
 import numpy as np
 from torch import Tensor
 
-from spectre_ray.engine.adapters import AdapterSeats
+from spectre_ray.engine.lora_slots import LoraSlots
 from spectre_ray.engine.slots import Ints
 from spectre_ray.kernels.batch import Batch, Extent
 from spectre_ray.kernels.gpu.checks import Vetting
@@ -79,15 +79,15 @@ class Passes:
         shard = Shard(self._ranks.index * logits.shape[1], self._ranks.all_gather)
         return self.ops.pick(logits, stage_draws(logits, asked, shard), shard)
 
-    def adapter_seats(self) -> AdapterSeats | None:
+    def lora_slots(self) -> LoraSlots | None:
         bank = self.adapters
-        return AdapterSeats(bank.seats, bank.read, self.install) if bank else None
+        return LoraSlots(bank.slots, bank.read, self.install) if bank else None
 
-    def install(self, seat: int, factors: Sequence[Floats]) -> None:
+    def install(self, slot: int, factors: Sequence[Floats]) -> None:
         """The other ranks are sent an adapter, so only rank 0 needs its files."""
         assert self.adapters
-        self._ranks.announce(_Call.INSTALL, [np.array([seat]), *factors])
-        self.adapters.install(seat, factors)
+        self._ranks.announce(_Call.INSTALL, [np.array([slot]), *factors])
+        self.adapters.install(slot, factors)
 
     def follow(self) -> NoReturn:
         logits: Array = np.empty(0)
@@ -97,8 +97,8 @@ class Passes:
                     self.gather(logits, *arrays)
                 case _Call.PICK, arrays:
                     self.pick(logits, Asked(*arrays))
-                case _Call.INSTALL, [seat, *factors]:
-                    self.install(int(seat[0]), factors)
+                case _Call.INSTALL, [slot, *factors]:
+                    self.install(int(slot[0]), factors)
                 case call, arrays:
                     logits = self.run(Batch(*arrays), call == _Call.RUN_INT8)
 

@@ -46,7 +46,7 @@ def warm_up(runner: Runner) -> None:
         for int8 in (False, True):
             for sampling in (Sampling(1.0, top_p=0.9), Sampling(1.0, repetition_penalty=2.0)):
                 slots.occupy(0, [0], sampling)
-                slots.adapter[0] = sampling.penalises and not int8  # an empty seat, if it has any
+                slots.adapter[0] = sampling.penalises and not int8  # an empty LoRA slot, if any
                 plan = Plan.of(slots, session, slots.length[session])
                 runner.launch(slots, plan._replace(int8=int8, with_confidence=int8))()
         uniform(np.uint64(0), 0)

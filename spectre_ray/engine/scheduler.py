@@ -129,7 +129,7 @@ class Scheduler:
     def _start(self, generation: Generation) -> bool:
         slot, request = int(self.length.argmin()), generation.request
         self._slots.occupy(slot, generation.tokens, generation.sampling, logprobs=request.logprobs)
-        self._slots.adapter[slot], digest = generation.adapter_seat, generation.adapter_digest
+        self._slots.adapter[slot], digest = generation.lora_slot, generation.adapter_digest
         salt = (b"adapted" + digest if digest else b"own") + request.cache_salt
         if not self._pool.admit(slot, salt, generation.reusable):
             return False

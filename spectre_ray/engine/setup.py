@@ -39,7 +39,7 @@ class Setup:
     dtype: Dtype | None = None  # none is the checkpoint's
     quantization: Quantization = EXACT
     int8_copy: bool = False  # a second set of weights, for drafting
-    adapter_seats: int = 0
+    lora_slots: int = 0
     max_adapter_rank: int = 0
     threads: int = 1
     gpu_share: float = 1.0

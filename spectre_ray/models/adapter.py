@@ -11,6 +11,7 @@ from spectre_ray.models import hub
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import Config, ModelError
+from spectre_ray.models.matrices import layer_matrices
 from spectre_ray.models.tensors import DTYPES, Stored, read_headers
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -122,22 +123,17 @@ class Adapter:
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def projections(base: Outline) -> dict[Projection, tuple[int, int]]:
-    """The outputs and inputs of each that can be adapted."""
+def adaptable(base: Outline) -> Architecture:
     if not isinstance(base, Architecture):
         raise ModelError(f"{base.family} runs through transformers, and so takes no adapters")
-    hidden, width = base.hidden_size, base.mlp_size
-    queries, keys = base.heads * base.head_dim, base.kv_heads * base.head_dim
-    heads = {
-        "q": (queries, hidden),
-        "k": (keys, hidden),
-        "v": (keys, hidden),
-        "o": (hidden, queries),
-    }
-    mlp = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-    sparse = base.mixture.layers if base.mixture else ()
+    return base
+
+
+def projections(base: Outline) -> dict[Projection, tuple[int, int]]:
+    """The outputs and inputs of each that can be adapted."""
     return {
-        Projection(layer, name): size
+        Projection(layer, name): shape
         for layer in range(base.layers)
-        for name, size in (heads if layer in sparse else heads | mlp).items()
+        for stack in layer_matrices(adaptable(base), layer).adaptable
+        for name, shape in stack.shapes.items()
     }

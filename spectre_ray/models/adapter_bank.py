@@ -1,4 +1,4 @@
-"""The adapters that a rank holds in memory, each in a numbered seat."""
+"""The adapters that a rank holds in memory, each in a numbered LoRA slot."""
 
 import hashlib
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from spectre_ray.kernels.interface import Attention, Experts, Floats, Kernels, L
 from spectre_ray.models.adapter import Adapter, Projection, projections
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.fields import ModelError
+from spectre_ray.models.matrices import Stack, layer_matrices
 from spectre_ray.models.ranks import Ranks
 from spectre_ray.models.tensors import read_tensor
 
@@ -34,28 +35,21 @@ class _Share(NamedTuple):
 
 class AdapterBank:
     def __init__(
-        self, shape: Architecture, kernels: Kernels, ranks: Ranks, seats: int, max_rank: int
+        self, shape: Architecture, kernels: Kernels, ranks: Ranks, slots: int, max_rank: int
     ) -> None:
-        self.seats = seats
+        self.slots = slots
         self._shape, self._kernels, self._ranks, self._max_rank = shape, kernels, ranks, max_rank
         self._sizes = projections(shape)
         self._shares: dict[Projection, _Share] = {}
 
     def adapted(self, index: int, layer: Layer) -> Layer:
-        """The layer, with empty seats beside each of its projections."""
-        (attention, mlp), shape, size = layer, self._shape, self._shape.head_dim
-        queries, keys = (
-            slice(own.start * size, own.stop * size)
-            for own in map(self._ranks.share, (shape.heads, shape.kv_heads))
-        )
-        hidden, own = slice(0, shape.hidden_size), self._ranks.share(shape.mlp_size)
-        width = slice(own.start, own.stop)
-        qkv = self._stack(index, hidden, q=queries, k=keys, v=keys)
-        attention = replace(attention, adapters=(qkv, self._stack(index, queries, o=hidden)))
+        """The layer, with empty slots beside each of its projections."""
+        (attention, mlp), stacks = layer, layer_matrices(self._shape, index).adaptable
+        qkv, output, *of_mlp = (self._beside(index, stack) for stack in stacks)
         if isinstance(mlp, Mlp):
-            gate_up = self._stack(index, hidden, gate=width, up=width)
-            mlp = replace(mlp, adapters=(gate_up, self._stack(index, width, down=hidden)))
-        return attention, mlp
+            gate_up, down = of_mlp
+            mlp = replace(mlp, adapters=(gate_up, down))
+        return replace(attention, adapters=(qkv, output)), mlp
 
     def read(self, folder: str) -> AdapterWeights:
         """On any thread."""
@@ -77,26 +71,26 @@ class AdapterBank:
                 digest.update(factors[-1].data)
         return AdapterWeights(factors, digest.digest())
 
-    def install(self, seat: int, factors: Sequence[Floats]) -> None:
-        """Never during a pass. Seats count from 1."""
+    def install(self, slot: int, factors: Sequence[Floats]) -> None:
+        """Never during a pass. Slots count from 1."""
         for projection, a, b in zip(self._sizes, factors[::2], factors[1::2], strict=True):
             stored, outputs, inputs = self._shares[projection]
             for table, factor in ((stored.a, a[:, inputs]), (stored.b, b[:, outputs])):
-                rows = torch.as_tensor(table)[seat - 1]
-                rows[len(factor) : stored.ranks[seat - 1]] = 0
+                rows = torch.as_tensor(table)[slot - 1]
+                rows[len(factor) : stored.ranks[slot - 1]] = 0
                 rows[: len(factor), : factor.shape[1]] = torch.from_numpy(factor)
-            stored.ranks[seat - 1] = len(a)
+            stored.ranks[slot - 1] = len(a)
 
-    def _stack(self, layer: int, inputs: slice, **parts: slice) -> tuple[LowRank, ...]:
-        """For projections that are stored as one matrix."""
-        column, stack = 0, []
-        for name, outputs in parts.items():
-            columns = range(column, column := column + outputs.stop - outputs.start)
+    def _beside(self, layer: int, stack: Stack) -> tuple[LowRank, ...]:
+        column, tables = 0, []
+        for name in stack.shapes:
+            outputs, inputs = own = stack.share(name, self._ranks)
+            columns = range(column, column := column + len(outputs))
             a, b = (
-                self._kernels.factors(self.seats, self._max_rank, width)
-                for width in (inputs.stop - inputs.start, len(columns))
+                self._kernels.factors(self.slots, self._max_rank, len(axis))
+                for axis in (inputs, outputs)
             )
-            ranks = np.zeros(self.seats, np.int32)
-            stack.append(LowRank(a, b, ranks, inputs.stop - inputs.start, columns))
-            self._shares[Projection(layer, name)] = _Share(stack[-1], outputs, inputs)
-        return tuple(stack)
+            tables.append(LowRank(a, b, np.zeros(self.slots, np.int32), len(inputs), columns))
+            cuts = (slice(axis.start, axis.stop) for axis in own)
+            self._shares[Projection(layer, name)] = _Share(tables[-1], *cuts)
+        return tuple(tables)

@@ -94,7 +94,7 @@ class Architecture(Outline):
 
     @classmethod
     def from_config(cls, config: Config) -> "Architecture":
-        """For a config with nothing `foreign_about` it."""
+        """For a config with no `non_native_setting`."""
         family = config["model_type"]
         config = _FAMILIES[family] | config
         hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
@@ -150,7 +150,7 @@ class Architecture(Outline):
             )
 
 
-def foreign_about(config: Config) -> str | None:
+def non_native_setting(config: Config) -> str | None:
     """The first setting that our own decoder does not compute, if there is one."""
     rope, kinds = rope_section(config), _list(config, "layer_types")
     settings: tuple[tuple[Config, str, tuple[object, ...]], ...] = (

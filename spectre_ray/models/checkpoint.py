@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from spectre_ray.kernels.interface import Fp8Scheme
 from spectre_ray.models import hub
-from spectre_ray.models.architecture import Architecture, Outline, foreign_about
+from spectre_ray.models.architecture import Architecture, Outline, non_native_setting
 from spectre_ray.models.fields import Config, ModelError, section, size
 from spectre_ray.models.multimodal import is_multimodal, text_config, text_name
 from spectre_ray.models.quantization import (
@@ -24,7 +24,12 @@ from spectre_ray.models.quantization import (
     integer_scheme,
     is_fp8,
 )
-from spectre_ray.models.quantized_tensors import Kind, StoredMatrix, quantized_matrix, steps_name
+from spectre_ray.models.quantized_tensors import (
+    MatrixKind,
+    StoredMatrix,
+    quantized_matrix,
+    steps_name,
+)
 from spectre_ray.models.tensors import (
     DTYPES,
     Shape,
@@ -148,7 +153,7 @@ class Checkpoint:
         """An `Architecture` if the model is native. Refuses one that cannot be served."""
         self._check_generates()
         is_quantized = self.integer_scheme or is_fp8(self.config)
-        if (setting := foreign_about(self._text_config)) is None:
+        if (setting := non_native_setting(self._text_config)) is None:
             return Architecture.from_config(self._text_config)
         setting += " in its text model" * is_multimodal(self.config)
         if is_quantized:
@@ -156,10 +161,10 @@ class Checkpoint:
                 f"config.json has {setting}; a quantised checkpoint is read only for the native "
                 "families, so use an unquantised one with `quantization`"
             )
-        from spectre_ray.models.foreign_outline import foreign_outline  # which takes seconds
+        from spectre_ray.models.transformers_backend import read_outline  # which takes seconds
 
         try:
-            return foreign_outline(self.folder)
+            return read_outline(self.folder)
         except ModelError as error:
             raise _cannot_serve(setting, error) from None
 
@@ -192,7 +197,7 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int:
-        """Without the cost of a foreign model's `outline`, where that can be spared."""
+        """Without the cost of asking transformers for an `outline`, where that can be spared."""
         config = section(self.config, "text_config") or self.config
         return size(config, "vocab_size") if "vocab_size" in config else self.outline.vocab_size
 
@@ -202,7 +207,7 @@ class Checkpoint:
         configs = self.config, section(self.config, "text_config")
         given = (each.get(key) for each in configs for key in ("dtype", "torch_dtype"))
         dtype = next(filter(None, given), None)
-        if not dtype and foreign_about(self._text_config):
+        if not dtype and non_native_setting(self._text_config):
             return "float32"  # as the models were that came before this key
         if not dtype:
             with suppress(ModelError):  # without its weights, the usual one is a guess for sizing
@@ -231,14 +236,14 @@ class Checkpoint:
     def quantized(self, name: str, shape: Shape) -> StoredMatrix | None:
         return quantized_matrix(name, shape, self.tensors, self.integer_scheme)
 
-    def kind_of(self, name: str, shape: Shape) -> Kind | None:
+    def kind_of(self, name: str, shape: Shape) -> MatrixKind | None:
         """Until the weights are downloaded, every projection is taken to have the most bits."""
         if not (scheme := self.integer_scheme):
             return None
         if self._has_weights:
             return matrix.kind if (matrix := self.quantized(name, shape)) else None
         bits, group_size, _ = scheme.grids[0]
-        return Kind(bits, group_size, "F16") if name.endswith("_proj.weight") else None
+        return MatrixKind(bits, group_size, "F16") if name.endswith("_proj.weight") else None
 
     @cached_property
     def tokenization(self) -> Tokenization:
@@ -288,9 +293,9 @@ class Checkpoint:
             )
         if not isinstance(outline, Architecture):
             if self._has_weights:
-                from spectre_ray.models.foreign_outline import check_foreign_tensors
+                from spectre_ray.models.transformers_backend import check_tensors
 
-                check_foreign_tensors(self.folder, self.tensors)
+                check_tensors(self.folder, self.tensors)
         elif self._has_weights:
             for name, shape in needed_tensors(outline).items():
                 if self.quantized(name, shape):

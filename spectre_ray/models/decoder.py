@@ -59,12 +59,12 @@ class Decoder:
             (layers.attention(i, rope), layers.feed_forward(i)) for i in range(shape.layers)
         ]
         self._norm = layers.norm("model.norm")
-        self._seats = 0
+        self._lora_slots = 0
 
-    def seat_adapters(self, seats: int, max_rank: int) -> AdapterBank:
+    def add_lora_slots(self, slots: int, max_rank: int) -> AdapterBank:
         """Makes room for that many, before the first pass."""
-        bank = AdapterBank(self._shape, self._kernels, self._ranks, seats, max_rank)
-        self._layers, self._seats = list(starmap(bank.adapted, enumerate(self._layers))), seats
+        bank = AdapterBank(self._shape, self._kernels, self._ranks, slots, max_rank)
+        self._layers, self._lora_slots = list(starmap(bank.adapted, enumerate(self._layers))), slots
         return bank
 
     def new_cache(self, blocks: int) -> list[LayerCache]:
@@ -74,7 +74,7 @@ class Decoder:
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
         kernels, all_reduce = self._kernels, self._ranks.all_reduce
         batch = kernels.stage(batch)
-        seating = kernels.seating(batch, self._seats) if self._seats else None
+        seating = kernels.seating(batch, self._lora_slots) if self._lora_slots else None
         x = all_reduce(kernels.embed(self._embedding, self._table_rows(batch.tokens)))
         for (attention, mlp), layer_cache in zip(self._layers, cache, strict=True):
             x += all_reduce(kernels.attention(x, attention, layer_cache, batch, seating))
@@ -92,5 +92,5 @@ class Decoder:
         return (tokens - self._ranks.index * self._run).clip(-1, self._run) % (self._run + 1)
 
 
-def seat_adapters(model: Model, seats: int, max_rank: int) -> AdapterBank | None:
-    return model.seat_adapters(seats, max_rank) if seats and isinstance(model, Decoder) else None
+def add_lora_slots(model: Model, slots: int, max_rank: int) -> AdapterBank | None:
+    return model.add_lora_slots(slots, max_rank) if slots and isinstance(model, Decoder) else None

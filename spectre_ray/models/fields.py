@@ -10,6 +10,10 @@ class ModelError(Exception):
     """A model that cannot be served. The message names the cause."""
 
 
+class ChatTemplateError(ModelError):
+    """The fault is in its chat template, which may be a file of the user's."""
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote as a cause."""
     text = re.sub(r":\n\s*", ": ", str(error).strip())  # a line that only introduces the next

@@ -19,7 +19,7 @@ _SUFFIXES = {  # of the steps, the scales, the zero points and each input's grou
 }
 
 
-class Kind(NamedTuple):
+class MatrixKind(NamedTuple):
     """Quantised matrices of one kind can be stacked."""
 
     bits: int
@@ -36,8 +36,13 @@ class StoredMatrix(NamedTuple):
     groups: Stored | None
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.grid.bits, self.grid.group_size, self.scales.dtype)
+    def kind(self) -> MatrixKind:
+        return MatrixKind(self.grid.bits, self.grid.group_size, self.scales.dtype)
+
+
+def common_kind(kinds: set[MatrixKind | None]) -> MatrixKind | None:
+    """Of a stack's matrices, where none stands for floats. Without one, they are all widened."""
+    return next(iter(kinds)) if len(kinds) == 1 else None
 
 
 def steps_name(name: str, layout: Layout) -> str:

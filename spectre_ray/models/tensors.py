@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.hub import check_not_placeholder
+from spectre_ray.models.matrices import bias_name, layer_matrices
 from spectre_ray.models.multimodal import text_name
 
 if TYPE_CHECKING:
@@ -108,31 +109,28 @@ def scales_of(weight: Stored, tensors: Mapping[str, Stored], block: Shape) -> St
     return scales
 
 
+def tables(model: Architecture) -> dict[str, Shape]:
+    """The embedding, and the output layer unless that is tied to it."""
+    names = [EMBEDDING] if model.tied_embeddings else [EMBEDDING, HEAD]
+    return dict.fromkeys(names, (model.vocab_size, model.hidden_size))
+
+
 def needed_tensors(model: Architecture) -> dict[str, Shape]:
     """What `Decoder` will read."""
-    hidden, head_dim = model.hidden_size, model.head_dim
-    queries, keys = model.heads * head_dim, model.kv_heads * head_dim
-    needed: dict[str, Shape] = {EMBEDDING: (model.vocab_size, hidden)}
-    if not model.tied_embeddings:
-        needed[HEAD] = needed[EMBEDDING]
+    needed = tables(model)
     for index in range(model.layers):
-        layer: dict[str, Shape] = {
-            "input_layernorm.weight": (hidden,),
-            "post_attention_layernorm.weight": (hidden,),
-            "self_attn.o_proj.weight": (hidden, queries),
+        norms = {
+            "input_layernorm": model.hidden_size,
+            "post_attention_layernorm": model.hidden_size,
         }
-        for letter, rows in zip("qkv", (queries, keys, keys), strict=True):
-            layer[f"self_attn.{letter}_proj.weight"] = (rows, hidden)
-            if model.qkv_bias:
-                layer[f"self_attn.{letter}_proj.bias"] = (rows,)
         if model.head_norm:
-            layer |= {f"self_attn.{letter}_norm.weight": (head_dim,) for letter in "qk"}
-        mlps = {"mlp": model.mlp_size}
-        if (mixture := model.mixture) and index in mixture.layers:
-            layer["mlp.gate.weight"] = (mixture.experts, hidden)
-            mlps = {f"mlp.experts.{each}": mixture.mlp_size for each in range(mixture.experts)}
-        for mlp, width in mlps.items():
-            layer[f"{mlp}.gate_proj.weight"] = layer[f"{mlp}.up_proj.weight"] = (width, hidden)
-            layer[f"{mlp}.down_proj.weight"] = (hidden, width)
-        needed |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-    return needed | {"model.norm.weight": (hidden,)}
+            norms |= {"self_attn.q_norm": model.head_dim, "self_attn.k_norm": model.head_dim}
+        needed |= {f"model.layers.{index}.{name}.weight": (size,) for name, size in norms.items()}
+        layer = layer_matrices(model, index)
+        for stack in layer.stacks:
+            needed |= stack.matrices
+        if model.qkv_bias:
+            needed |= {bias_name(name): shape[:1] for name, shape in layer.qkv.matrices.items()}
+        if layer.router:
+            needed[layer.router.name] = layer.router.shape
+    return needed | {"model.norm.weight": (model.hidden_size,)}

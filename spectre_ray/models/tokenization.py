@@ -20,7 +20,7 @@ from llguidance import LLTokenizer
 from msgspec import DecodeError, Struct, convert, json
 from tokenizers import Tokenizer
 
-from spectre_ray.models.fields import ModelError, first_line
+from spectre_ray.models.fields import ChatTemplateError, ModelError, first_line
 from spectre_ray.models.hub import check_not_placeholder, hub_id
 from spectre_ray.models.turns import ChatFormat
 
@@ -74,9 +74,11 @@ def _read_template(path: Path) -> str:
     try:
         template = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise ModelError(f"cannot read the chat template {path} as UTF-8 text: {error}") from None
+        raise ChatTemplateError(
+            f"cannot read the chat template {path} as UTF-8 text: {error}"
+        ) from None
     if "messages" not in template or re.match(r'\s*{\s*"', template):
-        raise ModelError(f"{path} is not a Jinja template that writes `messages`")
+        raise ChatTemplateError(f"{path} is not a Jinja template that writes `messages`")
     return template
 
 

@@ -1,19 +1,17 @@
 """Counts the bytes that a checkpoint's weights take once they are loaded."""
 
 import math
-import re
-from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 from itertools import pairwise
 
 from spectre_ray.kernels.interface import Quantization
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.quantized_tensors import Kind
-from spectre_ray.models.tensors import EMBEDDING, HEAD, needed_tensors
+from spectre_ray.models.matrices import layer_matrices
+from spectre_ray.models.quantized_tensors import MatrixKind, common_kind
+from spectre_ray.models.tensors import Shape, tables
 
-# Matrices whose names differ only in this are stacked, and stay packed only if they are alike.
-_STACKED = re.compile(r"\b([qkv]|gate|up)(?=_proj)|(?<=experts\.)\d+")
 _GROUP = 32  # a CPU pads the inputs that share a scale to a multiple
 
 
@@ -36,28 +34,30 @@ def cpu_bytes(
     outline, stored = checkpoint.outline, 4 if checkpoint.dtype == "float32" else 2
     if not ((scheme := checkpoint.integer_scheme) and isinstance(outline, Architecture)):
         return widened_bytes(outline, itemsize or stored, rounding)
-    matrices = {name: shape for name, shape in needed_tensors(outline).items() if len(shape) == 2}
-    kinds = {name: checkpoint.kind_of(name, shape) for name, shape in matrices.items()}
-    stacks = defaultdict[str, set[Kind | None]](set)
-    for name, kind in kinds.items():
-        stacks[_STACKED.sub("", name)].add(kind)
 
-    total = 0.0
-    for name, shape in matrices.items():
-        own = rounding.of_tables if name in (EMBEDDING, HEAD) else rounding
-        kind, stack = kinds[name], stacks[_STACKED.sub("", name)]
-        if name.endswith("mlp.gate.weight"):  # a router, which is never packed or rounded
-            total += math.prod(shape) * (itemsize or (4 if kind else stored))
-        elif kind and len(stack) == 1 and own.keeps(kind.bits):
-            cuts = ranks if name.endswith(("o_proj.weight", "down_proj.weight")) else 1
-            total += shape[0] * _row_bytes(kind, shape[1], cuts, scheme.has_activation_order)
-        else:
-            total += math.prod(shape) * own.itemsize(itemsize or (4 if any(stack) else stored))
+    def stack_bytes(matrices: Mapping[str, Shape], own: Quantization, cuts: int = 1) -> float:
+        kinds = {checkpoint.kind_of(name, shape) for name, shape in matrices.items()}
+        if (kind := common_kind(kinds)) and own.keeps(kind.bits):
+            return sum(
+                outputs * _row_bytes(kind, inputs, cuts, scheme.has_activation_order)
+                for outputs, inputs in matrices.values()
+            )
+        values = sum(map(math.prod, matrices.values()))
+        return values * own.itemsize(itemsize or (4 if any(kinds) else stored))
+
+    total = sum(stack_bytes({k: v}, rounding.of_tables) for k, v in tables(outline).items())
+    for index in range(outline.layers):
+        layer = layer_matrices(outline, index)
+        for stack in layer.stacks:
+            total += stack_bytes(stack.matrices, rounding, ranks if stack.splits_inputs else 1)
+        if router := layer.router:  # which is never packed or rounded
+            is_widened = checkpoint.kind_of(router.name, router.shape)
+            total += math.prod(router.shape) * (itemsize or (4 if is_widened else stored))
     return int(total)
 
 
 @cache
-def _row_bytes(kind: Kind, inputs: int, cuts: int, is_ordered: bool) -> float:
+def _row_bytes(kind: MatrixKind, inputs: int, cuts: int, is_ordered: bool) -> float:
     """In activation order each rank has some inputs of every group, padded by half a `_GROUP`."""
     size = kind.group_size or inputs
     if is_ordered and cuts > 1:

@@ -1,7 +1,7 @@
 """Reads tensors, or one rank's part of them, from a checkpoint's safetensors files."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Quantized
 from spectre_ray.kernels.rounding import dequantize
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.models.quantized_tensors import StoredMatrix
+from spectre_ray.models.matrices import MatrixPart
+from spectre_ray.models.quantized_tensors import StoredMatrix, common_kind
 from spectre_ray.models.tensors import (
     EMBEDDING,
     HEAD,
@@ -25,14 +26,6 @@ from spectre_ray.models.unpacking import groups_of_inputs, unpack
 _FP8_ALIGNMENT = 16  # of both sides of a matrix, for torch's FP8 product
 
 
-class Part(NamedTuple):
-    """One rank's part of a stored matrix."""
-
-    name: str
-    shape: tuple[int, int]
-    own: tuple[range, range]
-
-
 class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Tensor:
         """`part` has a range for each axis of `shape`."""
@@ -42,12 +35,12 @@ class Weights(Protocol):
 
     def read_fp8(self, name: str, shape: tuple[int, ...], part: tuple[range, ...]) -> Fp8: ...
 
-    def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
+    def stay_quantized(self, matrices: Sequence[Sequence[MatrixPart]]) -> bool:
         """Whether all are quantised alike, and each one's parts group their inputs alike."""
 
-    def read_quantized(self, part: Part) -> Quantized: ...
+    def read_quantized(self, part: MatrixPart) -> Quantized: ...
 
-    def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
+    def common_dtype(self, matrices: Sequence[Sequence[MatrixPart]]) -> torch.dtype | None:
         """In which to stack them, where `read` would give some in one dtype and some in another."""
 
     def has_own_head(self) -> bool:
@@ -94,17 +87,18 @@ class StoredWeights:
         scales = self._scales(stored, (outputs, inputs[:: len(inputs) // groups]))
         return Fp8(read_tensor(stored, part), scales.expand(len(outputs), groups))
 
-    def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
-        kinds = {matrix and matrix.kind for matrix in self._quantized(matrices)}
-        if len(kinds) > 1 or None in kinds:
+    def stay_quantized(self, matrices: Sequence[Sequence[MatrixPart]]) -> bool:
+        if not common_kind(
+            {matrix.kind if matrix else None for matrix in self._quantized(matrices)}
+        ):
             return False
         orders = ([groups_of_inputs(self._matrix(p), p.shape) for p in parts] for parts in matrices)
         return all(torch.equal(first, other) for first, *others in orders for other in others)
 
-    def read_quantized(self, part: Part) -> Quantized:
+    def read_quantized(self, part: MatrixPart) -> Quantized:
         return unpack(self._matrix(part), part.shape, part.own)
 
-    def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
+    def common_dtype(self, matrices: Sequence[Sequence[MatrixPart]]) -> torch.dtype | None:
         return self._dtype or (torch.float32 if any(self._quantized(matrices)) else None)
 
     def has_own_head(self) -> bool:
@@ -120,10 +114,10 @@ class StoredWeights:
             read_tensor(head), read_tensor(embedding)
         )
 
-    def _quantized(self, matrices: Sequence[Sequence[Part]]) -> Iterator[StoredMatrix | None]:
+    def _quantized(self, matrices: Sequence[Sequence[MatrixPart]]) -> Iterator[StoredMatrix | None]:
         return (self._checkpoint.quantized(p.name, p.shape) for parts in matrices for p in parts)
 
-    def _matrix(self, part: Part) -> StoredMatrix:
+    def _matrix(self, part: MatrixPart) -> StoredMatrix:
         matrix = self._checkpoint.quantized(part.name, part.shape)
         assert matrix
         return matrix

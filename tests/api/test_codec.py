@@ -7,7 +7,7 @@ from spectre_ray.api import grammar_check
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Chat, Job, Tools
-from spectre_ray.api.logprobs import Speller
+from spectre_ray.api.logprobs import ScoreEncoder
 from spectre_ray.api.template import ChatTemplate
 from spectre_ray.engine.request import Output, Score, Tenant, Usage
 from spectre_ray.models.checkpoint import Checkpoint
@@ -140,8 +140,8 @@ def test_a_schema_that_cannot_be_checked_in_time_is_a_503_and_is_tried_again(tin
 
 def test_token_spellings_join_to_the_texts_bytes():
     tokenizer, text = byte_tokenizer(), "a 🙂\né<|im_end|>"
-    speller = Speller(tokenizer)
-    scores = [speller.spell(Score(token, 0.0), False) for token in tokenizer.encode(text).ids]
+    encoder = ScoreEncoder(tokenizer)
+    scores = [encoder.encode(Score(token, 0.0), False) for token in tokenizer.encode(text).ids]
     assert b"".join(score.spelling for score in scores) == text.encode()
 
 

@@ -9,8 +9,9 @@ import pytest
 from spectre_ray.api.codec import Codec
 from spectre_ray.api.generation_config import generation_defaults
 from spectre_ray.api.job import Job
-from spectre_ray.config.schema import ConfigError, FleetConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from tests.support.checkpoints import END_TOKEN, write_checkpoint

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spectre_ray.api import http, json_values
-from spectre_ray.api.json_values import MAX_TOKEN_IDS, MAX_VALUES, count_values
+from spectre_ray.api import http, json_limits
+from spectre_ray.api.json_limits import MAX_TOKEN_IDS, MAX_VALUES, count_values
 from tests.api.test_routes import CHAT, COMPLETION, Script, serve
 
 MILLION = 1_000_000
@@ -54,7 +54,7 @@ def test_values_are_counted_exactly_whatever_the_strings_hold(value, indent):
 @pytest.mark.parametrize("tiny_value", [[], {}, ""], ids=repr)
 @pytest.mark.parametrize("field", ["unknown", "prompt", "stop"])
 def test_a_million_containers_or_strings_are_refused_unparsed(monkeypatch, field, tiny_value):
-    monkeypatch.delattr(json_values, "json")
+    monkeypatch.delattr(json_limits, "json")
     response = post("/v1/completions", COMPLETION | {field: [tiny_value] * MILLION})
     assert response.status_code == 413
     assert f"over {MAX_VALUES} JSON values" in response.json()["error"]["message"]
@@ -123,7 +123,7 @@ def test_the_event_loop_gets_turns_between_large_bodies_that_arrive_together(mon
 
     def decode_body(body):
         parsed_in.append(turn)
-        return json_values.decode_body(body)
+        return json_limits.decode_body(body)
 
     async def run():
         nonlocal turn

@@ -9,7 +9,7 @@ import pytest
 from msgspec import msgpack
 
 from spectre_ray.api import answers, logprobs
-from spectre_ray.api.logprobs import Speller
+from spectre_ray.api.logprobs import ScoreEncoder
 from spectre_ray.api.wire.completions import ChatRequest, CompletionRequest
 from spectre_ray.engine.request import Logprob, Output, Score, Usage
 from tests.api.test_routes import CHAT, COMPLETION
@@ -24,8 +24,8 @@ def sent(output):
 
 
 def presented(scores, is_chat=False, finish_reason="length"):
-    speller = Speller(TOKENIZER)
-    scores = [speller.spell(score, is_chat) for score in scores]
+    encoder = ScoreEncoder(TOKENIZER)
+    scores = [encoder.encode(score, is_chat) for score in scores]
     return sent(Output("r", [A], "a", Usage(), finish_reason, scores))
 
 

@@ -100,7 +100,7 @@ def test_a_message_that_is_split_into_its_calls_says_its_text_once(model_with):
 
 
 def test_a_template_that_only_mentions_a_marker_has_no_format():
-    assert ChatTemplate("{# <tool_call>{} #}" + NO_TOOLS, {}).abilities.tool_format is None
+    assert ChatTemplate("{# <tool_call>{} #}" + NO_TOOLS, {}).capabilities.tool_format is None
 
 
 @pytest.mark.parametrize("template", [NO_TOOLS, UNKNOWN_FORMAT], ids=["none", "unknown"])
@@ -163,7 +163,7 @@ def test_smollm3s_own_template_is_given_its_calls():
     template = ChatTemplate.of(Checkpoint.fetch("HuggingFaceTB/SmolLM3-3B", None, weights=False))
     call = {"id": "1", "function": {"name": "weather", "arguments": ARGUMENTS}}
     messages = [*CHAT["messages"], {"role": "assistant", "content": "", "tool_calls": [call]}]
-    assert template.abilities.tool_format == "hermes"
+    assert template.capabilities.tool_format == "hermes"
     assert TOOL_FORMATS["hermes"].write("weather", ARGUMENTS) in template.render(messages, {})
 
 

@@ -4,8 +4,10 @@ import pytest
 import yaml
 
 from spectre_ray import build_fleet
-from spectre_ray.config.schema import ConfigError, FleetConfig
-from spectre_ray.config.sizing import GIB, check_memory, survey
+from spectre_ray.config.footprint import GIB, check_memory
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.engine.plan import Shape
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.router.eligibility import cannot_pair

@@ -3,9 +3,11 @@
 import pytest
 from ray.util.accelerators import accelerators
 
+from spectre_ray.config.footprint import GIB
 from spectre_ray.config.gpus import accelerator_fault, gpu_shares
-from spectre_ray.config.schema import ConfigError, FleetConfig, ModelConfig
-from spectre_ray.config.sizing import GIB, survey
+from spectre_ray.config.schema import FleetConfig, ModelConfig
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments import fleet
 from spectre_ray.deployments.followers import Place, ranks_at
 from spectre_ray.deployments.replica import Membership

@@ -5,7 +5,8 @@ import pytest
 from spectre_ray import build_fleet
 from spectre_ray.api.access import digest
 from spectre_ray.config.keys import read_keys
-from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.gateway import Gateway
 
 

@@ -9,7 +9,8 @@ import yaml
 from spectre_ray.api.access import digest
 from spectre_ray.config.keys import read_keys, refuse_exposure
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.config.schema import ConfigError, GatewayConfig
+from spectre_ray.config.schema import GatewayConfig
+from spectre_ray.config.validation import ConfigError
 
 STORED = Path(__file__).parents[1] / "stored" / "keys_1.yaml"
 SECRET = "hush-0123456789abcdef"

@@ -3,7 +3,8 @@ import re
 import pytest
 import yaml
 
-from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.controller.policy import Policy
 from spectre_ray.speculation.settings import Borrowing, Compression, Lending, Verification
 

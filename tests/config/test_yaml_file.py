@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 
 CLEAN = """\
@@ -43,7 +43,9 @@ def test_another_space_in_place_of_any_plain_one_is_harmless_or_named_with_its_l
                 read(text)
 
 
-@pytest.mark.parametrize("text", ["a: 10\xa0km", "a: '\xa0b'", "a: |\n \xa0b", "a: \u201cb\u201d c"])
+@pytest.mark.parametrize(
+    "text", ["a: 10\xa0km", "a: '\xa0b'", "a: |\n \xa0b", "a: \u201cb\u201d c"]
+)
 def test_such_characters_stay_where_they_are_text(read, text):
     assert read(text) == yaml.safe_load(text)
 

@@ -7,8 +7,8 @@ import pytest
 from ray import serve
 
 from spectre_ray.api.backend import ReplicaLostError
-from spectre_ray.config.schema import ConfigError
-from spectre_ray.deployments import claims, directory, member
+from spectre_ray.config.validation import ConfigError
+from spectre_ray.deployments import claims, directory
 from spectre_ray.deployments.claims import claim
 from spectre_ray.deployments.directory import Card, Directory
 from spectre_ray.deployments.names import deployment_name
@@ -108,12 +108,12 @@ def test_a_name_is_free_once_its_holder_drops_it(deploy, models, status):
 
 
 def test_a_joiner_fails_when_the_fleet_takes_its_name_later(deploy, monkeypatch):
-    monkeypatch.setattr(member, "_CLAIM_PERIOD_S", 0)
+    monkeypatch.setattr(claims, "_CLAIM_PERIOD_S", 0)
     monkeypatch.setattr(serve, "get_replica_context", lambda: SimpleNamespace(app_name="extra"))
     deploy("extra", "m")
 
     async def scenario():
-        ingress = member.Member.__new__(member.Member)
+        ingress = claims.Member.__new__(claims.Member)
         await ingress.__init__("fleet", ["m"])
         await ingress.check_health()
         deploy("fleet", "own", "m")

@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from spectre_ray.api.access import Keys
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments import key_watch
 from spectre_ray.deployments.key_watch import KeyWatch
 from tests.support.real_fleet import eventually

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from ray.serve._private import deployment_state
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments import rollout
 from spectre_ray.deployments.serve_state import ApplicationState, DeploymentState
 

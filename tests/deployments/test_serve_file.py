@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from spectre_ray.config import machine
-from spectre_ray.config.schema import ConfigError
-from spectre_ray.config.sizing import GIB
+from spectre_ray.config.footprint import GIB
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.controller.policy import Policy
 from spectre_ray.deployments.serve_file import ServeFile
 

@@ -1,4 +1,4 @@
-"""LoRA adapters: PEFT's answers, alone and mixed, from a bounded number of seats."""
+"""LoRA adapters: PEFT's answers, alone and mixed, from a bounded number of LoRA slots."""
 
 import shutil
 from pathlib import Path
@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine import gpu_loading
 from spectre_ray.engine.loading import load_model
+from spectre_ray.engine.lora_slots import LoraSlots
 from spectre_ray.engine.request import ADAPTER_FAULT, Tenant
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
@@ -48,11 +49,11 @@ def served(engine, *requests):
     return [fleet.answer(request.id) for request in requests]
 
 
-@pytest.mark.parametrize("seats", [1, 4])
-def test_adapters_give_pefts_tokens_mixed_in_a_batch_and_alone(tiny, adapters, seats):
+@pytest.mark.parametrize("lora_slots", [1, 4])
+def test_adapters_give_pefts_tokens_mixed_in_a_batch_and_alone(tiny, adapters, lora_slots):
     requests = [make_request(n, 20, adapter=each) for n, each in enumerate([None, *adapters] * 2)]
-    answers = served(make_engine(tiny, threads=2, seats=seats), *requests)
-    alone = make_engine(tiny, seats=1)
+    answers = served(make_engine(tiny, threads=2, lora_slots=lora_slots), *requests)
+    alone = make_engine(tiny, lora_slots=1)
     for request, answer in zip(requests[:5], answers, strict=False):
         assert is_pefts_answer(tiny, request, answer.tokens)
         assert answer.tokens == plain(alone, request).tokens
@@ -64,10 +65,10 @@ def test_each_backend_gives_pefts_logits_and_a_new_adapter_replaces_all_of_the_o
     tiny, adapters, kernels
 ):
     model = load_model(Checkpoint(tiny), kernels(), max_positions=32)
-    bank, tokens = model.seat_adapters(2, 9), list(range(3, 14))
-    for seat, adapter in ((1, 1), (2, 3), (1, 0), (2, 2)):
-        bank.install(seat, bank.read(adapters[adapter]).factors)
-    batch = Batch.of([Run(tokens, 0, [seat], adapter=seat) for seat in range(3)])
+    bank, tokens = model.add_lora_slots(2, 9), list(range(3, 14))
+    for slot, adapter in ((1, 1), (2, 3), (1, 0), (2, 2)):
+        bank.install(slot, bank.read(adapters[adapter]).factors)
+    batch = Batch.of([Run(tokens, 0, [slot], adapter=slot) for slot in range(3)])
     logits = np.asarray(model.forward(batch, model.new_cache(3))).reshape(3, len(tokens), -1)
     for ours, adapter in zip(logits, (None, adapters[0], adapters[2]), strict=True):
         assert np.allclose(ours, pefts_logits(tiny, adapter, tokens), atol=2e-4)
@@ -77,7 +78,7 @@ def test_a_gpus_graphs_serve_adapters_that_are_loaded_after_they_were_recorded(
     monkeypatch, tiny, adapters
 ):
     monkeypatch.setattr(gpu_loading, "vetted_ops", lambda *_: fast_ops())
-    engine = gpu_engine(tiny, gpu := FakeGpu(), adapter_seats=2, max_adapter_rank=9)
+    engine = gpu_engine(tiny, gpu := FakeGpu(), lora_slots=2, max_adapter_rank=9)
     requests = [make_request(n, 8, adapter=each) for n, each in enumerate([None, *adapters[:3]])]
     replays, answers = gpu.replays, served(engine, *requests)
     assert gpu.replays > replays
@@ -86,16 +87,16 @@ def test_a_gpus_graphs_serve_adapters_that_are_loaded_after_they_were_recorded(
 
 def test_a_rows_logits_do_not_depend_on_the_others_adapters(tiny, adapters):
     model = load_model(Checkpoint(tiny), CpuKernels(2), max_positions=32)
-    bank, tokens = model.seat_adapters(2, 9), list(range(3, 14))
-    for seat in (1, 2):
-        bank.install(seat, bank.read(adapters[seat - 1]).factors)
-    runs, cache = [Run(tokens, 0, [seat], adapter=seat) for seat in range(3)], model.new_cache(3)
+    bank, tokens = model.add_lora_slots(2, 9), list(range(3, 14))
+    for slot in (1, 2):
+        bank.install(slot, bank.read(adapters[slot - 1]).factors)
+    runs, cache = [Run(tokens, 0, [slot], adapter=slot) for slot in range(3)], model.new_cache(3)
     alone = np.concatenate([model.forward(Batch.of([run]), cache) for run in runs])
     assert np.array_equal(model.forward(Batch.of(runs), cache), alone)
 
 
 def test_the_prefix_cache_keeps_adapters_apart_even_in_one_folder(tiny, adapters, tmp_path):
-    engine, folder = make_engine(tiny, seats=1), shutil.copytree(adapters[0], tmp_path / "a")
+    engine, folder = make_engine(tiny, lora_slots=1), shutil.copytree(adapters[0], tmp_path / "a")
 
     def cached(adapter):
         request = make_request(0, 4, prompt_tokens=70, adapter=adapter and str(adapter))
@@ -108,7 +109,10 @@ def test_the_prefix_cache_keeps_adapters_apart_even_in_one_folder(tiny, adapters
 
 
 def test_an_adapter_that_is_listed_again_with_new_weights_is_read_again(tiny, adapters, tmp_path):
-    engine, folder = make_engine(tiny, seats=2), str(shutil.copytree(adapters[0], tmp_path / "a"))
+    engine, folder = (
+        make_engine(tiny, lora_slots=2),
+        str(shutil.copytree(adapters[0], tmp_path / "a")),
+    )
     old = plain(engine, make_request(0, 8, adapter=folder, adapter_stamp=1))
     shutil.copytree(adapters[3], folder, dirs_exist_ok=True)
     new = plain(engine, request := make_request(0, 8, adapter=folder, adapter_stamp=2))
@@ -118,7 +122,7 @@ def test_an_adapter_that_is_listed_again_with_new_weights_is_read_again(tiny, ad
 
 def test_a_base_model_drafts_for_an_adapter(tiny, tmp_path):
     request = make_request(adapter=write_adapter(tiny, tmp_path, size=0.01))
-    fleet, target, _ = paired(make_engine(tiny, seats=1), make_engine(tiny))
+    fleet, target, _ = paired(make_engine(tiny, lora_slots=1), make_engine(tiny))
     target.submit(request)
     fleet.run()
     answer = fleet.answer("r0")
@@ -128,7 +132,7 @@ def test_a_base_model_drafts_for_an_adapter(tiny, tmp_path):
 
 def test_a_busy_adapter_cannot_keep_another_out_and_the_base_waits_for_neither(tiny, adapters):
     fleet = MemoryFleet()
-    node = fleet.add("model", make_engine(tiny, seats=1), policy=Policy.OFF)
+    node = fleet.add("model", make_engine(tiny, lora_slots=1), policy=Policy.OFF)
     node.submit(make_request(0, 30, adapter=adapters[0]))
     fleet.run_to("r0", 1)
     for number, adapter in enumerate((adapters[1], adapters[0], None), start=1):
@@ -140,8 +144,8 @@ def test_a_busy_adapter_cannot_keep_another_out_and_the_base_waits_for_neither(t
 
 
 @pytest.mark.parametrize("theirs", [0, 1], ids=["the same adapter", "another"])
-def test_one_keys_backlog_does_not_hold_the_seats_against_another_key(tiny, adapters, theirs):
-    engine = make_engine(tiny, seats=1, max_running_requests=2)
+def test_one_keys_backlog_does_not_hold_the_lora_slots_against_another_key(tiny, adapters, theirs):
+    engine = make_engine(tiny, lora_slots=1, max_running_requests=2)
     fleet = MemoryFleet()
     node = fleet.add("model", engine, policy=Policy.OFF)
     for number in range(12):
@@ -154,9 +158,21 @@ def test_one_keys_backlog_does_not_hold_the_seats_against_another_key(tiny, adap
     assert [len(fleet.answer(f"r{number}").tokens) for number in range(12)] == [10] * 12
 
 
-def test_cancelled_requests_give_up_their_seat_and_their_place(tiny, adapters):
+def test_a_request_that_waits_for_a_lora_slot_costs_the_passes_nothing(tiny, adapters, monkeypatch):
+    fleet, tries, assign = MemoryFleet(), [], LoraSlots._assign
+    node = fleet.add("model", make_engine(tiny, lora_slots=1), policy=Policy.OFF)
+    node.submit(*(make_request(n, 30, adapter=adapters[n]) for n in range(2)))
+    fleet.run_to("r0", 3)
+    monkeypatch.setattr(LoraSlots, "_assign", lambda *given: tries.append(assign(*given)))
+    fleet.run_to("r0", 25)
+    assert (node.engine.waiting, tries) == (1, [])
+    fleet.run()
+    assert len(fleet.answer("r1").tokens) == 30
+
+
+def test_cancelled_requests_give_up_their_lora_slot_and_their_place(tiny, adapters):
     fleet = MemoryFleet()
-    node = fleet.add("model", make_engine(tiny, seats=1), policy=Policy.OFF)
+    node = fleet.add("model", make_engine(tiny, lora_slots=1), policy=Policy.OFF)
     for number in range(3):
         node.submit(make_request(number, 200 if number < 2 else 5, adapter=adapters[number]))
     fleet.run_to("r0", 1)
@@ -174,7 +190,7 @@ def test_an_adapter_that_cannot_be_read_fails_only_its_own_requests(tiny, adapte
     requests = [
         make_request(n, 5, adapter=str(each)) for n, each in enumerate((folder, adapters[1]))
     ]
-    bad, good = served(make_engine(tiny, seats=1), *requests)
+    bad, good = served(make_engine(tiny, lora_slots=1), *requests)
     assert bad.error.startswith(ADAPTER_FAULT)
     assert "not all finite" in bad.error
     assert is_pefts_answer(tiny, requests[1], good.tokens)
@@ -206,7 +222,7 @@ def test_an_option_that_is_not_computed_is_refused_by_name(tiny, adapters, tmp_p
 def test_an_adapter_that_would_overflow_16_bits_is_refused(tiny, tmp_path):
     model = load_model(Checkpoint(tiny), TorchKernels(dtype=torch.float16), max_positions=32)
     with pytest.raises(ModelError, match=r"not all finite in torch\.float16"):
-        model.seat_adapters(1, 4).read(write_adapter(tiny, tmp_path, size=1e6))
+        model.add_lora_slots(1, 4).read(write_adapter(tiny, tmp_path, size=1e6))
 
 
 def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(tiny, adapters, tmp_path):

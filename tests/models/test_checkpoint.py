@@ -6,10 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spectre_ray.config.schema import ConfigError, FleetConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.kernels.torch_backend import TorchKernels
-from spectre_ray.models.architecture import foreign_about
+from spectre_ray.models.architecture import non_native_setting
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.tensors import needed_tensors
@@ -170,7 +171,7 @@ def test_an_embedder_that_calls_itself_causal_is_refused(folder):
 def test_a_rope_for_each_kind_of_layer_is_not_taken_for_the_default_one():
     rope = {"full_attention": {"rope_type": "default", "rope_theta": 1e6}}
 
-    assert "full_attention" in foreign_about({"model_type": "qwen3", "rope_parameters": rope})
+    assert "full_attention" in non_native_setting({"model_type": "qwen3", "rope_parameters": rope})
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "bfloat16"])

@@ -10,8 +10,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import close_session, constants
 
-from spectre_ray.config.schema import ConfigError, FleetConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from spectre_ray.models.hub import hub_id

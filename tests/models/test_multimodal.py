@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from spectre_ray.config.schema import FleetConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.survey import survey
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from tests.kernels.passes import load, logits_of, random_tokens
-from tests.models.test_foreign import GROUPED, write_foreign
+from tests.models.test_transformers_backend import GROUPED, write_with_transformers
 
 MANUAL = (Path(__file__).parents[2] / "docs/models.md").read_text()
 VERDICTS = {
@@ -56,7 +56,7 @@ def test_another_family_passes_the_check_and_gives_transformers_logits(tmp_path,
     tiny = GROUPED | FEW_EXPERTS | {"head_dim": 16, "pad_token_id": 0}
     if family in ("gpt2", "gpt_neox"):
         tiny = {}
-    theirs = write_foreign(tmp_path, outline.family, **tiny)
+    theirs = write_with_transformers(tmp_path, outline.family, **tiny)
     with torch.no_grad():
         expected = theirs(torch.tensor(sequences)).logits
 

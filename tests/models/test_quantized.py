@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from spectre_ray.config.schema import FleetConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.survey import survey
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.request import Request
 from spectre_ray.kernels.cpu import CpuKernels

@@ -55,7 +55,7 @@ def on_ranks(folder, count, backend, adapter=None):
         weights, shape = CountedWeights(checkpoint), checkpoint.outline
         model = Decoder(shape, weights, backend(), 256, ranks=Threads(index, table, barrier))
         if adapter:
-            bank, tokens = model.seat_adapters(1, 4), SEQUENCES[0][:20]
+            bank, tokens = model.add_lora_slots(1, 4), SEQUENCES[0][:20]
             bank.install(1, bank.read(adapter).factors)
             return model.forward(Batch.of([Run(tokens, 0, [0], 1)]), model.new_cache(1)), 0
         return np.concatenate(

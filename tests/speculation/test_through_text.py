@@ -14,7 +14,7 @@ from tokenizers.trainers import BpeTrainer
 
 from spectre_ray.channel.messages import Ask, Lost, Open, Reply, Spelling
 from spectre_ray.config.schema import FleetConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.survey import survey
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.engine import Engine, Limits
 from spectre_ray.engine.plan import Picks

@@ -101,5 +101,5 @@ def gpu_engine(folder, gpu, kv_blocks=16, dtype=Dtype.FLOAT32, **setup):
         checkpoint.end_tokens,
         limits,
         loaded.fallbacks,
-        adapters=loaded.passes.adapter_seats(),
+        adapters=loaded.passes.lora_slots(),
     )

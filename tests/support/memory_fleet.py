@@ -32,9 +32,9 @@ WORDS = 30_000
 """That a scripted engine knows: so many that its text does not repeat, and nothing is copied."""
 
 
-def make_engine(folder, threads=1, quantization="none", int8_copy=False, seats=0, **limits):
+def make_engine(folder, threads=1, quantization="none", int8_copy=False, lora_slots=0, **limits):
     rounding = {"quantization": Quantization(quantization), "int8_copy": int8_copy}
-    setup = Setup(threads=threads, adapter_seats=seats, max_adapter_rank=9, **rounding)
+    setup = Setup(threads=threads, lora_slots=lora_slots, max_adapter_rank=9, **rounding)
     return load_engine(Checkpoint(folder), setup, Limits(**LIMITS | limits))
 
 

@@ -1,6 +1,6 @@
 """Anthropic's Messages."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Raw
@@ -9,23 +9,29 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from spectre_ray.api import refusals
 from spectre_ray.api.answers import PartWriter, Writer, named_event
-from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import Body, Document, Stops, TokenLimit, Typed, shallow
-from spectre_ray.api.job import Chat, Job, Json, Tools
-from spectre_ray.api.messages import (
+from spectre_ray.api.chat_messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Content,
     Function,
     Name,
+    ToolChoice,
     ToolMode,
     as_parts,
     callable_tools,
     check_enforceable,
     few_parts,
 )
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.field_types import Body, Document, Stops, TokenLimit, Typed, shallow
+from spectre_ray.api.job import Chat, Job, Json
 from spectre_ray.api.parsing import Delta, Part
-from spectre_ray.api.schemas import Effort, GenerationRequest, Templated, thinking_variables
+from spectre_ray.api.request_bodies import (
+    GenerationRequest,
+    ReasoningEffort,
+    Templated,
+    thinking_variables,
+)
 from spectre_ray.api.wire.transcript import Transcript
 
 _MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required"}
@@ -66,7 +72,7 @@ class Block(Typed):
             transcript.think(self.thinking)
 
 
-class Turn(Body):
+class InputMessage(Body):
     refused = refusals.ANTHROPIC_TURN
 
     role: Literal["user", "assistant", "system"]
@@ -96,11 +102,19 @@ class ClientTool(Typed):
         return Function.model_construct(parameters=self.input_schema, **dict(self))
 
 
-class ToolUseChoice(Typed):
+class ToolUseChoice(ToolChoice):
     types = {"auto": (), "any": (), "none": (), "tool": ("name",)}
 
     name: Name = ""
     disable_parallel_tool_use: bool = False
+
+    @property
+    def forced(self) -> str | None:
+        return self.name if self.type == "tool" else None
+
+    @property
+    def allowed(self) -> tuple[ToolMode, Collection[str] | None]:
+        return _MODES[self.type], None
 
 
 class Thinking(Typed):
@@ -116,7 +130,7 @@ class OutputFormat(Typed):
 class OutputConfig(Body):
     checks_spelling = True
 
-    effort: Effort | None = None
+    effort: ReasoningEffort | None = None
     format: OutputFormat | None = None
 
 
@@ -135,7 +149,7 @@ class MessagesPrompt(Templated):
 
     model: str
     messages: Annotated[
-        list[Turn],
+        list[InputMessage],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
         BeforeValidator(_few_blocks),
     ]
@@ -156,17 +170,11 @@ class MessagesPrompt(Templated):
         if not (messages := transcript.messages()):
             raise ApiError(400, "messages has no content", "messages")
         functions = [tool.function() for tool in self.tools]
-        tools, effort = self._callable(functions), self.output_config.effort
+        choice, effort = self.tool_choice, self.output_config.effort
+        tools = callable_tools(functions, choice, not choice.disable_parallel_tool_use)
         thinks = thinking_variables(self.thinking.type != "disabled")
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return self._chat(messages, functions, tools, effort, is_prefilled, **thinks)
-
-    def _callable(self, functions: list[Function]) -> Tools | None:
-        choice = self.tool_choice
-        if choice.type == "tool":
-            return callable_tools(functions, "required", [choice.name], parallel=False)
-        parallel = not choice.disable_parallel_tool_use
-        return callable_tools(functions, _MODES[choice.type], None, parallel)
 
 
 class MessagesRequest(MessagesPrompt, GenerationRequest):

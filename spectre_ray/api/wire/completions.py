@@ -10,13 +10,13 @@ from msgspec import Raw, json
 from pydantic import Field
 
 from spectre_ray.api import refusals
-from spectre_ray.api.answers import Answer, Writer
+from spectre_ray.api.answers import ParsedAnswer, Writer
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import MAX_CHOICES, MAX_LOGPROBS, Body, TokenIds, TokenLimit
+from spectre_ray.api.field_types import MAX_CHOICES, MAX_LOGPROBS, Body, TokenIds, TokenLimit
 from spectre_ray.api.job import Chat, Job, Json, Prompt
 from spectre_ray.api.parsing import Delta, Part
-from spectre_ray.api.schemas import Conversation, GenerationRequest
-from spectre_ray.api.structured import Structured
+from spectre_ray.api.request_bodies import Conversation, GenerationRequest
+from spectre_ray.api.structured_outputs import Structured
 
 _USUAL_WINDOW = 8192
 
@@ -207,7 +207,7 @@ class _ChatWriter(_ChoicesWriter):
         return "delta", delta
 
 
-def _message(answer: Answer) -> Json:
+def _message(answer: ParsedAnswer) -> Json:
     content = "".join(part.text for part in answer.parts if part.kind == "text")
     message: Json = {"role": "assistant", "content": content}
     if reasoning := "".join(part.text for part in answer.parts if part.kind == "reasoning"):

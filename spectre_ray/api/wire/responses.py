@@ -1,7 +1,7 @@
 """OpenAI's Responses, with no stored state."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import count
 from typing import Annotated, Any, Literal
 
@@ -9,10 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from spectre_ray.api import refusals
 from spectre_ray.api.answers import PartWriter, Writer, named_event
-from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import REFUSED, Body, Document, TokenLimit, Typed
-from spectre_ray.api.job import ANY_OBJECT, Job, Json, Tools
-from spectre_ray.api.messages import (
+from spectre_ray.api.chat_messages import (
     MAX_MESSAGES,
     MAX_TOOLS,
     NO_PARAMETERS,
@@ -20,6 +17,7 @@ from spectre_ray.api.messages import (
     Function,
     Name,
     TextPart,
+    ToolChoice,
     ToolMode,
     as_parts,
     callable_tools,
@@ -27,8 +25,11 @@ from spectre_ray.api.messages import (
     check_enforceable,
     few_parts,
 )
+from spectre_ray.api.errors import ApiError
+from spectre_ray.api.field_types import REFUSED, Body, Document, TokenLimit, Typed
+from spectre_ray.api.job import ANY_OBJECT, Job, Json
 from spectre_ray.api.parsing import Part
-from spectre_ray.api.schemas import Effort, GenerationRequest, Templated
+from spectre_ray.api.request_bodies import GenerationRequest, ReasoningEffort, Templated
 from spectre_ray.api.wire.transcript import Transcript
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
@@ -91,12 +92,20 @@ class NamedFunction(Typed):
     name: Name
 
 
-class FunctionChoice(Typed):
+class FunctionChoice(ToolChoice):
     types = {"function": ("name",), "allowed_tools": ("tools",)}
 
     name: Name = ""
     mode: Literal["auto", "required"] = "auto"
     tools: list[NamedFunction] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+
+    @property
+    def forced(self) -> str | None:
+        return self.name if self.type == "function" else None
+
+    @property
+    def allowed(self) -> tuple[ToolMode, Collection[str] | None]:
+        return self.mode, {tool.name for tool in self.tools}
 
 
 class TextFormat(Typed):
@@ -115,7 +124,7 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    effort: Effort | None = None
+    effort: ReasoningEffort | None = None
 
 
 def _as_items(given: Any) -> Any:
@@ -152,7 +161,8 @@ class ResponsesRequest(GenerationRequest, Templated):
         check_enforceable([schema or {}], "text.format.schema")
         schema = {"text": None, "json_object": ANY_OBJECT}.get(text_format.type, schema)
         functions = [Function.model_construct(**dict(tool)) for tool in self.tools]
-        tools, limit = self._callable(functions), self.max_output_tokens
+        tools = callable_tools(functions, self.tool_choice, self.parallel_tool_calls)
+        limit = self.max_output_tokens
         chat = self._chat(self._messages(), functions, tools, self.reasoning.effort)
         return self._jobs([chat], 1, caller, limit, schema=schema, is_strict=text_format.strict)
 
@@ -169,14 +179,6 @@ class ResponsesRequest(GenerationRequest, Templated):
         if not (messages := transcript.messages()):
             raise ApiError(400, "input has no message", "input")
         return messages
-
-    def _callable(self, functions: list[Function]) -> Tools | None:
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, str):
-            return callable_tools(functions, choice, None, parallel)
-        if choice.type == "function":
-            return callable_tools(functions, "required", [choice.name], parallel=False)
-        return callable_tools(functions, choice.mode, {t.name for t in choice.tools}, parallel)
 
 
 class _ResponseWriter(PartWriter):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from spectre_ray.api.chat_messages import Message
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.job import Dialect
-from spectre_ray.api.messages import Message
 from spectre_ray.api.prompts import PromptEncoder
-from spectre_ray.api.schemas import Conversation
+from spectre_ray.api.request_bodies import Conversation
 from spectre_ray.api.tool_formats import TOOL_FORMATS
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.tools.advise.logs import Exchange, Log

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spectre_ray.emulation.costs import CostError, Costs, parse_timings, typed
-from spectre_ray.emulation.roofline import Gpu, gpu_named, kv_tokens, roofline
+from spectre_ray.emulation.roofline import GpuSpec, gpu_named, kv_tokens, roofline
 from spectre_ray.engine.setup import Dtype
 from spectre_ray.kernels.interface import Kernels
 from spectre_ray.models.architecture import Outline
@@ -92,7 +92,7 @@ def stated(
     )
 
 
-def _room(target: Outline, gpu: Gpu, ranks: int) -> int:
+def _room(target: Outline, gpu: GpuSpec, ranks: int) -> int:
     if (tokens := kv_tokens(target, gpu, ranks)) < min(CONTEXT_TOKENS, target.max_positions):
         raise BenchError(
             f"the target's {2 * target.parameters / 2**30:.0f} GiB of weights and its KV do not "

@@ -14,8 +14,9 @@ import httpx
 import psutil
 import yaml
 
+from spectre_ray.config.footprint import GIB
 from spectre_ray.config.schema import FleetConfig
-from spectre_ray.config.sizing import GIB, survey
+from spectre_ray.config.survey import survey
 from spectre_ray.engine.listener import listen
 from spectre_ray.tools.soak.cases import DRAFTER, TARGET, WINDOW_TOKENS
 

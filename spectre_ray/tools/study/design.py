@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.tools.bench.traffic.result import ANY_MODEL, Settings

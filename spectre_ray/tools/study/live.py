@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from spectre_ray.config.schema import ConfigError, ModelConfig
-from spectre_ray.config.sizing import survey
+from spectre_ray.config.schema import ModelConfig
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.applying import Cluster
 from spectre_ray.deployments.layout import Application
 from spectre_ray.deployments.names import (

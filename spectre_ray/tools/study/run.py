@@ -7,7 +7,7 @@ from typing import Protocol
 from msgspec import structs
 from rich.console import Console
 
-from spectre_ray.config.sizing import Footprint
+from spectre_ray.config.footprint import Footprint
 from spectre_ray.tools.bench.errors import BenchError
 from spectre_ray.tools.bench.files import Outputs
 from spectre_ray.tools.bench.markdown import markdown

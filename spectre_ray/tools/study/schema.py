@@ -14,7 +14,15 @@ from pydantic import (
     model_validator,
 )
 
-from spectre_ray.config.schema import Chance, ConfigError, Number, Section, Version, Whole, explain
+from spectre_ray.config.validation import (
+    Chance,
+    ConfigError,
+    Number,
+    Section,
+    Version,
+    Whole,
+    explain,
+)
 from spectre_ray.emulation.costs import Host
 from spectre_ray.tools.bench.traffic.result import ANY_MODEL, Target
 from spectre_ray.tools.sim.scenario.schema import HostKeys, Prices, TargetKeys, TrafficKeys

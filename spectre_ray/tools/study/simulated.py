@@ -8,9 +8,11 @@ from pathlib import Path
 
 from msgspec import structs
 
+from spectre_ray.config.footprint import Footprint
 from spectre_ray.config.pricing import Priced, price
-from spectre_ray.config.schema import ConfigError, CostKeys
-from spectre_ray.config.sizing import Footprint, survey
+from spectre_ray.config.schema import CostKeys
+from spectre_ray.config.survey import survey
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.emulation.costs import CostError
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.architecture import Outline

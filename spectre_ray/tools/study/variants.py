@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
-from spectre_ray.config.schema import ConfigError, FleetConfig
+from spectre_ray.config.schema import FleetConfig
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.tools.bench.traffic.result import ANY_MODEL
 from spectre_ray.tools.study.schema import ArmConfig, matching

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spectre_ray.engine.setup import Dtype
 from spectre_ray.kernels.interface import FP8_GROUP, Fp8, Fp8Scheme, Quantized
-from spectre_ray.models.weights import Part
+from spectre_ray.models.matrices import MatrixPart
 
 
 class Shapes(NamedTuple):
@@ -86,13 +86,13 @@ class RandomWeights:
         size = len(values), self.fp8_groups(name, part)
         return Fp8(values, torch.full(size, 1 / 1024, device=self._device))
 
-    def stay_quantized(self, matrices: Sequence[Sequence[Part]]) -> bool:
+    def stay_quantized(self, matrices: Sequence[Sequence[MatrixPart]]) -> bool:
         return False
 
-    def read_quantized(self, part: Part) -> Quantized:
+    def read_quantized(self, part: MatrixPart) -> Quantized:
         raise NotImplementedError("random weights are never integers")
 
-    def common_dtype(self, matrices: Sequence[Sequence[Part]]) -> torch.dtype | None:
+    def common_dtype(self, matrices: Sequence[Sequence[MatrixPart]]) -> torch.dtype | None:
         return None
 
     def has_own_head(self) -> bool:

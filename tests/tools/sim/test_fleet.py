@@ -2,7 +2,7 @@ from statistics import mean
 
 import pytest
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.snapshot import expected_length

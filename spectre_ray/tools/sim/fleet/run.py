@@ -9,7 +9,7 @@ from typing import NamedTuple
 import simpy
 from msgspec.structs import replace
 
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.emulation.costs import CostError
 from spectre_ray.router.custom import OwnPolicies
 from spectre_ray.router.journal import Journal

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec import structs
 
 from spectre_ray.config.pricing import Priced, price
-from spectre_ray.config.schema import ConfigError
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.emulation.costs import CostError
 from spectre_ray.emulation.roofline import gpu_named
 from spectre_ray.engine.plan import Shape

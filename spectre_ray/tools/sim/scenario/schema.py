@@ -7,17 +7,19 @@ import msgspec
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
 
 from spectre_ray.config.schema import (
-    Chance,
-    ConfigError,
     CostKeys,
     DraftingConfig,
     LatencyTargetConfig,
     ModelConfig,
-    Number,
     Replicas,
-    Section,
     SpeculationConfig,
     Tuning,
+)
+from spectre_ray.config.validation import (
+    Chance,
+    ConfigError,
+    Number,
+    Section,
     Whole,
     Word,
     explain,

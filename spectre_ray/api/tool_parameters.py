@@ -7,7 +7,7 @@ from msgspec import DecodeError
 from msgspec import json as strict_json
 
 from spectre_ray.api.job import Json
-from spectre_ray.api.keywords import listed_values, member, referent
+from spectre_ray.api.json_schema import listed_values, member, referent
 
 _TEXT_TYPES = {"string", "null"}
 _TEXT_RULES = {"pattern", "format", "minLength", "maxLength", "allOf"}

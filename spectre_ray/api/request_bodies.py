@@ -19,8 +19,21 @@ from pydantic import (
 
 from spectre_ray.api import refusals
 from spectre_ray.api.answers import Writer
+from spectre_ray.api.chat_messages import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ChatToolChoice,
+    Function,
+    Message,
+    PredictedOutput,
+    Tool,
+    ToolMode,
+    callable_tools,
+    check_arguments,
+    few_parts,
+)
 from spectre_ray.api.errors import ApiError, quote
-from spectre_ray.api.fields import (
+from spectre_ray.api.field_types import (
     MAX_BIASES,
     MAX_PREDICTED_CHARACTERS,
     REFUSED,
@@ -31,23 +44,10 @@ from spectre_ray.api.fields import (
     few_fields,
 )
 from spectre_ray.api.job import Chat, Job, Json, Prompt, Tools
-from spectre_ray.api.messages import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Function,
-    Message,
-    Prediction,
-    Tool,
-    ToolChoice,
-    ToolMode,
-    callable_tools,
-    check_arguments,
-    few_parts,
-)
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _TEMPLATE_NAMES = {"messages", "tools", "self", "raise_exception", "strftime_now"}
 _TEMPLATE_NAMES |= {"chat_template", "continue_final_message"}  # transformers' own, not variables
@@ -96,7 +96,7 @@ class GenerationRequest(Body):
     ignore_eos: bool = False
     stream: bool = False
     speculation: bool = True
-    prediction: Prediction | None = None
+    prediction: PredictedOutput | None = None
     cache_salt: str = Field("", max_length=1024)
     priority: int = Field(0, ge=-(2**63), lt=2**63)
 
@@ -163,7 +163,7 @@ class Templated(Body):
         messages: list[Json],
         functions: Sequence[Function],
         tools: Tools | None,
-        effort: Effort | None,
+        effort: ReasoningEffort | None,
         continues: bool = False,
         **variables: Any,
     ) -> Chat:
@@ -195,9 +195,9 @@ class Conversation(Templated):
         BeforeValidator(few_parts),
     ]
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolMode | ToolChoice = "auto"
+    tool_choice: ToolMode | ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
+    reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -211,21 +211,11 @@ class Conversation(Templated):
         return self._chat(
             [message.for_template() for message in self.messages],
             functions,
-            self._callable(functions),
+            callable_tools(functions, self.tool_choice, self.parallel_tool_calls),
             self.reasoning_effort,
             self.continue_final_message,
             **({"add_generation_prompt": False} if self.add_generation_prompt is False else {}),
         )
-
-    def _callable(self, functions: list[Function]) -> Tools | None:
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, str):
-            return callable_tools(functions, choice, None, parallel)
-        if allowed := choice.allowed_tools:
-            names = {each.function.name for each in allowed.tools}
-            return callable_tools(functions, allowed.mode, names, parallel)
-        assert choice.function
-        return callable_tools(functions, "required", [choice.function.name], parallel=False)
 
 
 class TokenizeText(Body):

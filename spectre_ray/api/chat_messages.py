@@ -1,5 +1,6 @@
 """A chat's messages and tools, as clients send them and as templates want them."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -8,10 +9,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from spectre_ray.api import refusals
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import Body, Document, Typed, schema_only_in, shallow
+from spectre_ray.api.field_types import Body, Document, Typed, schema_only_in, shallow
 from spectre_ray.api.job import Json, Tools
-from spectre_ray.api.json_values import MAX_VALUES, have_too_many_values
-from spectre_ray.api.keywords import schema_fault
+from spectre_ray.api.json_limits import MAX_VALUES, have_too_many_values
+from spectre_ray.api.json_schema import schema_fault
 
 MAX_MESSAGES = 4096
 MAX_PARTS = 8192
@@ -46,7 +47,7 @@ Content = Annotated[
 ]
 
 
-class Prediction(Body):
+class PredictedOutput(Body):
     checks_spelling = True
 
     type: Literal["content"] = "content"
@@ -151,16 +152,44 @@ class AllowedTools(Body):
 
 
 class ToolChoice(Typed):
+    """In any wire format. It forces one call of a function, or else says which may be called."""
+
+    @property
+    @abstractmethod
+    def forced(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def allowed(self) -> tuple[ToolMode, Collection[str] | None]:
+        """The mode, and the names unless all of them will do."""
+
+
+class ChatToolChoice(ToolChoice):
     types = {"function": ("function",), "allowed_tools": ("allowed_tools",)}
 
     function: FunctionName | None = None
     allowed_tools: AllowedTools | None = None
 
+    @property
+    def forced(self) -> str | None:
+        return self.function.name if self.function and not self.allowed_tools else None
+
+    @property
+    def allowed(self) -> tuple[ToolMode, Collection[str] | None]:
+        assert self.allowed_tools
+        return self.allowed_tools.mode, {each.function.name for each in self.allowed_tools.tools}
+
 
 def callable_tools(
-    functions: Sequence[Function], mode: ToolMode, names: Collection[str] | None, parallel: bool
+    functions: Sequence[Function], choice: ToolMode | ToolChoice, parallel: bool
 ) -> Tools | None:
-    """`names` narrows the functions to those that the request's `tool_choice` names."""
+    names: Collection[str] | None
+    if isinstance(choice, str):
+        mode, names = choice, None
+    elif forced := choice.forced:
+        mode, names, parallel = "required", [forced], False
+    else:
+        mode, names = choice.allowed
     by_name = {each.name: each for each in functions}
     if clash := next((each for each in functions if each != by_name[each.name]), None):
         message = f"two different tools are named {clash.name}; give each a name of its own"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import json
 
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import MAX_CHOICES
+from spectre_ray.api.field_types import MAX_CHOICES
 
 MAX_VALUES = 1 << 17
 MAX_TOKEN_IDS = 1 << 20  # on top of those, as they stay in flat lists that only C code walks
@@ -18,23 +18,23 @@ MAX_TOKEN_IDS = 1 << 20  # on top of those, as they stay in flat lists that only
 _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
 
 
-class Count(NamedTuple):
+class ValueCount(NamedTuple):
     values: int  # at any depth, the outermost included. An object's keys are not values.
     allocated: int  # the strings, arrays and objects among them
 
 
-def count_values(text: bytes) -> Count:
+def count_values(text: bytes) -> ValueCount:
     """Exact for valid JSON within the limit. It takes a few scans, and parses nothing."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     # A string value and its key have four quotes, so this bounds the pieces of the split.
     if (fewest := text.count(b'"') // 4) > MAX_VALUES:
-        return Count(fewest, fewest)
+        return ValueCount(fewest, fewest)
     between_strings = text.split(b'"')[::2]
     outline = b'"'.join(between_strings).translate(_ONE_BRACKET, b" \t\r\n")
     containers, keys = outline.count(b"["), outline.count(b'":')
     values = 1 + outline.count(b",") + containers - outline.count(b"[]")
-    return Count(values, containers + len(between_strings) - 1 - keys)
+    return ValueCount(values, containers + len(between_strings) - 1 - keys)
 
 
 def decode_body(body: bytes) -> Any:

@@ -14,7 +14,7 @@ from spectre_ray.deployments.metrics import label
 _FILE_BYTES, _KEYLESS_BYTES, _OLDER_FILES = 64 << 20, 1 << 20, 3
 
 
-class Accounts:
+class RequestRecorder:
     """The file is its own, so that a flood pushes nothing out of the gateway's other log."""
 
     def __init__(self, gateway_id: str) -> None:

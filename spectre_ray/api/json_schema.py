@@ -1,4 +1,4 @@
-"""Finds what a JSON schema means to ask for and does not, since unknown keywords are ignored."""
+"""Walks a client's JSON schema, and finds what it means to ask for and does not."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from spectre_ray.controller.policy import Policy
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.torch_backend import TorchKernels
-from spectre_ray.models import foreign
+from spectre_ray.models import transformers_backend
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from tests.kernels.passes import load, logits_of, random_tokens
@@ -26,7 +26,7 @@ MODELS = {
 }
 
 
-def write_foreign(folder, family, **overrides):
+def write_with_transformers(folder, family, **overrides):
     torch.manual_seed(0)
     usual = {
         "vocab_size": VOCAB_SIZE,
@@ -43,7 +43,7 @@ def write_foreign(folder, family, **overrides):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_logits_match_transformers_own_over_ragged_chunks(tmp_path, family):
-    theirs, sequences = write_foreign(tmp_path, family), random_tokens(70, 33, 1)
+    theirs, sequences = write_with_transformers(tmp_path, family), random_tokens(70, 33, 1)
     with torch.no_grad():
         expected = np.concatenate(
             [theirs(torch.tensor([tokens])).logits[0] for tokens in sequences]
@@ -57,7 +57,7 @@ def test_logits_match_transformers_own_over_ragged_chunks(tmp_path, family):
 
 
 def test_speculation_leaves_its_text_unchanged(tmp_path):
-    write_foreign(tmp_path, "gpt2")
+    write_with_transformers(tmp_path, "gpt2")
     engine, request = make_engine(tmp_path, max_batch_tokens=40), make_request(prompt_tokens=50)
     expected = plain(engine, request)
     fleet, target, _ = paired(engine, make_engine(tmp_path, int8_copy=True), policy=Policy.AUTO)
@@ -69,9 +69,11 @@ def test_speculation_leaves_its_text_unchanged(tmp_path):
 
 
 def test_a_model_that_our_attention_would_change_is_refused(tmp_path, monkeypatch):
-    write_foreign(tmp_path, "gpt2")
+    write_with_transformers(tmp_path, "gpt2")
     monkeypatch.setattr(
-        foreign, "Heads", lambda count, window, real=foreign.Heads: real(count, window=3)
+        transformers_backend,
+        "Heads",
+        lambda count, window, real=transformers_backend.Heads: real(count, window=3),
     )
 
     with pytest.raises(
@@ -81,7 +83,7 @@ def test_a_model_that_our_attention_would_change_is_refused(tmp_path, monkeypatc
 
 
 def test_it_is_not_split_over_ranks(tmp_path):
-    write_foreign(tmp_path, "gpt2")
+    write_with_transformers(tmp_path, "gpt2")
 
     with pytest.raises(ModelError, match="gpt2 runs through transformers, and so on one rank only"):
         Checkpoint(tmp_path).outline.check_split(2)
@@ -98,7 +100,7 @@ def test_it_is_not_split_over_ranks(tmp_path):
     ],
 )
 def test_what_would_not_start_is_refused_before_loading(tmp_path, family, change, cause):
-    write_foreign(tmp_path, family)
+    write_with_transformers(tmp_path, family)
     update_json(tmp_path / "config.json", **change)
 
     with pytest.raises(ModelError, match=cause):

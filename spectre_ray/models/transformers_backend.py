@@ -1,7 +1,9 @@
 """Runs a model that our decoder does not know: transformers' code, with our products and our
-paged attention in it."""
+paged attention in it. Importing it takes seconds."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.interface import EXACT, Heads, Kernels, LayerCache, Quantization
-from spectre_ray.models.architecture import Outline
-from spectre_ray.models.fields import ModelError, first_line
-from spectre_ray.models.foreign_outline import causal_config
-from spectre_ray.models.multimodal import TEXT_NAMES
+from spectre_ray.models.architecture import LAYER_KINDS, Outline, check_heads
+from spectre_ray.models.fields import ModelError, first_line, size
+from spectre_ray.models.multimodal import TEXT_NAMES, transformers_configs
+from spectre_ray.models.tensors import Stored
 
 _PAGED = "spectre_paged"
+_SHAPE_KEYS = {"head_dim", "hidden_size", "num_attention_heads", "num_key_value_heads"}
 _PROBE_TOKENS = 12
 _PROBE_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 
@@ -78,7 +81,7 @@ class _Projection(nn.Module):
         return (y if self.bias is None else y + self.bias).reshape(*x.shape[:-1], self._outputs)
 
 
-class ForeignModel:
+class TransformersModel:
     def __init__(
         self,
         folder: Path,
@@ -123,7 +126,7 @@ class ForeignModel:
     def _load(self, folder: Path, dtype: str, quantization: Quantization) -> Any:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=causal_config(folder),
+            config=_causal_config(folder),
             key_mapping=TEXT_NAMES,
             dtype=dtype,
             attn_implementation="eager",
@@ -163,3 +166,85 @@ class ForeignModel:
         is_windowed = not kinds or "sliding_attention" in kinds
         if getattr(config, "sliding_window", None) and is_windowed and not paged.has_window:
             raise ModelError("it does not tell its attention of its sliding window")
+
+
+def read_outline(folder: Path) -> Outline:
+    """Refuses what can be refused without the weights."""
+    model = _without_weights(folder)
+    if obstacle := _obstacle(model):
+        raise ModelError(obstacle)
+
+    config = model.config
+
+    def read(key: str, default: int | None = None) -> int:
+        return size({key: getattr(config, key, None)}, key, default)
+
+    hidden, heads = read("hidden_size"), read("num_attention_heads")
+    kv_heads, head_dim = read("num_key_value_heads", heads), read("head_dim", hidden // heads)
+    check_heads(heads, kv_heads, head_dim)
+    return Outline(
+        config.model_type, read("vocab_size"), hidden, read("num_hidden_layers"),
+        heads, kv_heads, head_dim, read("max_position_embeddings"), model.num_parameters(),
+    )  # fmt: skip
+
+
+def check_tensors(folder: Path, tensors: Mapping[str, Stored]) -> None:
+    """transformers renames and fuses some as it loads, so those are matched only by their size."""
+    model = _without_weights(folder)
+    spare, unmatched = {name: math.prod(each.shape) for name, each in tensors.items()}, {}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    for name, parameter in model.named_parameters():
+        key = name if name in spare else name.removeprefix(f"{model.base_model_prefix}.")
+        if key in spare:
+            if spare.pop(key) != parameter.numel():
+                shapes = f"{tensors[key].shape}; config.json implies {tuple(parameter.shape)}"
+                raise ModelError(f"{key} has shape {shapes}")
+        elif not any(re.search(pattern, name) for pattern in optional):
+            unmatched[name] = parameter.numel()
+    if sum(unmatched.values()) > sum(spare.values()):
+        raise ModelError(
+            f"its weights lack some that config.json implies, such as {min(unmatched)}; "
+            "fetch both again"
+        )
+
+
+def _causal_config(folder: Path) -> Any:
+    """Of the text model alone, unless transformers knows it only as a part of the whole."""
+    whole, text = transformers_configs(folder)
+    for config in (text, whole):
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return config
+    raise ModelError("transformers has no causal model for it")
+
+
+def _without_weights(folder: Path) -> Any:
+    config = _causal_config(folder)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    except Exception as error:  # of as many kinds as there are models
+        raise ModelError(f"transformers has no causal model for it ({first_line(error)})") from None
+
+
+def _obstacle(model: Any) -> str | None:
+    config = model.config
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder or (is_encoder and not getattr(config, "is_decoder", False)):
+        return "it is not a decoder alone"
+    if kinds := set(getattr(config, "layer_types", None) or ()) - set(LAYER_KINDS):
+        return f"it has {min(kinds)} layers"
+    if not model.is_backend_compatible():
+        return "transformers cannot run it on another attention"
+    if varying := _SHAPE_KEYS.intersection(getattr(config, "per_layer_attributes", None) or ()):
+        return f"its layers differ in {min(varying)}"
+    if getattr(config, "attn_logit_softcapping", None):
+        return "it caps its attention scores"
+    if any(name.endswith(".sinks") for name, _ in model.named_parameters()):
+        return "it has attention sinks"
+    if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+        return "its attention looks both ways, as an embedder's does"
+    if getattr(config, "kv_lora_rank", None):
+        return "it has latent attention"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its RoPE changes with the longest sequence in the batch"
+    return None

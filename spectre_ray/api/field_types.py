@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import PydanticCustomError
 
 from spectre_ray.api.errors import quote
-from spectre_ray.api.keywords import SHAPING
+from spectre_ray.api.json_schema import SHAPING
 from spectre_ray.api.refusals import Refusal, Refusals, Spellings, renamed
 
 MAX_BODY_BYTES = 4 << 20

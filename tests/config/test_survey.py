@@ -2,10 +2,13 @@ import json
 
 import pytest
 
-from spectre_ray.config.schema import ConfigError, FleetConfig, LoneModelConfig, ModelConfig
-from spectre_ray.config.sizing import GIB, Footprint, check_memory, survey, survey_alone
+from spectre_ray.config.footprint import GIB, Footprint, check_memory
+from spectre_ray.config.schema import FleetConfig, LoneModelConfig, ModelConfig
+from spectre_ray.config.survey import survey, survey_alone
+from spectre_ray.config.validation import ConfigError
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.models.checkpoint import Checkpoint
+from tests.support.checkpoints import write_checkpoint
 
 
 def smollm2(**largest):
@@ -119,3 +122,27 @@ def test_a_source_is_opened_once_however_many_models_name_it(tiny, weightless, m
         survey(FleetConfig.parse({"models": models}))
 
     assert len(fetched) == len(kinds)
+
+
+@pytest.mark.parametrize(
+    ("template", "lost", "key"),
+    [
+        ("{% for m in messages %}", None, "chat_template"),
+        ("no turns", None, "chat_template"),
+        ("{{ messages }}", "model.safetensors", "source"),
+    ],
+)
+def test_a_fault_is_put_down_to_its_own_key_whatever_the_files_are_called(
+    tmp_path, template, lost, key
+):
+    folder = write_checkpoint(tmp_path / "template")
+    (path := tmp_path / "chat.jinja").write_text(template)
+    if lost:
+        (folder / lost).unlink()
+    with pytest.raises(ConfigError, match=rf"^models\[0\]\.{key}: "):
+        surveyed(folder, chat_template=str(path))
+
+
+def test_adapters_are_refused_for_a_model_that_runs_through_transformers(tmp_path):
+    with pytest.raises(ConfigError, match=r"models\[0\]\.adapters: llama .* takes no adapters"):
+        surveyed(write_checkpoint(tmp_path, hidden_act="gelu"), adapters=[])

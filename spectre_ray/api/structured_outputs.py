@@ -8,11 +8,17 @@ from msgspec import DecodeError, json
 from pydantic import BeforeValidator, Field, model_validator
 
 from spectre_ray.api import refusals
+from spectre_ray.api.chat_messages import check_enforceable
 from spectre_ray.api.errors import ApiError
-from spectre_ray.api.fields import MAX_SCHEMA_BYTES, Body, Document, GrammarText, schema_only_in
+from spectre_ray.api.field_types import (
+    MAX_SCHEMA_BYTES,
+    Body,
+    Document,
+    GrammarText,
+    schema_only_in,
+)
 from spectre_ray.api.job import ANY_OBJECT, Json
 from spectre_ray.api.lark import literal
-from spectre_ray.api.messages import check_enforceable
 
 
 def _parsed(schema: Any) -> Any:
