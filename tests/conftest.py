@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.checkpoints import HERMES_TEMPLATE, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+gc.set_threshold(20_000)
 torch.set_num_threads(1)  # its threads wait for one another, which is very slow on a busy machine
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -27,6 +29,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("fleet"):
             item.add_marker(pytest.mark.xdist_group("fleet"))
+
+
+def pytest_collection_finish(session):
+    """Or every full collection would walk all of torch, transformers and Ray."""
+    gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)
 
 
 @pytest.fixture(scope="module", autouse=True)

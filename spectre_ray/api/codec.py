@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from spectre_ray.api.adapter_folders import unloadable
 from spectre_ray.api.errors import ApiError
 from spectre_ray.api.generation_config import generation_defaults
-from spectre_ray.api.grammar_check import cause_of
+from spectre_ray.api.grammar_process import cause_of
 from spectre_ray.api.grammars import constrain, unenforceable
 from spectre_ray.api.job import Chat, Dialect, Job, ToolFormatName
 from spectre_ray.api.logprobs import ScoreEncoder

@@ -4,22 +4,17 @@ The compiler is native code: a long chain of `$ref`s overflows its stack and kil
 """
 
 import asyncio
-import contextlib
 import hashlib
 import json
-import re
-import resource
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
+from spectre_ray.api import grammar_process
+
 _TIMEOUT_S = 60
-_CPU_S = 3
-_MEMORY_BYTES = 2 << 30
-_STACK_BYTES = 2 << 20  # well below what the engine's compiler thread has
 _REMEMBERED = 256
 
 _waiters = ThreadPoolExecutor(2)  # their own threads, so that checks hold up no tokenising
@@ -46,38 +41,11 @@ async def grammar_faults(*grammars: str, cache_salt: bytes = b"", tenant: str = 
 
 
 def _try(grammars: Sequence[str]) -> list[str]:
-    command, given = [sys.executable, "-P", __file__], json.dumps(grammars).encode()
+    command, given = [sys.executable, "-P", grammar_process.__file__], json.dumps(grammars).encode()
     try:
         run = subprocess.run(command, input=given, capture_output=True, timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"the schema could not be checked within {_TIMEOUT_S} s") from None
-    if run.returncode:
+    if run.returncode or not run.stdout:
         return ["it is too deep or too complex"] * len(grammars)
     return list(json.loads(run.stdout))
-
-
-def cause_of(fault: str) -> str:
-    """The compiler's message on one short line, without its quotation of our grammar."""
-    message = re.split(r"\n *\d+ \| ", fault, maxsplit=1)[0]
-    cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", message).split())
-    return cause if len(cause) <= 300 else f"{cause[:150]} ... {cause[-150:]}"
-
-
-def _check() -> None:
-    from llguidance import LLMatcher
-
-    for limit, value in (
-        (resource.RLIMIT_CORE, 0),
-        (resource.RLIMIT_CPU, _CPU_S),
-        (resource.RLIMIT_AS, _MEMORY_BYTES),
-    ):
-        with contextlib.suppress(ValueError, OSError):  # not every system has each
-            resource.setrlimit(limit, (value, value))
-    threading.stack_size(_STACK_BYTES)
-    with ThreadPoolExecutor(1) as thread:
-        faults = thread.map(LLMatcher.validate_grammar, json.load(sys.stdin))
-        json.dump([cause_of(fault) for fault in faults], sys.stdout)
-
-
-if __name__ == "__main__":
-    _check()

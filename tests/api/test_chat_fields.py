@@ -155,7 +155,7 @@ def test_structured_outputs_and_guided_fields_are_enforced(model, kind, value, r
         model.script = right
         assert complete(model, **fields)["text"] == right
         model.script = wrong
-        assert chat(model, **fields).is_error
+        assert "cannot be enforced" in chat(model, **fields).json()["error"]["message"]
 
 
 @pytest.mark.parametrize("outputs", [{"regex": "("}, {"grammar": "root ::= ("}, {"grammar": "}"}])

@@ -140,6 +140,7 @@ def test_what_is_in_the_wrong_place_is_refused_with_the_right_one(post, fields, 
 )
 def test_what_asks_for_nothing_more_is_ignored(post, body, fields):
     body = body | {"max_tokens": 7, "temperature": 0}
+    assert post(body | fields).max_tokens == 7
     assert post(body | fields) == post(body)
 
 
@@ -157,6 +158,7 @@ def test_no_field_of_openais_is_taken_for_a_misspelling(post, body, fields):
         for name, error in errors.items()
         if isinstance(error, dict) and error["code"] == "unsupported_parameter"
     }
+    assert refused >= ({"audio"} if "messages" in body else {"suffix"})
     assert refused <= {
         *("audio", "best_of", "function_call", "functions", "modalities", "moderation"),
         *("suffix", "web_search_options"),

@@ -303,7 +303,7 @@ def test_no_field_of_a_vendors_is_taken_for_a_misspelling(model, route, fields, 
             in model.http.post(f"/v1/{route}", json=BODIES[route] | {name: "x"}).text
         )
 
-    assert set(filter(is_refused, fields.__annotations__)) <= set(lacking.split())
+    assert set(filter(is_refused, fields.__annotations__)) == set(lacking.split())
 
 
 @pytest.mark.parametrize(("route", "answer"), [("responses", "output"), ("messages", "content")])

@@ -27,6 +27,7 @@ def read(tmp_path):
 
 def test_no_beginning_of_a_file_is_taken_for_the_whole(read):
     text = STORED.read_text().rstrip()
+    assert len(read(text)) == 4
     for end in range(len(text)):
         with pytest.raises(ConfigError):
             read(text[:end])

@@ -110,14 +110,15 @@ def test_a_finished_response_that_is_never_read_frees_its_connection(run):
     run(scenario())
 
 
-@pytest.mark.parametrize("chunks", [1, 8192], ids=["with nothing to read", "far behind"])
-def test_a_client_that_keeps_reading_gets_the_whole_stream(run, chunks):
+def test_a_client_that_keeps_reading_gets_the_whole_stream(run):
+    """One has nothing to read for most of the time, and one is far behind."""
+
     async def sip(client):
         while True:
             await read(client)
             await asyncio.sleep(LIMIT_S / 20)
 
-    async def scenario():
+    async def scenario(chunks):
         stream = Stream(chunks)
         async with request_to(stream, middlewares(LIMIT_S)) as (client, _):
             with pytest.raises(TimeoutError):
@@ -125,7 +126,10 @@ def test_a_client_that_keeps_reading_gets_the_whole_stream(run, chunks):
             stream.may_end.set()
             await read_to_the_end(client)
 
-    run(scenario())
+    async def side_by_side():
+        await asyncio.gather(scenario(1), scenario(8192))
+
+    run(side_by_side())
 
 
 def test_serve_loads_a_limit_of_a_minute_by_its_import_path(monkeypatch):

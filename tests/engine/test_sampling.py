@@ -180,7 +180,8 @@ def test_a_twins_drafts_are_all_accepted(rejection):
 
 @pytest.mark.parametrize("drafter", [DRAFTER, PADDED_DRAFTER], ids=["same", "larger vocabulary"])
 def test_shared_noise_gives_each_seed_the_tokens_of_plain_sampling(drafter):
-    runs, _ = speculate(drafter, Sampling(1.0), 200, rejection=False)
+    runs, lengths = speculate(drafter, Sampling(1.0), 200, rejection=False)
+    assert set(lengths) == {1, 2, 3}
     for seed, run in enumerate(runs):
         sampling, plain = Sampling(1.0, seed=seed), [0]
         for position in (1, 2, 3):

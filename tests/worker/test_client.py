@@ -108,33 +108,35 @@ def test_a_bad_checkpoint_fails_the_start_with_its_cause(tmp_path):
 
 
 SLOW_LOADER = """
-import mmap, sys, time
+import mmap, os, sys, time
 if "spectre_ray.worker.process" in sys.orig_argv:
     from spectre_ray.emulation import loading
     def slowly(*arguments, load=loading.emulated_engine):
         for _ in range(60):
             time.sleep(0.1)
-            mmap.mmap(-1, 1 << 20).write(bytes({step_bytes}))
+            mmap.mmap(-1, 1 << 20).write(bytes(int(os.environ["STEP_BYTES"])))
         return load(*arguments)
     loading.emulated_engine = slowly
 """
 
 
-@pytest.mark.parametrize("step_bytes", [1 << 20, 0], ids=["progresses", "stalls"])
-def test_loading_may_take_any_time_while_it_progresses(monkeypatch, tmp_path, roomy, step_bytes):
-    (tmp_path / "sitecustomize.py").write_text(SLOW_LOADER.format(step_bytes=step_bytes))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+def test_loading_may_take_any_time_while_it_progresses(monkeypatch, tmp_path, roomy):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_LOADER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("spectre_ray.worker.client._LOAD_STALL_S", 3.5)
 
-    async def scenario():
+    async def load(step_bytes):
+        monkeypatch.setenv("STEP_BYTES", str(step_bytes))
         async with started(roomy, EMULATION) as client:
             return client.status.max_model_len
 
-    if step_bytes:
-        assert asyncio.run(scenario()) == WINDOW
-    else:
-        with pytest.raises(EngineDiedError, match=r"no progress for 3\.5 s"):
-            asyncio.run(scenario())
+    async def side_by_side():
+        return await asyncio.gather(load(1 << 20), load(0), return_exceptions=True)
+
+    progressing, stalled = asyncio.run(side_by_side())
+    assert progressing == WINDOW
+    assert isinstance(stalled, EngineDiedError)
+    assert "no progress for 3.5 s" in str(stalled)
 
 
 @pytest.mark.parametrize(
