@@ -7,6 +7,7 @@ from spectre_ray.api.backend import Listing
 from spectre_ray.api.job import AdapterSource
 from spectre_ray.engine.request import Tenant
 from tests.api.test_routes import CHAT, COMPLETION, Script, serve
+from tests.support.templates import NO_TOOLS
 
 NAMES = {
     "base": Listing("base", True),
@@ -96,3 +97,16 @@ def test_a_job_has_its_keys_share_and_its_requests_priority():
 def test_a_priority_that_is_no_integer_is_refused_by_name(priority):
     response = serve().post("/v1/completions", json=COMPLETION | {"priority": priority})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "priority")
+
+
+@pytest.mark.parametrize("route", list(BODIES)[:4])
+def test_an_engine_gets_one_cache_salt_for_each_key_and_salt_of_its_own(model_with, route):
+    model, salts = model_with(NO_TOOLS, keys=Keys(["one", "two"], ["admin"])), []
+    recite = model.run
+    model.run = lambda request: salts.append(request.cache_salt) or recite(request)
+    for key, salt in [("one", ""), ("one", ""), ("two", ""), ("admin", ""), ("one", "a")]:
+        body = BODIES[route] | {"model": "m", "cache_salt": salt}
+        model.http.post(route, json=body, headers={"x-api-key": key}).raise_for_status()
+
+    assert salts[0] == salts[1]
+    assert len(set(salts)) == 4

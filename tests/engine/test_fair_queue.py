@@ -75,6 +75,23 @@ def test_a_tenant_gains_nothing_by_sending_one_request_at_a_time():
     assert Counter(order) == {A: 10, B: 10}
 
 
+def test_a_tenant_saves_up_no_turns_while_it_is_away():
+    engine = scripted_engine(max_running_requests=1)
+    assert sum(flood(engine, {A: 1}, 30), Counter()) == {A: 30}
+    for number in range(100, 120):
+        engine.add(make_request(number, 1, tenant=B))
+    assert sum(flood(engine, {}, 10), Counter()) == {A: 5, B: 5}
+
+
+def test_a_preempted_request_starts_again_before_those_that_never_started():
+    engine = scripted_engine(kv_blocks=5, max_model_len=128, max_running_requests=3)
+    for number in range(4):
+        engine.add(make_request(number, 40))
+    while len(engine.scheduler.waiting) != 2:
+        advance(engine)
+    assert engine.scheduler.waiting.first([]).request.id == "r2"
+
+
 def test_a_lower_priority_starts_first_and_equal_ones_in_order_of_arrival():
     requests = [make_request(n, 2, priority=each) for n, each in enumerate([3, 0, -2, 0, 3])]
     order = started(scripted_engine(max_running_requests=1), requests)
@@ -92,6 +109,7 @@ def test_the_oldest_request_starts_whatever_its_priority():
     [
         ([{}, {}, {}], "r2"),
         ([{}, {"priority": 1}, {}], "r1"),
+        ([{"priority": 1}, {}, {}], "r2"),  # the oldest is spared, so that some request ends
         ([{"tenant": A}, {"tenant": A}, {"tenant": B, "priority": 1}], "r1"),
         ([{"tenant": HIGH}, {"tenant": HIGH}, {"tenant": LOW}], "r1"),
     ],

@@ -4,17 +4,21 @@ import itertools
 from collections import Counter
 
 import pytest
+from llguidance import LLTokenizer
 
 from spectre_ray.channel.lease import Lease
-from spectre_ray.channel.messages import Ask, Lost, Open, Ready, Reply, decode, encode
-from spectre_ray.controller.breaker import BreakerState
+from spectre_ray.channel.messages import Ask, Lost, Open, Ready, Reply, Spelling, decode, encode
+from spectre_ray.controller.breaker import IDLE_ROUND_S, BreakerState
 from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.slots import MAX_REQUESTS, MAX_RUN, Slots, blocks_for
+from spectre_ray.models.turns import NO_CHAT_FORMAT
 from spectre_ray.speculation.remote import RemoteDrafter
 from spectre_ray.speculation.settings import Borrowing, Lending, Verification
+from spectre_ray.speculation.translation import Language
 from spectre_ray.worker.commands import Cancel
-from tests.channel.frames import ask, cutoff, ints, opening, reply
+from tests.channel.frames import ask, cutoff, ints, opening, reply, tokens
+from tests.support.checkpoints import byte_tokenizer
 from tests.support.memory_fleet import (
     Faults,
     MemoryFleet,
@@ -38,13 +42,12 @@ def is_unchanged(fleet, *requests):
     return all(fleet.answer(each.id).tokens == plain(engine, each).tokens for each in requests)
 
 
-def asking(verification=Verification.SHARED_NOISE, rule=None):
+def asking(verification=Verification.SHARED_NOISE, rule=None, language=None):
     """A target's end that has asked for two tokens for the first two of its three sessions."""
     slots, sent = Slots(requests=3, window=64), []
     lease = Lease("lease", "target", "drafter", "ipc", "", "", 64)
-    remote = RemoteDrafter(
-        lease, Borrowing(verification=verification), slots, sent.append, itertools.count(1)
-    )
+    settings = Borrowing(verification=verification)
+    remote = RemoteDrafter(lease, settings, slots, sent.append, itertools.count(1), language)
     for row in range(3):
         slots.occupy(row, [3, 4], Sampling(1.0))
         remote.open(row, 20, b"", compress=False, int8=False, now=0)
@@ -89,6 +92,15 @@ def test_proposals_that_were_not_asked_for_are_refused():
     """They would turn on rejection sampling, and a seed would no longer give the same answer."""
     remote, (a, b, _) = asking()
     assert drafts_taken(remote, reply([a, b], TWO, Q)) == {}
+
+
+def test_a_drafter_with_another_vocabulary_must_send_its_drafts_text():
+    vocabulary = LLTokenizer(byte_tokenizer().to_str(), slices=[])
+    remote, (a, _, _) = asking(language=Language(vocabulary, NO_CHAT_FORMAT, []))
+    spelt = reply([a], [[5, 6]], spelling=Spelling(tokens(1, 1), b"ab"))
+    assert drafts_taken(remote, reply([a], [[5, 6]]), spelt) == {
+        0: byte_tokenizer().encode("ab").ids
+    }
 
 
 def test_a_reply_may_leave_out_rows():
@@ -214,6 +226,19 @@ def test_the_breaker_holds_drafting_off_and_then_resumes_by_itself(policy):
     assert target.status.borrowed[0].breaker is BreakerState.CLOSED
     assert target.status.totals.accepted > accepted
     assert is_unchanged(fleet, request)
+
+
+def test_an_idle_targets_breaker_probes_once_its_rounds_would_have_passed():
+    fleet, target, drafter = twins(breaker_misses=1, breaker_rounds=100)
+    target.submit(make_request(max_tokens=30))
+    fleet.run_to("r0", 10)
+    drafter.frozen = True
+    fleet.run()
+
+    fleet.idle(20 * IDLE_ROUND_S)
+    assert target.status.borrowed[0].breaker is BreakerState.OPEN
+    fleet.idle(100 * IDLE_ROUND_S)
+    assert target.status.borrowed[0].breaker is BreakerState.PROBING
 
 
 def test_a_session_in_prefill_is_neither_awaited_nor_a_miss():
