@@ -100,7 +100,7 @@ def test_every_oversize_input_is_refused_within_a_memory_cap(tmp_path):
     os.truncate(paths[0], 64 << 30)
 
     expected = [
-        ("ConfigError", "over 1048576 bytes"),
+        ("FileError", "over 1048576 bytes"),
         *[("BenchError", "limit of 64 MiB")] * 2,
         ("CostError", "limit of 16 MiB"),
         ("BenchError", "limit of 256 MiB"),

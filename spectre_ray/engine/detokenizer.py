@@ -54,6 +54,8 @@ class Detokenizer:
             before = self._peek().rstrip(_INCOMPLETE)
             self._restart(self._context)
             return self._release(before + stand_in, may_stop)
+        if self._tokenizer.id_to_token(token) is None:  # the stream would read it again and again
+            return ""
         self._unread.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)

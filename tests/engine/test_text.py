@@ -90,6 +90,11 @@ def test_a_character_cut_short_by_the_end_is_dropped():
     assert "".join(pieces) + detokenizer.flush() == "a"
 
 
+def test_an_id_beyond_the_vocabulary_has_no_text_even_within_a_character():
+    first, *rest = BYTES.encode("語a").ids
+    assert "".join(map(Detokenizer(BYTES, [], ()).push, [first, 9999, *rest])) == "語a"
+
+
 def test_a_words_leading_space_survives_a_decoder_that_strips_the_first():
     assert stream(" a a", tokenizer=PIECES) == [" a", " a", ""]
     assert "".join(stream("b<s> a", tokenizer=PIECES)) == "b a"

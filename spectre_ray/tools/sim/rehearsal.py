@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from spectre_ray.controller.policy import MAX_GAMMA, Policy
 from spectre_ray.emulation.costs import CostError, Costs, Host
@@ -151,12 +151,7 @@ class _Stage:
         ends = frozenset(s.answer[-1] for s in transcripts if _max_tokens(s) > len(s.answer))
         longest = max(len(transcript.prompt) + len(transcript.answer) for transcript in transcripts)
         limits = replica.limits(longest, min(self._concurrency, len(transcripts)) + 1)
-        return Engine(self._runner, cast(Tokenizer, _NoVocabulary()), ends, limits)
-
-
-class _NoVocabulary:
-    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
-        return "?" * len(tokens)
+        return Engine(self._runner, Tokenizer(BPE()), ends, limits)
 
 
 def _max_tokens(transcript: Transcript) -> int:
