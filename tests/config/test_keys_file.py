@@ -9,7 +9,8 @@ import yaml
 from spectre_ray.api.access import digest
 from spectre_ray.config.keys import read_keys, refuse_exposure
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.config.schema import ConfigError, GatewayConfig
+from spectre_ray.config.schema import GatewayConfig
+from spectre_ray.config.validation import ConfigError
 
 STORED = Path(__file__).parents[1] / "stored" / "keys_1.yaml"
 SECRET = "hush-0123456789abcdef"
@@ -26,6 +27,7 @@ def read(tmp_path):
 
 def test_no_beginning_of_a_file_is_taken_for_the_whole(read):
     text = STORED.read_text().rstrip()
+    assert len(read(text)) == 4
     for end in range(len(text)):
         with pytest.raises(ConfigError):
             read(text[:end])
@@ -66,6 +68,8 @@ def test_a_keys_secrets_share_its_caches_and_no_other_key_does():
         ("[{name: a, secrets: *SECRET}]", "valid YAML.*line 1"),
         ("\n  SECRET: a\n  SECRET: b", "no field repeated; see line 3"),
         ("!!int SECRET", "valid YAML"),
+        ("[{name: a, secrets:\xa0SECRET}]", "line 1 has U.00A0, no-break space"),
+        ("\n\t- secrets: SECRET", "line 2 has a tab"),
     ],
 )
 def test_a_fault_is_named_and_no_secret_is(read, keys, message):
