@@ -5,7 +5,7 @@ import io
 import os
 import sys
 
-PARTS = ("kernels", "passes", "sampling", "policies", "quantized", "transformers")
+PARTS = ("kernels", "answers", "passes", "sampling", "policies", "weights", "transformers")
 
 
 def main() -> int:
@@ -23,7 +23,6 @@ def main() -> int:
         sys.stdout.reconfigure(line_buffering=True)
 
     from spectre_ray.kernels.gpu.device import Gpu, NoGpuError
-    from spectre_ray.models.fields import ModelError
     from spectre_ray.tools.trial.run import run_trial
     from spectre_ray.tools.trial.shapes import QWEN3, TINY
 
@@ -33,8 +32,6 @@ def main() -> int:
         return 0 if run_trial(shapes, gpu, options.turns, options.only) else 1
     except NoGpuError as error:
         print(f"error: {error}; try --device cpu", file=sys.stderr)
-    except ModelError as error:
-        print(f"error: {error}", file=sys.stderr)
     return 1
 
 

@@ -17,7 +17,6 @@ from spectre_ray.kernels.gpu.checks import BANNED, GRAPHS, Vetting, vetted_ops
 from spectre_ray.kernels.gpu.device import Gpu, Memory
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
 from spectre_ray.kernels.interface import Fp8Scheme, Kernels, Quantization
-from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.decoder import Model, seat_adapters
@@ -25,7 +24,6 @@ from spectre_ray.models.fields import ModelError
 from spectre_ray.models.ranks import ALONE, Ranks
 
 _USUAL_SEQUENCES = 256  # in a graph, unless more requests may run
-_WAITING_OPS = {"rotate_and_cache", "attend"}  # whose stand-ins cannot be recorded
 _HEAVY_LAYER_BYTES = 512 << 20  # which take longer to read than the layer's kernels do to launch
 
 
@@ -49,6 +47,8 @@ def load_on_gpu(
     dtype, vetting = getattr(torch, setup.dtype), Vetting(ranks.least)
     is_int8 = setup.quantization is Quantization.INT8
     fp8 = fp8 if gpu.has_fp8 and not is_int8 else None
+    if fp8 and fp8.is_grouped and not gpu.has_fp8_groups:
+        fp8 = fp8._replace(rounds_activations=False)
     shape = replace(proportions(outline, ranks), int8=is_int8 or setup.int8_copy, fp8=fp8)
     ops = vetted_ops(Samples(shape, gpu.device, dtype), vetting)
     _refuse_if_slow(vetting, setup)
@@ -89,15 +89,11 @@ def load_on_gpu(
 def _record_graphs(
     passes: Passes, gpu: Gpu, limits: Limits, vetting: Vetting, are_needed: bool
 ) -> None:
-    waiting = _WAITING_OPS & vetting.fallbacks.keys()
-    if passes.ops.mix_experts is REFERENCE.mix_experts:
-        waiting |= {"mix_experts"} & vetting.fallbacks.keys()
+    waiting = vetting.unrecordable
     if GRAPHS in vetting.banned:
         cause: str | None = BANNED
     elif waiting:
-        cause = (
-            f"they need Triton's {min(waiting)}, which runs as {vetting.fallbacks[min(waiting)]}"
-        )
+        cause = f"they need Triton's {waiting[0]}, which runs as {vetting.fallbacks[waiting[0]]}"
     else:
         tokens, sequences = (
             limits.max_batch_tokens,
@@ -107,9 +103,7 @@ def _record_graphs(
         cause = passes.record_graphs(gpu, Extent(tokens, sequences, width, tokens), vetting)
     if cause:
         is_chosen = bool(vetting.banned & {GRAPHS, *waiting})
-        vetting.fall_back(
-            GRAPHS, "none", cause, is_slow=bool(are_needed or waiting) and not is_chosen
-        )
+        vetting.fall_back(GRAPHS, "none", cause, is_slow=are_needed and not is_chosen)
 
 
 def _refuse_if_slow(vetting: Vetting, setup: Setup) -> None:

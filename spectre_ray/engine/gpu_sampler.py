@@ -20,9 +20,9 @@ from spectre_ray.engine.sampler import empty_picks
 from spectre_ray.engine.sampling import Draw, noise_key
 from spectre_ray.engine.slots import MAX_RUN, Ints, Mask, Slots, ranges
 from spectre_ray.kernels.gpu import logits as on_device
-from spectre_ray.kernels.gpu.logits import UNCUT, Asked
+from spectre_ray.kernels.gpu.logits import UNCUT, Asked, Edits
 from spectre_ray.kernels.noise import uniform
-from spectre_ray.kernels.reference import WHOLE, Draws, Penalties
+from spectre_ray.kernels.reference import WHOLE, Draws
 from spectre_ray.kernels.torch_backend import upload
 
 _DRAWS_AT_ONCE = 96  # whose logits are copied or sorted, which bounds the memory for that
@@ -60,14 +60,12 @@ class GpuSampler:
         self._is_scored = np.array([each is not None for each in self._alternatives])
         self._proposed = plan.drafted * self._is_sampled * bool(plan.proposals)
         self._penalises = np.array([each.penalises for each in samplings])
-        self._needs_logits: Mask = (
-            np.array(list(map(adjusts, samplings, self._positions.tolist())))
-            | self._is_scored
-            | (self._proposed > 0)
-            | slots.proposes[plan.slots]
-        )
-        self._needs_logits[list(plan.masks)] = True
-        self._is_plain = ~self._needs_logits & (self._cuts[:, 1:] == UNCUT[1:]).all(axis=1)
+        self._is_edited = np.array(list(map(adjusts, samplings, self._positions.tolist())))
+        self._is_edited[list(plan.masks)] = True
+        # Only these rows need every rank's logits in one place.
+        self._is_gathered = self._is_scored | (self._proposed > 0) | slots.proposes[plan.slots]
+        is_uncut = (self._cuts[:, 1:] == UNCUT[1:]).all(axis=1)
+        self._is_plain = is_uncut & ~self._is_edited & ~self._is_gathered
 
     def score_prompts(self, logits: Tensor) -> None:
         """Call it first, as a prompt's scores come before its answer's."""
@@ -84,8 +82,13 @@ class GpuSampler:
 
     def pick(self, logits: Tensor, at: Positions) -> Tensor:
         """Returns each position's token, or −1 if a draft before it was rejected."""
-        parts = [self._pick(logits, each) for each in self._groups(at)]
+        is_gathered = self._is_gathered[at.rows]
+        kinds = [some for each in (~is_gathered, is_gathered) if len(some := each.nonzero()[0])]
+        parts = [self._pick(logits, each) for some in kinds for each in self._groups(at.part(some))]
         tokens, leads = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        if len(kinds) > 1:
+            (order,) = upload(self._device, np.concatenate(kinds).argsort())
+            tokens, leads = tokens[order], leads[order]
         picks, fetched = self._picks, _fetch(tokens)
         fetched_leads = _fetch(leads) if picks.confidences is not None else leads
 
@@ -127,14 +130,14 @@ class GpuSampler:
     def _pick(self, logits: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
         passes, is_verified = self._passes, at.depths < self._proposed[at.rows]
         asked = self._ask(at, is_verified)
-        if not self._needs_logits[at.rows].any():
+        if not self._is_gathered[at.rows].any():
+            if self._is_edited[at.rows].any():
+                return passes.pick(logits, asked, *self._edits(at))
             return passes.pick(logits, asked)
 
         whole = passes.gather(logits, at.logits).contiguous()
-        scores = self._adjust(whole, at)
-        draws = on_device.stage_draws(
-            scores, asked._replace(rows=np.arange(len(scores), dtype=np.int32))
-        )
+        scores = on_device.edited(whole, *self._edits(at), passes.ops.penalise)
+        draws = on_device.stage_draws(scores, asked.in_order())
         if is_verified.any():
             self._reject(scores, draws, at, is_verified.nonzero()[0])
         if (proposes := self._slots.proposes[self._plan.slots[at.rows]]).any():
@@ -166,35 +169,32 @@ class GpuSampler:
         places = zip(rows.tolist(), (self._positions[rows] + depths).tolist(), strict=True)
         return [noise_key(self._samplings[row], position, draw) for row, position in places]
 
-    def _adjust(self, logits: Tensor, at: Positions) -> Tensor:
-        """`logits_processors.adjust`."""
-        count, vocab_size = logits.shape
+    def _edits(self, at: Positions) -> tuple[Edits, Tensor | None]:
+        """With the history that their penalties count."""
+        history, spans, sizes = None, np.zeros((0, 3), np.int64), []
         if self._penalises[at.rows].any():
             history, spans = self._history
             spans = spans[at.rows] + np.outer(at.depths * self._penalises[at.rows], [0, 0, 1])
-            sizes = np.array([self._samplings[row].penalties for row in at.rows], np.float32)
-            tables = upload(self._device, spans.astype(np.int32), sizes)
-            scores = self._passes.ops.penalise(logits, Penalties(history, *tables))
-        else:
-            scores = logits.to(torch.float32, copy=True)
+            sizes = [self._samplings[row].penalties for row in at.rows]
 
-        places = zip(at.rows.tolist(), (self._positions[at.rows] + at.depths).tolist(), strict=True)
-        added = [
-            (draw * vocab_size + bias.tokens, bias.values)
-            for draw, (row, position) in enumerate(places)
-            for bias in biases(self._samplings[row], position, vocab_size)
-        ]
-        if added:
-            indices, values = upload(self._device, *map(np.concatenate, zip(*added, strict=True)))
-            scores.view(-1).index_add_(0, indices, values)
-
-        if masks := self._plan.masks:
-            table = np.full((count, -(-vocab_size // 8)), 0xFF, np.uint8)
-            for bits, row, depth in zip(table, at.rows.tolist(), at.depths.tolist(), strict=True):
-                if depth < len(masks.get(row, ())):  # none lies past a forbidden draft
-                    bits.data[:] = masks[row][depth][: len(bits)].ljust(len(bits), b"\0")
-            on_device.allow_only(scores, *upload(self._device, table))
-        return scores
+        biased, values, masks = [np.zeros((0, 2), np.int64)], [np.zeros(0, np.float32)], {}
+        vocab_size, positions = self._passes.vocab_size, self._positions.tolist()
+        width = -(-vocab_size // 8)
+        for draw, (row, depth) in enumerate(zip(at.rows.tolist(), at.depths.tolist(), strict=True)):
+            for bias in biases(self._samplings[row], positions[row] + depth, vocab_size):
+                biased.append(np.stack([np.full_like(bias.tokens, draw), bias.tokens], axis=1))
+                values.append(bias.values)
+            if depth < len(own := self._plan.masks.get(row, ())):  # none lies past a barred draft
+                masks[draw] = own[depth][:width].ljust(width, b"\0")
+        edits = Edits(
+            spans.astype(np.int32),
+            np.array(sizes, np.float32),
+            np.concatenate(biased),
+            np.concatenate(values),
+            np.fromiter(masks, np.int64),
+            np.frombuffer(b"".join(masks.values()), np.uint8).reshape(-1, width),
+        )
+        return edits, history
 
     @cached_property
     def _history(self) -> tuple[Tensor, Ints]:
@@ -210,7 +210,7 @@ class GpuSampler:
         tokens = np.concatenate([self._slots.tokens[slot, a:b] for slot, a, b in runs])
         origins = (ends - firsts).cumsum() - ends
         spans = origins[:, None] + np.stack([firsts, answers, lengths], axis=1)
-        return upload(self._device, tokens)[0], spans
+        return self._passes.stage_history(tokens, self._device), spans
 
     def _reject(self, scores: Tensor, draws: Draws, at: Positions, some: Ints) -> None:
         """`sampling.accept_or_resample`, up to its pick."""

@@ -62,7 +62,7 @@ class Group(Ranks):
         return _like(x, reduce(torch.add, self._gather(x)))
 
     def all_gather(self, x: Array) -> Array:
-        return _like(x, torch.cat(list(self._gather(x)), dim=1)) if len(x) else x
+        return _like(x, torch.cat(self._gather(x), dim=1)) if len(x) else x
 
     def least(self, value: int) -> int:
         tensor = torch.tensor([int(value)])
@@ -90,11 +90,12 @@ class Group(Ranks):
             self.least(listener.getsockname()[1])
             return [_line(listener.accept()[0]) for _ in range(1, self.count)]
 
-    def _gather(self, x: Array) -> Tensor:
+    def _gather(self, x: Array) -> list[Tensor]:
+        """Into a list: torch has renamed its gather into one tensor since 2.11."""
         own = torch.as_tensor(x).contiguous()
-        parts = own.new_empty(self.count * len(own), own.shape[1])
-        dist.all_gather_into_tensor(parts, own)
-        return parts.view(self.count, *own.shape)
+        parts = list(own.new_empty(self.count, *own.shape))
+        dist.all_gather(parts, own)
+        return parts
 
 
 def _line(connected: socket.socket) -> Connection:

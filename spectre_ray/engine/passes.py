@@ -9,15 +9,16 @@ from functools import partial
 from typing import NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from spectre_ray.engine.adapters import AdapterSeats
-from spectre_ray.engine.slots import Ints
+from spectre_ray.engine.slots import Ints, Tokens
 from spectre_ray.kernels.batch import Batch, Extent
 from spectre_ray.kernels.gpu.checks import Vetting
 from spectre_ray.kernels.gpu.device import Gpu
 from spectre_ray.kernels.gpu.graphs import Graphs
-from spectre_ray.kernels.gpu.logits import Asked, stage_draws
+from spectre_ray.kernels.gpu.logits import Asked, Edits, edited, stage_draws
 from spectre_ray.kernels.interface import Array, Floats
 from spectre_ray.kernels.reference import REFERENCE, Ops, Shard
 from spectre_ray.kernels.torch_backend import staged, upload
@@ -32,6 +33,7 @@ class _Call(IntEnum):
     GATHER = 2
     PICK = 3
     INSTALL = 4
+    HISTORY = 5
 
 
 class Passes:
@@ -64,7 +66,7 @@ class Passes:
             return forward(batch)
         if isinstance(forward, Graphs):
             return forward(batch, tokens)
-        return forward(staged(batch, tokens.device)._replace(tokens=tokens))
+        return forward(staged(batch, tokens.device, tokens))
 
     def gather(self, logits: Array, rows: Ints | None = None) -> Array:
         """Every column of the last pass's logits. On a GPU, `rows` may choose among them."""
@@ -73,10 +75,24 @@ class Passes:
             logits = logits[upload(logits.device, rows)[0]]
         return self._ranks.all_gather(logits)[:, : self.vocab_size]
 
-    def pick(self, logits: Tensor, asked: Asked) -> tuple[Tensor, Tensor]:
+    def stage_history(self, tokens: Tokens, device: torch.device) -> Tensor:
+        """Puts the tokens that the next picks' penalties count on every rank's device."""
+        self._ranks.announce(_Call.HISTORY, [tokens])
+        return upload(device, tokens)[0]
+
+    def pick(
+        self,
+        logits: Tensor,
+        asked: Asked,
+        edits: Edits | None = None,
+        history: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """`Ops.pick`, from the last pass's logits. Ranks share as few of them as will do."""
-        self._ranks.announce(_Call.PICK, asked)
+        self._ranks.announce(_Call.PICK, [*asked, *(edits or ())])
         shard = Shard(self._ranks.index * logits.shape[1], self._ranks.all_gather)
+        if edits:
+            own, asked = logits[upload(logits.device, asked.rows)[0]], asked.in_order()
+            logits = edited(own, edits, history, self.ops.penalise, shard.first)
         return self.ops.pick(logits, stage_draws(logits, asked, shard), shard)
 
     def adapter_seats(self) -> AdapterSeats | None:
@@ -91,12 +107,16 @@ class Passes:
 
     def follow(self) -> NoReturn:
         logits: Array = np.empty(0)
+        history, count = None, len(Asked._fields)
         while True:
             match self._ranks.hear():
                 case _Call.GATHER, arrays:
                     self.gather(logits, *arrays)
                 case _Call.PICK, arrays:
-                    self.pick(logits, Asked(*arrays))
+                    edits = Edits(*arrays[count:]) if arrays[count:] else None
+                    self.pick(logits, Asked(*arrays[:count]), edits, history)
+                case _Call.HISTORY, [tokens]:
+                    history = self.stage_history(tokens, logits.device)
                 case _Call.INSTALL, [seat, *factors]:
                     self.install(int(seat[0]), factors)
                 case call, arrays:

@@ -92,6 +92,14 @@ class Batch(NamedTuple):
         sequences, blocks = self.block_tables.shape
         return Extent(len(self.tokens), sequences, blocks, len(self.scored))
 
+    def part(self, runs: NDArray[np.intp]) -> tuple[NDArray[np.intp], "Batch"]:
+        """The indices of those runs' tokens, and a batch of them in which none is scored."""
+        counts = np.diff(self.starts)[runs]
+        starts = np.append(0, counts.cumsum()).astype(np.int32)
+        tokens = (self.starts[runs] - starts[:-1]).repeat(counts) + np.arange(starts[-1])
+        by_token = (field[tokens] for field in self[:4])
+        return tokens, Batch._make([*by_token, starts, self.scored[:0], self.block_tables[runs]])
+
     def flatten(self, extent: Extent) -> Ints:
         """`extent` is at least the batch's own."""
         flat = np.zeros(extent.offsets[-1], np.int32)

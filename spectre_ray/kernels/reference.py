@@ -47,7 +47,7 @@ class Draws(NamedTuple):
 class Penalties(NamedTuple):
     """For each row of some logits."""
 
-    history: Tensor  # int32, many sequences' tokens
+    history: Tensor  # int32, many sequences' tokens, as columns. One that has none is ignored.
     spans: Tensor  # int32 [rows, 3]: where a row's tokens begin, where its answer does, and the end
     sizes: Tensor  # fp32 [rows, 3]: its repetition, presence and frequency penalties
 
@@ -145,11 +145,9 @@ def penalise(logits: Tensor, penalties: Penalties) -> Tensor:
     """In fp32. Repetition counts the prompt too, and the others only the answer."""
     scores, vocab_size = logits.to(torch.float32, copy=True), logits.shape[1]
     table = zip(scores, penalties.spans.tolist(), penalties.sizes.tolist(), strict=True)
+    history = penalties.history.clamp(-1, vocab_size) % (vocab_size + 1)
     for row, (begin, answer, end), (repetition, presence, frequency) in table:
-        seen, used = (
-            penalties.history[start:end].clamp(max=vocab_size).bincount(minlength=vocab_size + 1)
-            for start in (begin, answer)
-        )
+        seen, used = (history[at:end].bincount(minlength=vocab_size + 1) for at in (begin, answer))
         row[:] = row.where(seen[:-1] == 0, (row / repetition).where(row > 0, row * repetition))
         row -= presence * (used[:-1] > 0) + frequency * used[:-1]
     return scores

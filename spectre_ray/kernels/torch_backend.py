@@ -1,9 +1,9 @@
 """The `Kernels` interface over torch tensors, on a GPU with Triton's operations or anywhere with
 the reference's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ from spectre_ray.kernels.rounding import dequantize, to_int8
 
 _ALIGNMENT = 16  # bytes. Triton compiles a kernel anew for a pointer that is not a multiple.
 
+T = TypeVar("T")
+
 
 def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
     """In one copy, which the host does not wait for."""
@@ -49,8 +51,26 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
     ]
 
 
-def staged(batch: Batch, device: torch.device) -> Batch:
-    return Batch(*upload(device, *batch))
+class Staged(Batch):
+    """A batch on a device, whose lengths the host knows too. A graph's batch is not one."""
+
+    on_host: Batch
+    derived: dict[object, Any]
+
+    def once(self, derive: Callable[["Staged"], T]) -> T:
+        """For what every layer needs alike."""
+        if derive not in self.derived:
+            self.derived[derive] = derive(self)
+        result: T = self.derived[derive]
+        return result
+
+
+def staged(batch: Batch, device: torch.device, tokens: Tensor | None = None) -> Staged:
+    """`tokens` stand in for the batch's."""
+    own, *others = upload(device, *batch)
+    result = Staged(own if tokens is None else tokens, *others)
+    result.on_host, result.derived = batch, {}
+    return result
 
 
 class TorchKernels:

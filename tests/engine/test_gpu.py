@@ -20,8 +20,9 @@ from spectre_ray.engine.request import Sampling, merged
 from spectre_ray.engine.sampler import sample
 from spectre_ray.engine.setup import Dtype, gpu_working_bytes
 from spectre_ray.engine.slots import Slots
-from spectre_ray.kernels.gpu import ops
+from spectre_ray.kernels.gpu import attention, ops
 from spectre_ray.kernels.gpu.device import Memory
+from spectre_ray.kernels.gpu.graphs import Graphs
 from spectre_ray.kernels.reference import REFERENCE
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
@@ -74,11 +75,13 @@ class HostReads(TorchFunctionMode):
 
 @contextmanager
 def no_waiting():
-    """On a real GPU, torch itself can tell."""
+    """On a real GPU, torch itself can tell. And a tensor that is made with no device, and so
+    would be on the host there, is made useless."""
     set_mode = torch.cuda.set_sync_debug_mode if DEVICE.type == "cuda" else lambda mode: None
     set_mode("error")
     try:
-        yield
+        with torch.device("meta"):
+            yield
     finally:
         set_mode("default")
 
@@ -95,6 +98,8 @@ def test_the_reads_of_a_stand_in_are_noticed(monkeypatch, tiny):
 
 def test_triton_and_graphs_give_a_cpus_answer_with_one_wait_a_pass_or_chain(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu_loading, "vetted_ops", lambda *_: ops.TRITON)  # the trial vets them
+    monkeypatch.setattr(attention, "_MERGING_PROGRAMS", 1)  # which the interpreter runs one by one
+    monkeypatch.setattr(Graphs, "check", lambda *_: None)  # as this whole test does
     shape = FAMILIES["qwen3_moe"] | {
         "num_hidden_layers": 2,
         "num_experts": 3,
@@ -259,7 +264,7 @@ def test_a_prompt_is_scored_as_on_a_cpu(tiny):
 
 def test_no_kind_of_request_brings_logits_to_the_host_or_waits_for_the_device():
     slots, plan = decoding(SAMPLINGS, len(SAMPLINGS))
-    slots.logprobs[0], slots.proposes[2] = 2, True
+    slots.logprobs[0], slots.logprobs[10], slots.proposes[2] = 2, 0, True
     proposals = Proposals.empty(len(SAMPLINGS), 1)
     plan = plan._replace(counts=2 * plan.counts, picks=2 * plan.picks, logits=2 * plan.picks)
     plan = plan._replace(masks={3: [b"\x10"]}, drafted=1 * (plan.slots == 1), proposals=proposals)

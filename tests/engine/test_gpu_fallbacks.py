@@ -3,14 +3,17 @@
 import sys
 
 import pytest
+import torch
 
 from spectre_ray.engine import gpu_loading
 from spectre_ray.engine.setup import Dtype
-from spectre_ray.kernels.gpu import ops
+from spectre_ray.kernels.gpu import library, ops
+from spectre_ray.kernels.interface import Fp8Scheme
 from spectre_ray.kernels.reference import REFERENCE
+from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.fields import ModelError
 from tests.support.checkpoints import FAMILIES, write_checkpoint
-from tests.support.gpu import DEVICE, FakeGpu, gpu_engine, stand_in_for_cuda_libraries
+from tests.support.gpu import DEVICE, FakeGpu, gpu_engine
 from tests.support.memory_fleet import make_engine, make_request, plain
 
 pytestmark = pytest.mark.usefixtures("reference_kernels")
@@ -34,7 +37,7 @@ def break_kernel(monkeypatch, name, kernel):
     monkeypatch.setattr(ops, "TRITON", ops.TRITON._replace(**{name: kernel}))
 
 
-@pytest.mark.parametrize("name", ["gate", "normalise", "pick"])
+@pytest.mark.parametrize("name", ["gate", "normalise"])
 def test_plain_torch_replaces_a_faulty_kernel_where_it_is_nearly_as_fast(
     monkeypatch, caplog, tiny, name
 ):
@@ -53,6 +56,7 @@ def test_plain_torch_replaces_a_faulty_kernel_where_it_is_nearly_as_fast(
         ("attend", wrong, "not close", {"graphs"}),
         ("rotate_and_cache", uncaching, "not close", {"graphs"}),
         ("penalise", uncompilable, "out of registers", set()),
+        ("pick", uncompilable, "out of registers", set()),
     ],
 )
 def test_a_replica_that_would_be_slow_starts_only_if_that_is_allowed(
@@ -76,23 +80,48 @@ def test_a_large_model_goes_on_without_graphs(monkeypatch, tiny):
     assert gpu_engine(tiny, gpu).fallbacks.keys() == {"graphs"}
 
 
-def test_torchs_attention_comes_before_the_plain_one_but_counts_as_slow(monkeypatch, tiny):
-    stand_in_for_cuda_libraries(monkeypatch)
-    monkeypatch.setattr(gpu_loading, "_HEAVY_LAYER_BYTES", 1)
+def test_torchs_attention_takes_over_and_only_a_small_model_misses_its_graphs(monkeypatch, tiny):
     expected = plain(gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16), REQUEST).tokens
     break_kernel(monkeypatch, "attend", wrong)
     with pytest.raises(ModelError, match="In place of graphs"):
         gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16)
 
-    engine = gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16, allow_slow_kernels=True)
+    monkeypatch.setattr(gpu_loading, "_HEAVY_LAYER_BYTES", 1)
+    engine = gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16)
 
-    assert engine.fallbacks["attend"].startswith("torch's FlashAttention, because Triton failed")
+    assert engine.fallbacks.keys() == {"attend", "graphs"}
+    assert engine.fallbacks["attend"].startswith("torch's FlashAttention, because")
     assert plain(engine, REQUEST).tokens == expected
+
+
+def test_if_torchs_attention_is_wrong_ours_takes_prompts_too(monkeypatch, tiny):
+    monkeypatch.setattr(library, "flash_attention", lambda queries, *_: queries)
+    fallbacks = gpu_engine(tiny, FakeGpu(), dtype=Dtype.FLOAT16).fallbacks
+
+    assert fallbacks.keys() == {"attend"}
+    assert fallbacks["attend"].startswith("Triton, because torch's FlashAttention with Triton")
+
+
+@pytest.mark.parametrize("has_groups", [True, False], ids=["Hopper", "Ada or Blackwell"])
+def test_torchs_fp8_product_is_asked_for_blocks_only_where_it_has_them(
+    monkeypatch, tiny, has_groups
+):
+    monkeypatch.setattr(Checkpoint, "fp8", Fp8Scheme(is_grouped=True, rounds_activations=True))
+    break_kernel(monkeypatch, "fp8_linear", uncompilable)
+    if not (gpu := FakeGpu()).has_fp8:
+        pytest.skip("this GPU has no FP8")
+    gpu.has_fp8_groups = has_groups
+
+    fallbacks = gpu_engine(tiny, gpu).fallbacks
+
+    assert [how.split(",")[0] for how in fallbacks.values()] == ["Triton"] * has_groups
 
 
 def test_experts_go_on_with_torchs_grouped_product_and_keep_their_graphs(monkeypatch, tmp_path):
     folder = write_checkpoint(tmp_path, **FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 32})
     break_kernel(monkeypatch, "mix_experts", uncompilable)
+    if DEVICE.type == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("torch's grouped product waits for this GPU")
     dtype = Dtype.BFLOAT16 if DEVICE.type == "cuda" else Dtype.FLOAT32
     engine = gpu_engine(folder, FakeGpu(), dtype=dtype)
 

@@ -99,23 +99,41 @@ def test_rehearsing_writes_nothing_to_the_cache(model):
     assert not any(layer.keys.any() or layer.values.any() for layer in cache)
 
 
-def test_the_check_catches_a_graph_that_kept_what_it_was_recorded_with(model):
-    class Forgetful(FakeGpu):
-        def recorder(self):
-            def record(work):
-                work()
-                output, stale = graphs._output, graphs._output.clone()
-                return lambda: output.copy_(stale)
+def test_the_check_passes_a_rank_with_columns_past_the_vocabulary(model):
+    cache = model.new_cache(3)
 
-            return record
+    def forward(batch):
+        logits = model.forward(batch, cache)
+        logits[:, -5:] = -torch.inf
+        return logits
 
-    forward = partial(model.forward, cache=model.new_cache(3))
-    recorded(forward, FakeGpu()).check(kv_blocks=3)
-    graphs = Graphs(forward, Forgetful(), LARGEST)
+    recorded(forward, gpu := FakeGpu()).check(kv_blocks=3)
+
+    assert gpu.replays == 7
+
+
+def test_the_check_catches_a_graph_that_kept_the_tokens_it_was_recorded_with(model):
+    cache, tokens = model.new_cache(3), {}
+
+    def forward(batch):
+        """Its tokens move to a new address between passes, which a replay cannot know."""
+        tokens[batch.extent] = batch.tokens.clone() if is_live else tokens[batch.extent]
+        return model.forward(batch._replace(tokens=tokens[batch.extent]), cache)
+
+    graphs, is_live = Graphs(forward, FakeGpu(), LARGEST), True
     graphs.rehearse()
+    is_live = False
     graphs.record()
+    is_live, _kept = True, list(tokens.values())
     with pytest.raises(AssertionError, match="graph are off by"):
         graphs.check(kv_blocks=3)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a capture that breaks off may spoil the context")
+def test_a_pass_that_waits_for_the_device_cannot_be_recorded(model):
+    cache = model.new_cache(3)
+    with pytest.raises(RuntimeError, match="a capture forbids"):
+        recorded(lambda batch: model.forward(batch, cache) * int(batch.starts[0]), FakeGpu())
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 20)), min_size=1, max_size=5))

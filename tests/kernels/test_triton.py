@@ -5,19 +5,21 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from spectre_ray.kernels.batch import Batch
 from spectre_ray.kernels.gpu import attention, library
 from spectre_ray.kernels.gpu.checks import compare
 from spectre_ray.kernels.gpu.ops import TRITON
 from spectre_ray.kernels.gpu.samples import Proportions, Samples
 from spectre_ray.kernels.interface import Fp8Scheme
 from spectre_ray.kernels.noise import gumbel_argmax, lead
-from spectre_ray.kernels.reference import REFERENCE, Draws, Ops
-from tests.support.gpu import DEVICE, stand_in_for_cuda_libraries
+from spectre_ray.kernels.reference import REFERENCE, Draws, Ops, Shard
+from tests.support.gpu import DEVICE, FakeGpu, real_flash_attention
 
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
 EVEN = Proportions(64, 4, 2, 32, 4096, int8=True, experts=8, top_k=2)
@@ -30,6 +32,16 @@ RUNS = {  # (start, tokens) of each sequence
     "nothing but padding": [(0, 0)],
     "a long context beside a short one": [(0, 1), (517, 3)],
 }
+PROMPTS = {
+    "prompts among short runs": [(9, 1), (70, 128), (0, 0), (40, 5), (0, 200), (0, 127), (63, 1)],
+    "only a prompt": [(0, 130)],
+}
+
+
+@pytest.fixture(autouse=True)
+def _few_merging_programs(monkeypatch):
+    """As in a large batch, each then takes several heads. The interpreter runs them one by one."""
+    monkeypatch.setattr(attention, "_MERGING_PROGRAMS", 20)
 
 
 def assert_matches(name, cases):
@@ -37,6 +49,11 @@ def assert_matches(name, cases):
     assert cases
     for arguments in cases:
         compare(getattr(TRITON, name), getattr(REFERENCE, name), arguments)
+
+
+def skip_what_this_gpu_lacks(needs_groups):
+    if not (FakeGpu().has_fp8_groups if needs_groups else FakeGpu().has_fp8):
+        pytest.skip("this GPU has no such FP8 product")
 
 
 @pytest.mark.parametrize(
@@ -49,8 +66,8 @@ def test_an_operation_matches_on_its_start_up_samples(name, model, dtype):
 
 @pytest.mark.parametrize("is_grouped", [False, True], ids=["by rows", "by blocks"])
 @pytest.mark.parametrize("name", ["fp8_linear", "int8_linear", "mix_experts"])
-def test_fp8_weights_give_what_widened_ones_do(monkeypatch, name, is_grouped):
-    stand_in_for_cuda_libraries(monkeypatch)
+def test_fp8_weights_give_what_widened_ones_do(name, is_grouped):
+    skip_what_this_gpu_lacks(is_grouped and name == "fp8_linear")
     model = replace(EVEN, int8=False, experts=3, fp8=Fp8Scheme(is_grouped, name == "fp8_linear"))
     cases = getattr(Samples(model, DEVICE, HALF), name)()
 
@@ -58,8 +75,8 @@ def test_fp8_weights_give_what_widened_ones_do(monkeypatch, name, is_grouped):
 
 
 @pytest.mark.parametrize("is_grouped", [False, True], ids=["by rows", "by blocks"])
-def test_rounding_activations_to_fp8_costs_little_and_keeps_rows_apart(monkeypatch, is_grouped):
-    stand_in_for_cuda_libraries(monkeypatch)
+def test_rounding_activations_to_fp8_costs_little_and_keeps_rows_apart(is_grouped):
+    skip_what_this_gpu_lacks(is_grouped)
     model = replace(EVEN, fp8=Fp8Scheme(is_grouped, rounds_activations=True))
     x, weight = next(Samples(model, DEVICE, HALF).fp8_linear())
     x = x.normal_() * torch.tensor([[1], [300], [0]], device=DEVICE)
@@ -71,13 +88,54 @@ def test_rounding_activations_to_fp8_costs_little_and_keeps_rows_apart(monkeypat
     assert not actual[2].any()
 
 
-@pytest.mark.parametrize("runs", RUNS)
+@pytest.mark.parametrize("runs", RUNS | PROMPTS)
 def test_torchs_attention_matches_on_ragged_batches(monkeypatch, runs):
-    stand_in_for_cuda_libraries(monkeypatch)
-    monkeypatch.setattr(library, "_KEYS_AT_ONCE", 64)
+    monkeypatch.setattr(library, "_BLOCKS_AT_ONCE", 2)
 
-    for arguments in Samples(EVEN, DEVICE, HALF).attend(RUNS[runs]):
+    for arguments in Samples(EVEN, DEVICE, HALF).attend((RUNS | PROMPTS)[runs]):
         compare(library.attend, REFERENCE.attend, arguments)
+        compare(partial(library.attend_to_prompts, REFERENCE.attend), REFERENCE.attend, arguments)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "is_in_a_graph", "left"),
+    [
+        (EVEN, HALF, False, 134),
+        (EVEN, HALF, True, 464),
+        (EVEN, torch.float32, False, 464),
+        (ODD, HALF, False, 464),
+    ],
+    ids=["it can", "in a graph", "in fp32", "with odd heads"],
+)
+def test_torch_attends_to_prompts_where_it_can(model, dtype, is_in_a_graph, left):
+    *others, batch = next(Samples(model, DEVICE, dtype).attend(PROMPTS["prompts among short runs"]))
+    seen = []
+
+    def ours(queries, *rest):
+        seen.append(len(queries))
+        return queries.flatten(1)
+
+    library.attend_to_prompts(ours, *others, Batch(*batch) if is_in_a_graph else batch)
+
+    assert seen == [left]
+
+
+def test_flash_attention_is_given_only_what_torch_2_11_takes(monkeypatch):
+    before_the_star = ["dropout_p", "is_causal", "return_debug_mask"]
+    after_it = ["scale", "window_size_left", "window_size_right", "seqused_k", "alibi_slopes"]
+    calls = []
+    monkeypatch.setattr(
+        torch.ops.aten, "_flash_attention_forward", lambda *a, **k: calls.append((a, k)) or [None]
+    )
+
+    for window in (0, 9):
+        real_flash_attention(*"qkv", library.Lengths("starts", "key starts", "used", 5, 7), window)
+
+    for (arguments, options), reach in zip(calls, [(-1, -1), (8, 0)], strict=True):
+        assert arguments == (*"qkv", "starts", "key starts", 5, 7)
+        assert {*before_the_star} <= options.keys() <= {*before_the_star, *after_it}
+        assert (options["is_causal"], options["seqused_k"]) == (True, "used")
+        assert (options["window_size_left"], options["window_size_right"]) == reach
 
 
 def test_torchs_grouped_product_matches():
@@ -131,6 +189,21 @@ def test_a_gpu_draws_the_same_noise_as_a_cpu(ops):
     assert tokens.tolist() == expected != logits.argmax(axis=1).tolist()
     hosts = [lead(*each, 0.5) for each in zip(logits, expected, keys, strict=True)]
     assert leads.tolist() == pytest.approx(hosts, rel=1e-4)
+
+
+def test_ranks_that_each_pick_among_their_own_columns_agree_with_one():
+    logits, draws, _ = next(Samples(EVEN, DEVICE, HALF).pick())
+    shared = []
+
+    def all_gather(candidates):
+        shared.append(candidates)
+        return torch.cat(shared, dim=1)
+
+    for first, columns in zip((0, 2048), logits.chunk(2, dim=1), strict=True):
+        picked = TRITON.pick(columns, draws, Shard(first, all_gather))
+
+    torch.testing.assert_close(picked, REFERENCE.pick(logits, draws), rtol=1e-4, atol=0)
+    assert picked[0].max() >= 2048
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")

@@ -188,7 +188,8 @@ def attend(queries: Tensor, window: int, cache: LayerCache, batch: Batch) -> Ten
     masses = queries.new_empty(shares + 1, tile_tokens, heads, dtype=torch.float32)
     parts = masses.new_empty(*masses.shape, dim)
     most_tiles = min(tokens, tokens // tile_tokens + sequences)
-    _attend[kv_heads, min(most_tiles + shares, most_tiles * _MOST_SPLITS)](
+    most_splits = min(triton.cdiv(table_width * BLOCK_TOKENS, _LEAST_SPLIT_KEYS), _MOST_SPLITS)
+    _attend[kv_heads, min(most_tiles + shares, most_tiles * most_splits)](
         queries, cache.keys, cache.values, batch.positions, batch.starts, batch.block_tables,
         out, parts, masses, places, sequences, table_width, window, dim**-0.5 / math.log(2),
         kv_heads, group, dim, BLOCK_TOKENS, shares, _LEAST_SPLIT_KEYS, _MOST_SPLITS,

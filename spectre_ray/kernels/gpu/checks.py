@@ -21,13 +21,15 @@ GRAPHS = "graphs"
 BANNED = "SPECTRE_TORCH_PATH names it"
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _CAUSE_CHARS = 300
-_SLOW_IN_PLAIN_TORCH = {"int8_linear", "fp8_linear", "attend", "mix_experts", "penalise"}
+_FAST_IN_PLAIN_TORCH = {"normalise", "gate", "route"}
+_WAITING_IN_PLAIN_TORCH = {"rotate_and_cache", "attend", "mix_experts"}  # within a pass
 
 
 class Implementation(NamedTuple):
     title: str
     load: Callable[[], Any]
     needs_triton: bool = True
+    fits_graphs: bool = True
 
 
 def implementations(name: str) -> list[Implementation]:
@@ -36,13 +38,16 @@ def implementations(name: str) -> list[Implementation]:
     if name == "fp8_linear":
         widening = Implementation("Triton", partial(_triton, "int8_linear"))
         return [Implementation("torch's FP8 product", own), widening]
-    second = {
-        "attend": Implementation("torch's FlashAttention", lambda: library.attend, False),
-        "mix_experts": Implementation(
-            "torch's grouped product", lambda: library.mix_experts, False
-        ),
-    }
-    return [Implementation("Triton", own), *([second[name]] if name in second else [])]
+    ours, torchs = Implementation("Triton", own), partial(Implementation, needs_triton=False)
+    if name == "attend":
+        both = Implementation(
+            "torch's FlashAttention with Triton", lambda: partial(library.attend_to_prompts, own())
+        )
+        alone = torchs("torch's FlashAttention", lambda: library.attend, fits_graphs=False)
+        return [both, ours, alone]
+    if name == "mix_experts":
+        return [ours, torchs("torch's grouped product", lambda: library.mix_experts)]
+    return [ours]
 
 
 class Vetting:
@@ -51,6 +56,7 @@ class Vetting:
     def __init__(self, least_of_ranks: Callable[[int], int] = lambda value: value) -> None:
         self.fallbacks: dict[str, str] = {}  # what runs in place of each part, and why
         self.slow: list[str] = []  # those of them that make a replica many times slower
+        self.unrecordable: list[str] = []  # and those that a graph cannot hold
         self._least_of_ranks = least_of_ranks
         named = set(os.environ.get("SPECTRE_TORCH_PATH", "").replace(",", " ").split())
         if unknown := named - {*Ops._fields, GRAPHS}:
@@ -87,8 +93,10 @@ def _choose(name: str, cases: list[Arguments], vetting: Vetting) -> Any:
         else:
             if causes:
                 vetting.fall_back(name, each.title, " and ".join(causes), is_slow=False)
+            vetting.unrecordable += [name] * (not each.fits_graphs)
             return each.load()
-    is_slow = name in _SLOW_IN_PLAIN_TORCH and name not in vetting.banned
+    is_slow = name not in _FAST_IN_PLAIN_TORCH | vetting.banned
+    vetting.unrecordable += [name] * (name in _WAITING_IN_PLAIN_TORCH)
     vetting.fall_back(name, "plain torch", " and ".join(causes), is_slow)
     return getattr(REFERENCE, name)
 

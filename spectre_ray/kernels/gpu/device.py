@@ -30,7 +30,11 @@ class Gpu:
             raise NoGpuError(f"torch {torch.__version__} finds no GPU here{needs}")
         self.device = torch.device("cuda", index)
         torch.cuda.set_device(self.device)
-        self.has_fp8 = torch.cuda.get_device_capability(self.device) >= (8, 9)  # Ada, or newer
+        capability = torch.cuda.get_device_capability(self.device)
+        self.has_fp8 = capability >= (8, 9)  # Ada, or newer
+        self.has_fp8_groups = (
+            capability[0] == 9
+        )  # torch takes a scale for each group on Hopper only
 
     @property
     def bandwidth(self) -> float:

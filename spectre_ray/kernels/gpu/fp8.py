@@ -50,5 +50,7 @@ def fp8_linear(x: Tensor, weight: Matrix) -> Tensor:
         x, rounded, scales, rows, padded, groups, inputs // groups, _LARGEST, block_groups, block,
         num_warps=min(max(block // 1024, 4), 16),
     )  # fmt: skip
-    product = torch._scaled_mm(rounded, weight.values.T, scales.T, weight.scales, out_dtype=x.dtype)
+    # Torch checks strides, even that of an axis of one.
+    scales = scales.T if groups > 1 else scales.view(padded, 1)
+    product = torch._scaled_mm(rounded, weight.values.T, scales, weight.scales, out_dtype=x.dtype)
     return product[:rows]

@@ -39,9 +39,7 @@ class Graphs:
     def __call__(self, batch: Batch, tokens: Tensor | None = None) -> Tensor:
         """The logits are valid until the next call. `tokens` stand in for the batch's."""
         if (extent := self._extent_for(batch.extent)) is None:
-            if tokens is not None:
-                batch = staged(batch, self._gpu.device)._replace(tokens=tokens)
-            return self._forward(batch)
+            return self._forward(staged(batch, self._gpu.device, tokens))
         self._load(batch, extent)
         if tokens is not None:
             self._input[: len(tokens)] = tokens  # the first field
@@ -76,10 +74,12 @@ class Graphs:
             self._replays[extent]()
             expected = self._forward(self._views[extent])
             actual, expected = (each[: count * length].float() for each in (self._output, expected))
-            errors[extent.tokens] = float((actual - expected).norm() / expected.norm())
-        for size, error in errors.items():  # only now, or a rank would leave the others mid-pass
-            if not error < _MOST_ERROR:
-                raise AssertionError(f"the logits of {size} tokens' graph are off by {error:.0%}")
+            is_token = expected != -torch.inf  # a rank may have columns past the vocabulary
+            error, size = (each[is_token].norm() for each in (actual - expected, expected))
+            errors[extent.tokens] = float(error / size.clamp(min=1e-30))
+        for tokens, share in errors.items():  # only now, or a rank would leave the others mid-pass
+            if not share < _MOST_ERROR:
+                raise AssertionError(f"the logits of {tokens} tokens' graph are off by {share:.0%}")
 
     def _extent_for(self, needed: Extent) -> Extent | None:
         for extent in self._extents[bisect_left(self._sizes, needed.tokens) :]:

@@ -4,6 +4,7 @@ Each function does for a batch what `engine.sampling` does for one position on t
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spectre_ray.kernels.reference import WHOLE, Draws, Shard
+from spectre_ray.kernels.reference import WHOLE, Draws, Penalties, Shard
 from spectre_ray.kernels.torch_backend import upload
 
 _CERTAIN = 1e9  # a score that no noise can beat
@@ -28,8 +29,55 @@ class Asked(NamedTuple):
     guesses: NDArray[Any]
     starts: NDArray[Any]
 
+    def in_order(self) -> "Asked":
+        """Of logits that have a row for each draw."""
+        return self._replace(rows=np.arange(len(self.rows), dtype=np.int32))
+
+
+class Edits(NamedTuple):
+    """What `logits_processors.adjust` would do to some draws. A rule that none has is empty."""
+
+    spans: NDArray[Any]  # these two as in `Penalties`
+    sizes: NDArray[Any]
+    biased: NDArray[Any]  # int64 [biases, 2]: a draw and a token
+    biases: NDArray[Any]  # fp32
+    masked: NDArray[Any]  # the draws that have a grammar
+    masks: NDArray[Any]  # uint8, with a bit for each token
+
 
 UNCUT = (1.0, 0, 1.0, 0.0)
+
+
+def edited(
+    logits: Tensor,
+    edits: Edits,
+    history: Tensor | None,
+    penalise: Callable[[Tensor, Penalties], Tensor],
+    first: int = 0,
+) -> Tensor:
+    """In fp32. `logits` has a row for each draw, and a column for each token from `first` on."""
+    device, width = logits.device, logits.shape[1]
+    if len(edits.spans):
+        assert history is not None
+        tables = upload(device, edits.spans, edits.sizes)
+        scores = penalise(logits, Penalties(history - first if first else history, *tables))
+    else:
+        scores = logits.to(torch.float32, copy=True)
+
+    draws, columns = edits.biased[:, 0], edits.biased[:, 1] - first
+    if (is_own := (columns >= 0) & (columns < width)).any():
+        places = (draws * width + columns)[is_own]
+        scores.view(-1).index_add_(0, *upload(device, places, edits.biases[is_own]))
+
+    if len(edits.masked):  # a rank's first token is at the start of a byte
+        rows, masks = upload(
+            device, edits.masked, edits.masks[:, first // 8 :][:, : -(-width // 8)]
+        )
+        bits = masks[..., None] >> torch.arange(8, dtype=torch.uint8, device=device) & 1
+        is_barred = bits.flatten(1)[:, :width] == 0
+        known = scores[:, : is_barred.shape[1]]
+        known[rows] = known[rows].masked_fill_(is_barred, -math.inf)
+    return scores
 
 
 def stage_draws(logits: Tensor, asked: Asked, shard: Shard = WHOLE) -> Draws:
@@ -62,12 +110,6 @@ def _floors(ranked: Tensor, cuts: Tensor) -> Tensor:
     by_rank = ranked.gather(1, last.minimum(kth)).where((top_k > 0) | (top_p < 1), -math.inf)
     floors: Tensor = by_rank.maximum(best + temperature * min_p.log())
     return floors[:, 0]
-
-
-def allow_only(scores: Tensor, masks: Tensor) -> None:
-    """`masks` has a bit for each score."""
-    bits = masks[..., None] >> torch.arange(8, dtype=torch.uint8, device=masks.device) & 1
-    scores.masked_fill_(bits.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
 
 
 def accept_or_resample(

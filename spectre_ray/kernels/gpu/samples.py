@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spectre_ray.kernels.batch import BLOCK_TOKENS, Batch, Extent, Run
+from spectre_ray.kernels.gpu.library import PROMPT_TOKENS
 from spectre_ray.kernels.interface import (
     EXACT,
     FP8_GROUP,
@@ -21,12 +22,13 @@ from spectre_ray.kernels.interface import (
     Weight,
 )
 from spectre_ray.kernels.reference import WHOLE, Draws, Penalties, route
-from spectre_ray.kernels.torch_backend import TorchKernels
+from spectre_ray.kernels.torch_backend import TorchKernels, staged
 
 Arguments = tuple[Any, ...]
 
 _SHORT_RUNS = [(0, 1), (31, 1), (32, 1), (0, 0), (30, 5), (3, 70)]  # (start, tokens)
 _LONG_RUNS = [(300, 5), (127, 1)]  # which are split
+_PROMPT_RUNS = [(9, 1), (5, PROMPT_TOKENS), (0, 2)]
 _MANY_RUNS = [(0, 0)] * 300 + [(40, 1), (7, 1)]  # more than a graph has
 _WIDTH = 144  # where a model's own would be too large, and would compile to the same
 
@@ -98,7 +100,7 @@ class Samples:
             yield self._random(len(batch.tokens), width), replace(heads, rope=None), cache, batch
 
     def attend(self, *batches: Sequence[tuple[int, int]]) -> Iterator[Arguments]:
-        for runs in batches or (_SHORT_RUNS, _LONG_RUNS, _MANY_RUNS):
+        for runs in batches or (_SHORT_RUNS, _LONG_RUNS, _PROMPT_RUNS, _MANY_RUNS):
             cache, batch = self._paged(runs)
             queries = self._random(len(batch.tokens), self._model.heads, self._model.head_dim)
             for window in (0, 2 * max(map(sum, runs)) // 3):
@@ -128,10 +130,11 @@ class Samples:
                 yield self._random(rows, hidden), *choices, gate_up, down
 
     def penalise(self) -> Iterator[Arguments]:
-        """Tokens that repeat, some past the vocabulary, and a row with nothing to count."""
+        """Tokens that repeat, some outside this rank's columns, and a row with none to count."""
         vocab_size, device = self._model.vocab_size, self._kernels.device
         history = torch.randint(-30, 3, (2500,), generator=self._generator).add(vocab_size).abs()
         history[::2] = torch.randint(vocab_size, (1250,), generator=self._generator)
+        history[::7] -= vocab_size
         spans = torch.tensor([[0, 2300, 2500], [7, 7, 7], [9, 9, 60]])
         sizes = torch.tensor([[1.3, 0.5, 0.25], [2, 2, 2], [1, -1, 0.1]])
         tables = (each.to(device) for each in (history.int(), spans.int(), sizes))
@@ -163,9 +166,9 @@ class Samples:
             [Run([0] * n, start, next(tables) if n else [0] * width) for start, n in runs]
         )
         extent = Extent(len(batch.tokens) + 2, len(runs) + 1, width, len(batch.scored))
-        flat = torch.from_numpy(batch.flatten(extent)).to(self._kernels.device)
+        padded = staged(Batch.view(batch.flatten(extent), extent), self._kernels.device)
         shape = blocks.numel() * BLOCK_TOKENS, self._model.kv_heads, self._model.head_dim
-        return LayerCache(self._random(*shape), self._random(*shape)), Batch.view(flat, extent)
+        return LayerCache(self._random(*shape), self._random(*shape)), padded
 
     def _constant(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._kernels.device)

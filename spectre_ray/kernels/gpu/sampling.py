@@ -29,7 +29,7 @@ def _penalise(
         for base in range(tl.load(spans + 3 * row) if sweep == 0 else answer, end, BLOCK):
             index = base + tl.arange(0, BLOCK)
             token = tl.load(history + index, index < end, other=vocab_size)
-            place, is_known = row * vocab_size + token, token < vocab_size
+            place, is_known = row * vocab_size + token, (token >= 0) & (token < vocab_size)
             if sweep < 2:
                 value = tl.load(logits + place, is_known, other=0.0).to(tl.float32)
                 value = tl.where(value > 0, value / repetition, value * repetition)

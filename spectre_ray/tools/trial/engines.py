@@ -49,24 +49,16 @@ def load_pair(shapes: Shapes, gpu: Gpu | None) -> Models:
     if gpu:
         both, lone_blocks = (_fitting(each, shapes, gpu) for each in ([target, drafter], [target]))
         limits = replace(limits, kv_blocks=min(limits.kv_blocks, both))
-    loads = [_load(each, shapes, gpu, limits) for each in (target, drafter)]
+    loads = [_load(each, shapes, gpu, limits, Setup()) for each in (target, drafter)]
     blocks = min(loaded.passes.kv_blocks for loaded in loads)
     return Models(loads[0], loads[1], replace(limits, kv_blocks=blocks), lone_blocks)
 
 
-def load_quantized(shapes: Shapes, gpu: Gpu, fp8: Fp8Scheme | None) -> Loaded:
-    """The target, in int8 unless it is in FP8."""
-    limits = replace(
-        _limits(shapes, gpu), kv_blocks=max(shapes.batches) + blocks_for(max(shapes.pass_tokens))
-    )
-    return _load(
-        Architecture.from_config(shapes.target),
-        shapes,
-        gpu,
-        limits,
-        EXACT if fp8 else Quantization.INT8,
-        fp8,
-    )
+def load_target(shapes: Shapes, gpu: Gpu, setup: Setup, fp8: Fp8Scheme | None) -> Loaded:
+    """With only enough KV for passes that have no context."""
+    blocks = max(shapes.batches) + blocks_for(max(shapes.pass_tokens))
+    limits = replace(_limits(shapes, gpu), kv_blocks=blocks)
+    return _load(Architecture.from_config(shapes.target), shapes, gpu, limits, setup, fp8)
 
 
 def scripted_engines(models: Models, script: Script, tokens: int) -> tuple[Engine, Engine]:
@@ -145,7 +137,7 @@ def _load(
     shapes: Shapes,
     gpu: Gpu | None,
     limits: Limits,
-    quantization: Quantization = EXACT,
+    setup: Setup,
     fp8: Fp8Scheme | None = None,
 ) -> Loaded:
     def build(kernels: Kernels, quantization: Quantization = EXACT) -> Decoder:
@@ -153,7 +145,7 @@ def _load(
         return _RandomDecoder(shape, weights, kernels, limits.max_model_len, quantization)
 
     if gpu:
-        setup = Setup(Device.CUDA, shapes.dtype, quantization, allow_slow_kernels=True)
+        setup = replace(setup, device=Device.CUDA, dtype=shapes.dtype, allow_slow_kernels=True)
         loaded = load_on_gpu(gpu, shape, build, setup, limits, fp8=fp8)
     else:
         passes = Passes(build(CpuKernels()), limits.kv_blocks)

@@ -33,51 +33,52 @@ _BATCHES = [
 ]
 _EXPERTS, _TOP_K, _HIDDEN, _WIDTH = 128, 8, 4096, 1536  # Qwen3-235B-A22B's
 _LAYERS = 8  # with KV of their own, so that no cache holds it
+_TIMINGS, _REPLAYS = 5, 10
 
 _Work = Callable[[], object]
 
 
 def check_kernels(shape: Architecture, gpu: Gpu | None, dtype: torch.dtype) -> bool:
-    """Returns whether each operation's first choice is right."""
+    """Returns whether each operation's first choice is right, or with no GPU any of its choices."""
     section(
         "Kernels",
-        "Each implementation against plain torch in fp32, as a replica checks them at start.",
-        *("Operation", "First choice", "Second choice"),
+        "Each choice against plain torch in fp32, as a replica checks them at start."
+        + " Torch has no FlashAttention for a CPU, and no FP8 product by blocks." * (not gpu),
+        *("Operation", "Choice", "Result"),
     )
     device, is_sound = gpu.device if gpu else torch.device("cpu"), True
     model = replace(proportions(shape, ALONE), bias=True, experts=4, top_k=2)
     if device.type == "cuda":
         model = replace(model, experts=_EXPERTS, top_k=_TOP_K)
-    for label, name, variant in _variants(model, has_fp8=not gpu or gpu.has_fp8):
-        cases, choices = (
-            list(getattr(Samples(variant, device, dtype), name)()),
-            implementations(name),
-        )
-        causes = [failure_of(partial(check, name, each, cases)) for each in choices]
-        cells = [
-            f"{each.title}: {cause or 'ok'}" for each, cause in zip(choices, causes, strict=True)
-        ]
-        row(label, *[*cells, "none"][:2])
-        is_sound &= None in (causes[:1] if gpu else causes)  # a CPU lacks some of torch's
+    for label, name, variant in _variants(model, gpu):
+        cases, causes = list(getattr(Samples(variant, device, dtype), name)()), []
+        choices = implementations(name)
+        if name == "mix_experts" and (variant.int8 or variant.fp8):
+            choices = choices[:1]  # torch's takes no 8-bit experts
+        for choice in choices:
+            causes.append(failure_of(partial(check, name, choice, cases)))
+            row(label, choice.title, causes[-1] or "ok")
+        is_sound &= None in (causes[:1] if gpu else causes)
     return is_sound
 
 
-def _variants(model: Proportions, has_fp8: bool) -> Iterator[tuple[str, str, Proportions]]:
+def _variants(model: Proportions, gpu: Gpu | None) -> Iterator[tuple[str, str, Proportions]]:
     for name in Ops._fields:
         if name != "fp8_linear":
             yield f"`{name}`", name, replace(model, int8=name == "int8_linear")
     yield "`mix_experts`, int8", "mix_experts", replace(model, int8=True)
-    for is_grouped in (False, True) * has_fp8:
-        for name in ("fp8_linear", "mix_experts"):
+    for is_grouped in (False, True) * (not gpu or gpu.has_fp8):
+        rounds = not (is_grouped and gpu and not gpu.has_fp8_groups)
+        for name in ("fp8_linear" if rounds else "int8_linear", "mix_experts"):
             label = f"`{name}`, FP8 scaled by {'blocks' if is_grouped else 'rows'}"
-            yield label, name, replace(model, fp8=Fp8Scheme(is_grouped, rounds_activations=True))
+            yield label, name, replace(model, fp8=Fp8Scheme(is_grouped, rounds))
 
 
 def time_kernels(shape: Architecture, gpu: Gpu, dtype: torch.dtype) -> None:
     section(
         "Our kernels and torch's",
-        "One layer, in microseconds. Attention has the target's heads. Torch's is given contiguous "
-        "KV, and so is spared the copy that it would need. The experts are Qwen3-235B-A22B's.",
+        "One layer, in microseconds. Attention has the target's heads, and torch's includes the "
+        "copy that it needs. The experts are Qwen3-235B-A22B's.",
         *("Work", "Ours", "Torch's"),
     )
     with gpu.device:
@@ -88,7 +89,7 @@ def time_kernels(shape: Architecture, gpu: Gpu, dtype: torch.dtype) -> None:
 def _attention(
     shape: Architecture, dtype: torch.dtype
 ) -> Iterator[tuple[str, list[_Work], list[_Work]]]:
-    attend = implementations("attend")[0].load()
+    _, attend, flash = (each.load() for each in implementations("attend"))
     blocks = max(rows * blocks_for(context) for rows, _, context in _BATCHES)
     size = 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_dim
     caches = [LayerCache(*torch.randn(size, dtype=dtype)) for _ in range(_LAYERS)]
@@ -96,18 +97,11 @@ def _attention(
         tables = torch.randperm(blocks)[: rows * blocks_for(context)].view(rows, -1).tolist()
         q = torch.randn(rows * tokens, shape.heads, shape.head_dim, dtype=dtype)
         batch = staged(Batch.of([Run([0] * tokens, context - tokens, t) for t in tables]), q.device)
-        starts = [torch.arange(rows + 1, dtype=torch.int32) * step for step in (tokens, context)]
-        theirs = partial(
-            library.flash_attention, starts=starts, longest=(tokens, context), window=0
+        ours, theirs = (
+            [partial(each, q, 0, cache, batch) for cache in caches] for each in (attend, flash)
         )
-        yield (
-            f"Attention: {rows} × {tokens:,} tokens, with {context:,} of context",
-            [partial(attend, q, 0, cache, batch) for cache in caches],
-            [
-                partial(theirs, q, c.keys[: rows * context], c.values[: rows * context])
-                for c in caches
-            ],
-        )
+        label = f"Attention: {rows} × {tokens:,} tokens, with {context:,} of context"
+        yield label, list(ours), list(theirs)
 
 
 def _experts(dtype: torch.dtype) -> Iterator[tuple[str, list[_Work], list[_Work]]]:
@@ -132,11 +126,11 @@ def _seconds(gpu: Gpu, works: list[_Work]) -> float:
     """For each of them, replayed from a graph."""
     works[0]()
     replay, times = gpu.recorder()(lambda: [work() for work in works]), []
-    for _ in range(5):
+    for _ in range(_TIMINGS):
         gpu.wait()
         started = time.perf_counter()
-        for _ in range(10):
+        for _ in range(_REPLAYS):
             replay()
         gpu.wait()
-        times.append((time.perf_counter() - started) / 10 / len(works))
+        times.append((time.perf_counter() - started) / _REPLAYS / len(works))
     return median(times)

@@ -16,5 +16,9 @@ def section(title: str, text: str, *columns: str) -> None:
     print("|---" * len(columns) + "|")
 
 
+def code(language: str, *lines: str) -> None:
+    print("", f"```{language}", *lines, "```", sep="\n")
+
+
 def row(*cells: object) -> None:
     print("| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |")

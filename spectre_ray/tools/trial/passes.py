@@ -11,7 +11,7 @@ import torch
 from spectre_ray.engine.gpu_loading import Loaded
 from spectre_ray.engine.gpu_runner import GpuRunner
 from spectre_ray.engine.passes import Passes
-from spectre_ray.engine.plan import PROPOSAL_TOKENS, Plan, Proposals
+from spectre_ray.engine.plan import PROPOSAL_TOKENS, Picks, Plan, Proposals
 from spectre_ray.engine.request import Sampling
 from spectre_ray.engine.sampler import sample
 from spectre_ray.engine.slots import COLUMNS, MAX_RUN, Slots, blocks_for
@@ -127,10 +127,13 @@ def samples_as_the_host(passes: Passes, gpu: Gpu, work: Work) -> bool:
     rounded = torch.from_numpy(logits).bfloat16()
     logits = rounded.float().numpy()
     given = Passes(_GivenLogits(rounded.to(gpu.device)), 1, ops=passes.ops)
-    ours, hosts = GpuRunner(given, gpu).launch(slots, plan)(), sample(slots, plan, logits)
+    return are_same_picks(GpuRunner(given, gpu).launch(slots, plan)(), sample(slots, plan, logits))
+
+
+def are_same_picks(ours: Picks, hosts: Picks) -> bool:
     logprobs = [
         [each.logprob or 0 for row in picks.scores.values() for s in row for each in (s, *s.top)]
         for picks in (ours, hosts)
     ]
-    is_close = np.allclose(logprobs[0], logprobs[1], atol=1e-4)
-    return np.array_equal(ours.tokens, hosts.tokens) and is_close
+    is_same = np.array_equal(ours.tokens, hosts.tokens)
+    return is_same and np.allclose(logprobs[0], logprobs[1], atol=1e-4)

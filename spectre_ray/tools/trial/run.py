@@ -2,9 +2,14 @@
 
 import gc
 import math
+import sys
 import time
-from collections.abc import Collection
+import traceback
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +18,16 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.roofline import weights_read
 from spectre_ray.emulation.script import RandomScript
 from spectre_ray.engine.gpu_loading import Loaded
+from spectre_ray.engine.setup import Setup
 from spectre_ray.kernels.batch import BLOCK_TOKENS
 from spectre_ray.kernels.gpu.device import Gpu
-from spectre_ray.kernels.interface import Fp8Scheme
+from spectre_ray.kernels.interface import Fp8Scheme, Quantization
 from spectre_ray.models.architecture import Architecture
-from spectre_ray.tools.trial.engines import Models, load_pair, load_quantized, scripted_engines
+from spectre_ray.models.fields import first_line
+from spectre_ray.tools.trial.answers import check_answers
+from spectre_ray.tools.trial.engines import Models, load_pair, load_target, scripted_engines
 from spectre_ray.tools.trial.kernels import check_kernels, time_kernels
-from spectre_ray.tools.trial.markdown import paragraph, row, section
+from spectre_ray.tools.trial.markdown import code, paragraph, row, section
 from spectre_ray.tools.trial.passes import KINDS, Work, samples_as_the_host, seconds
 from spectre_ray.tools.trial.peer import Peer
 from spectre_ray.tools.trial.shapes import TINY, Shapes
@@ -27,16 +35,45 @@ from spectre_ray.tools.trial.timing import SPARE_TOKENS, Cell, Rate, Timer, larg
 
 ACCEPTANCE = 0.75
 _DRAFT_STEPS = 4
-_QUANTIZED = {
-    "int8": None,
-    "FP8, scaled by rows": Fp8Scheme(is_grouped=False, rounds_activations=True),
-    "FP8, scaled by blocks": Fp8Scheme(is_grouped=True, rounds_activations=True),
+_BANDWIDTH_GOAL, _LONE_GOAL, _FULL_GOAL = 0.75, 2.2, 1.5
+_WEIGHTS = {
+    "int8": (Setup(quantization=Quantization.INT8), None),
+    "FP8, scaled by rows": (Setup(), Fp8Scheme(is_grouped=False, rounds_activations=True)),
+    "FP8, scaled by blocks": (Setup(), Fp8Scheme(is_grouped=True, rounds_activations=True)),
+    "With 8 adapters of rank 32": (Setup(adapter_seats=8, max_adapter_rank=32), None),
 }
 
 
+class _Goal(NamedTuple):
+    label: str
+    measured: float
+    least: float
+    spelling: str = "{:.2f}×"
+
+
+@dataclass
+class _Findings:
+    goals: list[_Goal] = field(default_factory=list)
+    rates: dict[Cell, dict[Policy, Rate]] = field(default_factory=dict)
+    failed: list[str] = field(default_factory=list)
+
+    def attempt(self, part: str, run: Callable[[], bool | None]) -> None:
+        """A part that fails, by raising or with False, does not keep the next from running."""
+        started = time.monotonic()
+        try:
+            is_sound = run() is not False
+        except Exception as error:
+            traceback.print_exc()
+            paragraph(f"**`{part}` broke off: {type(error).__name__}: {first_line(error)}**")
+            is_sound = False
+        self.failed += [part] * (not is_sound)
+        print(f"{part}: {time.monotonic() - started:.0f} s", file=sys.stderr)
+        _free_memory()
+
+
 def run_trial(shapes: Shapes, gpu: Gpu | None, turns: int, parts: Collection[str]) -> bool:
-    """Returns whether every check passed."""
-    started, shape = time.monotonic(), Architecture.from_config(shapes.target)
+    """Returns whether every check passed. A goal that is missed is not a failed check."""
+    started, found = time.monotonic(), _Findings()
     device = gpu.device if gpu else torch.device("cpu")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
     print(f"# A trial on {name}")
@@ -47,32 +84,56 @@ def run_trial(shapes: Shapes, gpu: Gpu | None, turns: int, parts: Collection[str
         + " At this size the Python around a pass takes longer than it: the speeds mean nothing."
         * (shapes is TINY)
     )
-    verdicts, rates = [], {}
     if "kernels" in parts:
-        # The interpreter's products are wrong in bfloat16.
-        dtype = getattr(torch, shapes.dtype) if device.type == "cuda" else torch.float16
-        verdicts.append(check_kernels(shape, gpu, dtype))
-        if gpu and shapes is not TINY:
-            time_kernels(shape, gpu, dtype)
-
+        found.attempt("kernels", partial(_try_kernels, shapes, gpu, device))
+    if "answers" in parts and gpu:
+        found.attempt("answers", partial(check_answers, shapes, gpu))
     if {"passes", "sampling", "policies"} & set(parts):
-        _free_memory()
-        models = load_pair(shapes, gpu)
-        verdicts += [_has_no_fallback(models.target), _has_no_fallback(models.drafter)]
-        if "passes" in parts:
-            _time_passes(shapes, models, gpu)
-        if "sampling" in parts and gpu:
-            verdicts.append(_time_sampling(shapes, models, gpu))
-        if "policies" in parts:
-            rates = _time_policies(shapes, models, turns)
-        del models
-    if "quantized" in parts and gpu:
-        verdicts.append(_time_quantized(shapes, gpu))
+        found.attempt("the pair", partial(_try_pair, shapes, gpu, turns, parts, found))
+    if found.goals and shapes is not TINY:
+        _report_goals(found.goals)
+    if "weights" in parts and gpu:
+        found.attempt("weights", partial(_time_weights, shapes, gpu))
     if "transformers" in parts:
-        _time_peer(shapes, device, rates)
-    outcome = "Every check passed" if all(verdicts) else "**A check failed**"
+        found.attempt("transformers", partial(_time_peer, shapes, device, found.rates))
+    outcome = f"**Failed: {', '.join(found.failed)}**" if found.failed else "Every check passed"
     paragraph(f"{outcome}. The trial took {time.monotonic() - started:.0f} s.")
+    return not found.failed
+
+
+def _try_kernels(shapes: Shapes, gpu: Gpu | None, device: torch.device) -> bool:
+    shape = Architecture.from_config(shapes.target)
+    # The interpreter's products are wrong in bfloat16.
+    dtype = getattr(torch, shapes.dtype) if device.type == "cuda" else torch.float16
+    is_sound = check_kernels(shape, gpu, dtype)
+    if gpu and shapes is not TINY:
+        time_kernels(shape, gpu, dtype)
+    return is_sound
+
+
+def _try_pair(
+    shapes: Shapes, gpu: Gpu | None, turns: int, parts: Collection[str], found: _Findings
+) -> bool:
+    models = load_pair(shapes, gpu)
+    verdicts = [_has_no_fallback(models.target), _has_no_fallback(models.drafter)]
+    if "passes" in parts:
+        found.attempt("passes", partial(_time_passes, shapes, models, gpu, found))
+    if "sampling" in parts and gpu:
+        found.attempt("sampling", partial(_time_sampling, shapes, models, gpu))
+    if "policies" in parts:
+        found.attempt("policies", partial(_time_policies, shapes, models, turns, found))
     return all(verdicts)
+
+
+def _report_goals(goals: list[_Goal]) -> None:
+    section(
+        "Goals",
+        "What this path is meant to reach, from the tables above.",
+        *("Figure", "Measured", "Goal", "Result"),
+    )
+    for label, measured, least, spelling in goals:
+        result = "met" if measured >= least else "**missed**"
+        row(label, spelling.format(measured), spelling.format(least), result)
 
 
 def _free_memory() -> None:
@@ -92,36 +153,36 @@ def _pass_of(tokens: int, shapes: Shapes) -> Work:
     return Work(rows, tokens // rows)
 
 
-def _time_passes(shapes: Shapes, models: Models, gpu: Gpu | None) -> None:
+def _time_passes(shapes: Shapes, models: Models, gpu: Gpu | None, found: _Findings) -> None:
     section(
         "Passes",
-        "Milliseconds from launch to picked tokens, with no context. The largest is a prompt's. "
-        "These are the `pass_ms` and `context_us` of an [emulated model](emulation.md).",
+        "Milliseconds from launch to picked tokens, with no context. The largest is a prompt's.",
         *("Tokens", "Target", "Drafter"),
     )
     rows = min(largest_batch(shapes.long_context, models.limits.kv_blocks), max(shapes.batches))
-    works = [_pass_of(tokens, shapes) for tokens in shapes.pass_tokens]
+    works, context = [_pass_of(n, shapes) for n in shapes.pass_tokens], rows * shapes.long_context
     works += [Work(rows), Work(rows, context=shapes.long_context)]
     times = np.array([seconds(loaded, works) for loaded in (models.target, models.drafter)]).T
     for tokens, each in zip(shapes.pass_tokens, times, strict=False):
         row(f"{tokens:,}", *(f"{ms:.2f}" for ms in each * 1e3))
-    context_us = (times[-1] - times[-2]) * 1e6 / (rows * shapes.long_context)
-    row("Microseconds for each token of context", *(f"{us:.4f}" for us in context_us))
+
+    for role, own in zip(("target", "drafter"), times.T, strict=True):
+        points = (f"{n}: {s * 1e3:.2f}" for n, s in zip(shapes.pass_tokens, own, strict=False))
+        context_us = max(0, own[-1] - own[-2]) * 1e6 / context
+        room = [f"  kv_tokens: {models.lone_blocks * BLOCK_TOKENS}"] * (role == "target")
+        paragraph(f"The {role}'s profile, for an [emulated model](emulation.md):")
+        pass_ms = f"  pass_ms: {{{', '.join(points)}}}"
+        code("yaml", "emulate:", pass_ms, f"  context_us: {context_us:.4f}", *room)
     if gpu:
         shape = Architecture.from_config(shapes.target)
-        weights, context = weights_read(shape, 1), rows * shapes.long_context
-        short, long = (
-            values * shapes.dtype.itemsize / time_s
-            for values, time_s in (
-                (weights, times[0, 0]),
-                (weights + context * shape.kv_values_per_token(1), times[-1, 0]),
-            )
-        )
-        paragraph(
-            f"The target's plain pass reads memory at {short / gpu.bandwidth:.0%} of the GPU's "
-            f"rated {gpu.bandwidth / 1e9:,.0f} GB/s for one request, and at "
-            f"{long / gpu.bandwidth:.0%} for {rows} with {shapes.long_context:,} tokens each."
-        )
+        weights, kv = weights_read(shape, 1), context * shape.kv_values_per_token(1)
+        for batch, values, time_s in (
+            ("one request", weights, times[0, 0]),
+            (f"{rows} with {shapes.long_context:,} tokens of context", weights + kv, times[-1, 0]),
+        ):
+            label = f"A plain pass's share of the rated {gpu.bandwidth / 1e9:,.0f} GB/s, at {batch}"
+            share = values * shapes.dtype.itemsize / time_s / gpu.bandwidth
+            found.goals.append(_Goal(label, share, _BANDWIDTH_GOAL, "{:.0%}"))
 
 
 def _time_sampling(shapes: Shapes, models: Models, gpu: Gpu) -> bool:
@@ -146,7 +207,7 @@ def _time_sampling(shapes: Shapes, models: Models, gpu: Gpu) -> bool:
     return is_sound
 
 
-def _time_policies(shapes: Shapes, models: Models, turns: int) -> dict[Cell, dict[Policy, Rate]]:
+def _time_policies(shapes: Shapes, models: Models, turns: int, found: _Findings) -> None:
     blocks = models.limits.kv_blocks
     section(
         "Speculation",
@@ -157,12 +218,12 @@ def _time_policies(shapes: Shapes, models: Models, turns: int) -> dict[Cell, dic
         *("Requests", "Context", "Plain", "`ordinary`", "`auto`", "Tokens a round under `auto`"),
     )
     most, context = max(shapes.batches), shapes.long_context
-    fitting = {min(largest_batch(context, n), most) for n in (blocks, models.lone_blocks)}
+    fitting = {1, *(min(largest_batch(context, n), most) for n in (blocks, models.lone_blocks))}
     cells = [Cell(batch, shapes.context) for batch in shapes.batches]
     cells += [Cell(batch, context) for batch in sorted(fitting)]
     script = RandomScript(np.arange(models.target.passes.vocab_size, dtype=np.int32), ACCEPTANCE)
     tokens = max(cell.batch * (cell.context + SPARE_TOKENS + BLOCK_TOKENS) for cell in cells)
-    timer, rates = Timer(*scripted_engines(models, script, tokens), script, turns), {}
+    timer, rates = Timer(*scripted_engines(models, script, tokens), script, turns), found.rates
     shared = [cell for cell in cells if cell.batch > largest_batch(cell.context, blocks)]
     for cell in cells:
         rates[cell] = timer.measure(cell)
@@ -180,7 +241,15 @@ def _time_policies(shapes: Shapes, models: Models, turns: int) -> dict[Cell, dic
             "requests share memory. With the GPU to itself, the target would have "
             f"{models.lone_blocks * BLOCK_TOKENS:,}."
         )
-    return rates
+    for cell, least in (
+        (Cell(1, shapes.context), _LONE_GOAL),
+        (Cell(1, context), _LONE_GOAL),
+        (cells[-1], _FULL_GOAL),
+    ):
+        batch = "one request" if least == _LONE_GOAL else f"the {cell.batch} that fit"
+        label = f"`auto` over plain, at {batch}, with {cell.context:,} tokens of context"
+        auto, off = (rates[cell][policy].tokens_per_s for policy in (Policy.AUTO, Policy.OFF))
+        found.goals.append(_Goal(label + "†" * (cell in shared), auto / off, least))
 
 
 def _speed_up(rate: Rate, plain: Rate) -> str:
@@ -188,17 +257,17 @@ def _speed_up(rate: Rate, plain: Rate) -> str:
     return f"{ratio:.2f}× ± {2 * ratio * math.hypot(rate.error, plain.error):.2f}"
 
 
-def _time_quantized(shapes: Shapes, gpu: Gpu) -> bool:
+def _time_weights(shapes: Shapes, gpu: Gpu) -> bool:
     sizes, is_sound = shapes.pass_tokens[::3], True
     section(
-        "Weights of 8 bits",
+        "Other weights",
         "The target's pass in milliseconds, by its tokens.",
         *("Weights", *(f"{size:,}" for size in sizes)),
     )
-    for label, fp8 in _QUANTIZED.items():
+    for label, (setup, fp8) in _WEIGHTS.items():
         if gpu.has_fp8 or not fp8:
             _free_memory()
-            loaded = load_quantized(shapes, gpu, fp8)
+            loaded = load_target(shapes, gpu, setup, fp8)
             times = seconds(loaded, [_pass_of(size, shapes) for size in sizes])
             notes = "".join(f"; for `{name}`, {how}" for name, how in loaded.fallbacks.items())
             row(label + notes, *(f"{time_s * 1e3:.1f}" for time_s in times))
@@ -213,7 +282,6 @@ def _time_peer(shapes: Shapes, device: torch.device, rates: dict[Cell, dict[Poli
         "Its `generate` on the target's shape, in tokens a second. It ran after our own timings.",
         *("Requests", "Context", "transformers", "Our plain decoding over it"),
     )
-    _free_memory()
     peer = Peer(shapes, device)
     for cell in (Cell(batch, shapes.context) for batch in shapes.batches):
         rate, ours = peer.tokens_per_s(cell), rates.get(cell)

@@ -23,6 +23,7 @@ SPARE_TOKENS = ANSWER_TOKENS + MAX_GAMMA  # of KV, beyond a context
 _WARM_ROUNDS = 3  # in which the drafter's sessions open
 _TIMED_ROUNDS = 16
 _ROWS_IN_A_TURN = 8  # a smaller batch takes more turns, to even out the luck of its drafts
+_TURN_S = 8  # but only while they fit in this time for each turn that was asked for
 
 
 class Cell(NamedTuple):
@@ -51,7 +52,10 @@ class Timer:
     def measure(self, cell: Cell) -> dict[Policy, Rate]:
         """The first turn is not counted: kernels compile in it, and `auto` learns the costs."""
         turns: dict[Policy, list[Ints]] = {policy: [] for policy in POLICIES}
+        deadline = time.monotonic() + self._turns * _TURN_S
         for turn in range(1 + self._turns * max(1, _ROWS_IN_A_TURN // cell.batch)):
+            if turn > self._turns and time.monotonic() > deadline:
+                break
             for policy in POLICIES[turn % len(POLICIES) :] + POLICIES[: turn % len(POLICIES)]:
                 rounds = [(*each, 1) for each in self._decode(self._pairs[policy], cell)]
                 turns[policy].append(np.sum(rounds, axis=0))

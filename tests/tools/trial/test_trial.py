@@ -1,27 +1,35 @@
 import re
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from spectre_ray.tools.trial.__main__ import PARTS
+import yaml
 
+from spectre_ray.config.schema import EmulateConfig
+from spectre_ray.engine.gpu_sampler import GpuSampler
 from spectre_ray.engine.setup import Device, Dtype, gpu_working_bytes, kv_block_bytes
 from spectre_ray.kernels.gpu import ops
-from spectre_ray.kernels.gpu.device import Memory
+from spectre_ray.kernels.gpu.device import Gpu, Memory
 from spectre_ray.kernels.reference import REFERENCE, Ops
+from spectre_ray.kernels.torch_backend import TorchKernels
 from spectre_ray.models.architecture import Architecture
-from spectre_ray.tools.trial import engines, kernels, passes, run, timing
+from spectre_ray.tools.trial import answers, engines, kernels, passes, run, timing
 from spectre_ray.tools.trial.shapes import TINY
-from tests.support.gpu import GIB, FakeGpu, fast_ops, stand_in_for_cuda_libraries
+from spectre_ray.trial import PARTS
+from tests.support.gpu import DEVICE, GIB, FakeGpu, fast_ops, rank_on_a_cpu
 
 WITHOUT_RAY = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["ray", "zmq", "fastapi", "pydantic"]))
+sys.modules.update(dict.fromkeys(["ray", "zmq", "fastapi", "starlette", "pydantic"]))
 runpy.run_module("spectre_ray.trial", run_name="__main__")
 """
-SHAPES = TINY._replace(batches=(1, 4), dtype=Dtype.FLOAT16, pass_tokens=(1, 2, 4, 8))
+SHAPES = TINY._replace(
+    target=TINY.target | {"num_hidden_layers": 1}, dtype=Dtype.FLOAT16, pass_tokens=(1, 2, 4, 8)
+)
 
 
 def table(report, title):
@@ -32,19 +40,20 @@ def table(report, title):
 
 def test_a_trial_on_a_cpu_needs_no_web_stack_and_times_every_policy():
     command = [sys.executable, "-c", WITHOUT_RAY, "--device", "cpu", "--turns", "1", "--only"]
-    result = subprocess.run([*command, *PARTS[1:]], capture_output=True, text=True)
+    result = subprocess.run([*command, *PARTS[2:]], capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout + result.stderr
     for phrase in ("random weights", "75% of draft tokens are right", "cannot show the overlap"):
         assert phrase in " ".join(result.stdout.split())
-    assert [len(table(result.stdout, title)) for title in ("Passes", "Speculation")] == [5, 3]
+    assert [len(table(result.stdout, title)) for title in ("Passes", "Speculation")] == [4, 4]
     assert all(row[-1].endswith("×") for row in table(result.stdout, "transformers"))
 
 
 @pytest.fixture
 def quick(monkeypatch):
-    stand_in_for_cuda_libraries(monkeypatch)
     monkeypatch.setattr(ops, "TRITON", fast_ops())
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(run, "gc", SimpleNamespace(collect=lambda: 0))  # slow among many modules
     monkeypatch.setattr(timing, "_TIMED_ROUNDS", 2)
     monkeypatch.setattr(timing, "_ROWS_IN_A_TURN", 1)
     monkeypatch.setattr(passes, "_REPEATS", 1)
@@ -56,7 +65,8 @@ def test_on_a_gpu_every_part_runs_and_a_batch_that_shares_its_kv_is_marked(monke
     gpu = FakeGpu(Memory(GIB, GIB, 0))
     monkeypatch.setattr(engines, "kv_room", lambda *_: room_for(SHAPES, blocks=16))
     monkeypatch.setattr(kernels, "_BATCHES", [(2, 3, 40)])
-    for name, size in {"_EXPERTS": 8, "_HIDDEN": 32, "_WIDTH": 16, "_LAYERS": 1}.items():
+    sizes = {"_EXPERTS": 8, "_HIDDEN": 32, "_WIDTH": 16, "_LAYERS": 1, "_TIMINGS": 1, "_REPLAYS": 1}
+    for name, size in sizes.items():
         monkeypatch.setattr(kernels, name, size)
 
     assert run.run_trial(SHAPES, gpu, turns=2, parts=PARTS)
@@ -65,11 +75,22 @@ def test_on_a_gpu_every_part_runs_and_a_batch_that_shares_its_kv_is_marked(monke
     assert {f"`{name}`" for name in Ops._fields} == {
         r[0].split(",")[0] for r in table(report, "Kernels")
     }
-    assert len(table(report, "Our kernels and torch's")) == 4
+    assert {row[2] for row in table(report, "Kernels")} == {"ok"}
+    assert len(timings := table(report, "Our kernels and torch's")) == 4
+    assert all(cell.replace(",", "").isdigit() for row in timings for cell in row[1:])
     assert [row[-1] for row in table(report, "Sampling")] == ["the same"] * len(passes.KINDS)
-    assert [row[0] for row in table(report, "Speculation")] == ["1", "4†", "2", "4†"]
-    assert len(table(report, "Weights of 8 bits")) == 3
-    assert re.search(r"reads memory at \d+% of", report)
+    assert [row[0] for row in table(report, "Speculation")] == ["1", "4†", "1", "2", "4†"]
+    assert [row[1:] for row in table(report, "Answers")] == [["ok", "needs two GPUs"]] * 4
+    assert len(table(report, "Other weights")) == (4 if gpu.has_fp8 else 2)
+    goals = table(report, "Goals")
+    assert [row[2] for row in goals] == ["75%", "75%", "2.20×", "2.20×", "1.50×"]
+    assert goals[0][3] == "**missed**"
+    assert goals[-1][0].endswith("the 4 that fit, with 100 tokens of context†")
+    blocks = map(yaml.safe_load, re.findall(r"(?s)```yaml\n(.*?)```", report))
+    target, drafter = (EmulateConfig.model_validate(each["emulate"]) for each in blocks)
+    timed = {int(row[0]): (float(row[1]), float(row[2])) for row in table(report, "Passes")}
+    assert {n: (ms, drafter.pass_ms[n]) for n, ms in target.pass_ms.items()} == timed
+    assert target.kv_tokens > 0
     assert report.count("out of memory") == 2
 
 
@@ -78,7 +99,48 @@ def test_a_wrong_kernel_fails_the_trial(monkeypatch, capsys):
     monkeypatch.setattr(ops, "TRITON", ops.TRITON._replace(gate=lambda x: 2 * REFERENCE.gate(x)))
 
     assert not run.run_trial(TINY, FakeGpu(), turns=1, parts=["kernels"])
-    assert "| `gate` | Triton: AssertionError" in capsys.readouterr().out
+    assert "| `gate` | Triton | AssertionError" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_part_that_breaks_off_fails_the_trial_and_the_rest_still_run(monkeypatch, capsys):
+    monkeypatch.setattr(engines, "kv_room", lambda *_: 0)
+
+    assert not run.run_trial(TINY, FakeGpu(), turns=1, parts=["passes", "transformers"])
+
+    report = " ".join(capsys.readouterr().out.split())
+    assert re.search("broke off: .*try --tiny.*## transformers.*Failed: the pair", report)
+
+
+def seating_only_in_fp32(kernels, batch, seats):
+    """Which is the reference's dtype."""
+    return (batch.adapters[:, None] > 0) & (kernels.dtype is torch.float32)
+
+
+@pytest.mark.usefixtures("quick")
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "failed"),
+    [
+        (TorchKernels, "seating", seating_only_in_fp32, 1),
+        (GpuSampler, "_keys", lambda *_: np.uint64(1), 2),
+        (GpuSampler, "feed", lambda *_: None, 3),
+    ],
+    ids=["an adapter is ignored", "the seed is", "a chain's own tokens are"],
+)
+def test_a_wrong_answer_fails_the_trial(monkeypatch, capsys, owner, name, fault, failed):
+    monkeypatch.setattr(owner, name, fault)
+
+    assert not answers.check_answers(SHAPES, FakeGpu())
+
+    results = [row[1] for row in table(capsys.readouterr().out, "Answers")]
+    assert [index for index, result in enumerate(results) if result != "ok"] == [failed]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
+def test_two_ranks_as_processes_record_graphs_and_give_a_cpus_answers():
+    open_gpu = partial(Gpu, has_peers=True) if DEVICE.type == "cuda" else rank_on_a_cpu
+
+    assert list(answers.check_ranks(SHAPES, open_gpu).values()) == [None] * 3
 
 
 @pytest.mark.usefixtures("quick")
