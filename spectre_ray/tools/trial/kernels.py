@@ -39,7 +39,7 @@ _Work = Callable[[], object]
 
 
 def check_kernels(shape: Architecture, gpu: Gpu | None, dtype: torch.dtype) -> bool:
-    """Returns whether each operation's first choice is right, or with no GPU any of its choices."""
+    """Returns whether each operation's first choice is right, or with no GPU its Triton kernel."""
     section(
         "Kernels",
         "Each choice against plain torch in fp32, as a replica checks them at start."
@@ -58,7 +58,7 @@ def check_kernels(shape: Architecture, gpu: Gpu | None, dtype: torch.dtype) -> b
         for choice in choices:
             causes.append(failure_of(partial(check, name, choice, cases)))
             row(label, choice.title, causes[-1] or "ok")
-        is_sound &= None in (causes[:1] if gpu else causes)
+        is_sound &= not causes[0 if gpu else [each.title for each in choices].index("Triton")]
     return is_sound
 
 

@@ -167,7 +167,8 @@ def _time_passes(shapes: Shapes, models: Models, gpu: Gpu | None, found: _Findin
         row(f"{tokens:,}", *(f"{ms:.2f}" for ms in each * 1e3))
 
     for role, own in zip(("target", "drafter"), times.T, strict=True):
-        points = (f"{n}: {s * 1e3:.2f}" for n, s in zip(shapes.pass_tokens, own, strict=False))
+        rising = np.maximum.accumulate(own)  # a config's timings may not fall far
+        points = (f"{n}: {s * 1e3:.2f}" for n, s in zip(shapes.pass_tokens, rising, strict=False))
         context_us = max(0, own[-1] - own[-2]) * 1e6 / context
         room = [f"  kv_tokens: {models.lone_blocks * BLOCK_TOKENS}"] * (role == "target")
         paragraph(f"The {role}'s profile, for an [emulated model](emulation.md):")

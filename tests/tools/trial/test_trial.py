@@ -88,18 +88,27 @@ def test_on_a_gpu_every_part_runs_and_a_batch_that_shares_its_kv_is_marked(monke
     assert goals[-1][0].endswith("the 4 that fit, with 100 tokens of context†")
     blocks = map(yaml.safe_load, re.findall(r"(?s)```yaml\n(.*?)```", report))
     target, drafter = (EmulateConfig.model_validate(each["emulate"]) for each in blocks)
-    timed = {int(row[0]): (float(row[1]), float(row[2])) for row in table(report, "Passes")}
-    assert {n: (ms, drafter.pass_ms[n]) for n, ms in target.pass_ms.items()} == timed
+    timed = np.array(table(report, "Passes"), float)
+    profiled = [[n, ms, drafter.pass_ms[n]] for n, ms in target.pass_ms.items()]
+    assert profiled == np.maximum.accumulate(timed).tolist()
     assert target.kv_tokens > 0
     assert report.count("out of memory") == 2
 
 
 @pytest.mark.usefixtures("quick")
-def test_a_wrong_kernel_fails_the_trial(monkeypatch, capsys):
-    monkeypatch.setattr(ops, "TRITON", ops.TRITON._replace(gate=lambda x: 2 * REFERENCE.gate(x)))
+@pytest.mark.parametrize("open_gpu", [FakeGpu, lambda: None], ids=["on a GPU", "on a CPU"])
+def test_a_wrong_kernel_fails_the_trial_although_the_next_choice_is_right(
+    monkeypatch, capsys, open_gpu
+):
+    def wrong(x, *others):
+        return REFERENCE.mix_experts(x, *others) + 1
 
-    assert not run.run_trial(TINY, FakeGpu(), turns=1, parts=["kernels"])
-    assert "| `gate` | Triton | AssertionError" in capsys.readouterr().out
+    monkeypatch.setattr(ops, "TRITON", ops.TRITON._replace(mix_experts=wrong))
+    monkeypatch.setattr(kernels, "_variants", lambda model, _: [("it", "mix_experts", model)])
+
+    assert not run.run_trial(TINY, open_gpu(), turns=1, parts=["kernels"])
+    ours, torchs = (row[2] for row in table(capsys.readouterr().out, "Kernels"))
+    assert (ours.split(":")[0], torchs) == ("AssertionError", "ok")
 
 
 @pytest.mark.usefixtures("quick")
