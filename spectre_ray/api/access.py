@@ -15,8 +15,8 @@ from spectre_ray.api.fleet_page import is_page
 from spectre_ray.api.http import refusal, route_path
 from spectre_ray.engine.request import Tenant
 
-DRAFT_SESSIONS = 256
-"""That one outside target may hold, unless its key says otherwise."""
+DRAFT_SESSIONS, SERVERS = 256, 8
+"""Unless it says otherwise, a key's outside targets: the sessions of each, and how many."""
 
 _HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d*)?")
 
@@ -34,6 +34,7 @@ class Caller(Struct, frozen=True):
     is_admin: bool = False
     borrows_for: frozenset[str] | None = None  # the names that its outside targets may take
     max_draft_sessions: int = DRAFT_SESSIONS
+    max_servers: int = SERVERS
 
     def may_use(self, name: str, listing: Listing) -> bool:
         """A model comes with its aliases, but not with its adapters, which may be anyone's."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from spectre_ray.channel.messages import Ask, Message, Open, Spelling
 from spectre_ray.engine.slots import MAX_REQUESTS
 
-_MOST_TEXT_BYTES = 1 << 20  # which the drafter tokenises between two steps
+_MOST_TEXT_BYTES = 256 << 10  # which the drafter tokenises between two steps
 
 
 class Address(Struct, frozen=True):

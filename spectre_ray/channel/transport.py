@@ -20,6 +20,7 @@ Socket: TypeAlias = zmq.Socket[bytes]
 Context: TypeAlias = zmq.Context[Socket]
 
 MAX_QUEUED_FRAMES = 1024  # for each peer and direction
+OUTSIDE_BYTES_AT_ONCE, _LEAST_CHARGED_BYTES = 64 << 10, 512
 _AUTHENTICATOR = "inproc://zeromq.zap.01"  # fixed by ZMQ
 _MORE_AT_ONCE = int(zmq.SNDMORE | zmq.NOBLOCK)
 
@@ -185,13 +186,19 @@ class DrafterPort(_Port):
             socket.send(encode(message))
 
     def receive(self, timeout_s: float = 0) -> list[tuple[str, Message]]:
-        arrivals = []
+        """What outsiders send is read a little at a time, so that steps go on in between."""
+        arrivals, allowance = [], OUTSIDE_BYTES_AT_ONCE
         for socket, frames in self._arrivals(timeout_s):
+            lease = None
             if socket is self._authenticator:
                 self._authenticate([frame.bytes for frame in frames])
             elif lease := self._lease_of(socket, frames):
                 self._routes[lease.id] = socket, frames[0].bytes
                 arrivals += self._decode(lease, frames[2])
+            if not lease or lease.is_outside:
+                allowance -= max(sum(map(len, frames)), _LEAST_CHARGED_BYTES)
+            if allowance <= 0:
+                break
         return arrivals
 
     def _lease_of(self, socket: Socket, frames: list[zmq.Frame]) -> Lease | None:

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from spectre_ray.api.access import DRAFT_SESSIONS, Caller, digest
+from spectre_ray.api.access import DRAFT_SESSIONS, SERVERS, Caller, digest
 from spectre_ray.config.schema import Name
 from spectre_ray.config.validation import ConfigError, Version, Word, did_you_mean
 from spectre_ray.config.yaml_file import FileError, read_yaml
@@ -70,6 +70,7 @@ class NamedKey(_Mapping):
     admin: bool = False
     borrow_for: Annotated[list[Name], _OneOrMore, Field(min_length=1, max_length=64)] = []
     max_draft_sessions: int = Field(DRAFT_SESSIONS, ge=1, le=MAX_REQUESTS, strict=True)
+    max_servers: int = Field(SERVERS, ge=1, le=256, strict=True)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -86,6 +87,7 @@ class NamedKey(_Mapping):
             is_admin=self.admin,
             borrows_for=frozenset(self.borrow_for) or None,
             max_draft_sessions=self.max_draft_sessions,
+            max_servers=self.max_servers,
         )
 
 

@@ -170,7 +170,7 @@ class Metrics:
         self._set("speed_up_ratio", status.speed_up if _is_fresh(status.idle_s) else None)
         self._follow_total("", "busy_seconds", status.own_s, work="own")
         self._follow_total("", "busy_seconds", status.lent_s, work="draft")
-        self._follow_total("", "draft_wait_seconds", status.totals.wait_s)
+        self._follow_total("", "draft_wait_seconds", status.waits.wait_s)
         self._record_ledger(status)
 
         by_model = defaultdict(list)

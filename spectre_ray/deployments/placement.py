@@ -53,7 +53,9 @@ class PlacementRouter:
         listings, now = self._directory.listings, time.monotonic()
         try:
             drafters = caller.drafters_for(sent.description.name, listings)
-            grant = Grant(caller.tenant.name, drafters, caller.max_draft_sessions)
+            grant = Grant(
+                caller.tenant.name, drafters, caller.max_draft_sessions, caller.max_servers
+            )
             report = as_report(sent, grant, listings)
             assign = self._registry.report_outside(report, now)
         except ApiError as error:

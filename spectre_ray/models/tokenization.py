@@ -153,6 +153,11 @@ def _ask_transformers(folder: Path, template: str | None) -> Tokenization:
     theirs.backend_tokenizer.no_truncation()
     theirs.backend_tokenizer.no_padding()
     theirs.chat_template = template or theirs.chat_template or _processors_template(folder)
+    return tokenization_of(theirs, _with_every_split(theirs.backend_tokenizer.to_str(), folder))
+
+
+def tokenization_of(theirs: Any, tokenizer_json: str) -> Tokenization:
+    """Of one of transformers' tokenizers, which it leaves as it is."""
     templates = theirs.chat_template or {}
     try:
         named = convert(
@@ -162,7 +167,6 @@ def _ask_transformers(folder: Path, template: str | None) -> Tokenization:
         raise ModelError(
             f"tokenizer_config.json has chat_template {templates!r:.100}; it must be text"
         ) from None
-    tokenizer_json = _with_every_split(theirs.backend_tokenizer.to_str(), folder)
     tokenizer, special = Tokenizer.from_str(tokenizer_json), theirs.special_tokens_map
     markers = _markers(tokenizer)
     words = sorted(item for item in tokenizer.get_vocab().items() if item[0] not in markers)

@@ -1,7 +1,7 @@
 """Targets outside the fleet: what they send the gateway, and how much of it the router believes.
 
 Such a target is another team's process. It chooses neither its id nor its limits, it cannot lend,
-and no figure of its own can overflow the router's arithmetic or add a label to the metrics.
+and no figure of its own can overflow the router's arithmetic.
 """
 
 from collections.abc import Collection
@@ -22,8 +22,6 @@ ROUTE = "/fleet/targets"
 OUTSIDE = "outside"
 """In place of such a target's node and device."""
 
-MAX_TARGETS_PER_KEY = 32
-
 _SMALLEST, _LARGEST = 1e-9, 10**15  # of a figure that is not 0
 _MOST_CHARACTERS, _MOST_ENTRIES = 256, 2000
 _CURVE_KEY_CHARACTERS = 40
@@ -42,6 +40,7 @@ class Description(Struct, frozen=True):
     weight_bytes: _Size
     window: _Size
     gpus: Annotated[int, Meta(ge=0, le=1024)]
+    gpu_kind: Name | None  # as `gpu_prices` names it
     gamma: Annotated[int, Meta(ge=2, le=MAX_GAMMA)]
     policy: Policy
     drafters: frozenset[Name] | None
@@ -89,7 +88,7 @@ def as_report(sent: OutsideReport, grant: Grant, models: Collection[str]) -> Rep
         borrowing=Borrowing(about.policy, about.gamma),
         drafters=about.drafters,
         protocol=about.protocol,
-        hardware=Hardware(gpus=about.gpus),
+        hardware=Hardware(about.gpus, about.gpu_kind),
         joined_from=f"key {grant.key}",
         outside=grant,
     )

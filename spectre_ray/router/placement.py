@@ -2,6 +2,7 @@
 
 Drafters are dealt out one at a time, each to the target with the most requests per drafter.
 A busy target left without then shares one, and what is still free goes to idle targets.
+Targets outside the fleet get their turn after its own busy ones, as only they know their load.
 """
 
 import heapq
@@ -33,6 +34,17 @@ def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
     targets.sort(key=lambda target: (-target.weight_bytes, deal.lacked_drafter(target), target.id))
     busy = [target for target in targets if deal.wants_another(target)]
 
+    _serve([target for target in busy if not target.outside], deal)
+    _serve([target for target in busy if target.outside], deal)
+    for target in targets:
+        if not deal.has_role(target):
+            deal.give(target, "a spare drafter, paired ahead of load")
+
+    alone = [p for p in snapshot.profiles.values() if not deal.has_role(p)]
+    return Placement(deal.pairings, {profile.id: deal.why_unpaired(profile) for profile in alone})
+
+
+def _serve(busy: list[Profile], deal: "_Deal") -> None:
     queue = [(-deal.claim(target), rank) for rank, target in enumerate(busy)]
     heapq.heapify(queue)
     while queue:
@@ -43,12 +55,6 @@ def place(snapshot: Snapshot, current: Collection[Pair]) -> Placement:
     for target in sorted(busy, key=lambda target: -deal.claim(target, shared=True)):
         if not deal.drafters_of[target.id]:
             deal.give(target, "shared, as no good drafter is free", shared=True)
-    for target in targets:
-        if not deal.has_role(target):
-            deal.give(target, "a spare drafter, paired ahead of load")
-
-    alone = [p for p in snapshot.profiles.values() if not deal.has_role(p)]
-    return Placement(deal.pairings, {profile.id: deal.why_unpaired(profile) for profile in alone})
 
 
 class _Deal:
@@ -156,7 +162,8 @@ class _Deal:
                 claims = (
                     self.claim(holder)
                     for holder in self._holders[id_]
-                    if self._is_keeping(holder)
+                    if not holder.outside
+                    and self._is_keeping(holder)
                     and self.wants_another(holder)
                     and not cannot_pair(holder, drafter)
                 )

@@ -11,7 +11,6 @@ from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Policy
 from spectre_ray.router.journal import Journal
-from spectre_ray.router.outside import MAX_TARGETS_PER_KEY
 from spectre_ray.router.overrides import Overrides
 from spectre_ray.router.placement import Placement
 from spectre_ray.router.reports import REPORT_PERIOD_S, REPORT_TTL_S, Orders, Profile, Report
@@ -101,12 +100,12 @@ class Registry:
     def report_outside(self, report: Report, now: float) -> Assign | None:
         """As `report`. Raises `ValueError` with the cause if the target may not join."""
         profile, status = report.profile, report.status
-        if profile.id not in self.reports:
+        if (grant := profile.outside) and profile.id not in self.reports:
             if self._is_namesake(profile):
                 raise ValueError(f"the name {profile.model!r} is taken; choose another")
             others = [each.profile.joined_from for each in self.reports.values()]
-            if others.count(profile.joined_from) >= MAX_TARGETS_PER_KEY:
-                raise ValueError(f"this key has {MAX_TARGETS_PER_KEY} targets, which is the most")
+            if others.count(profile.joined_from) >= grant.max_targets:
+                raise ValueError(f"this key has its max_servers of {grant.max_targets} already")
         claimed = {each.lease.id: each for each in status.borrowed}
         borrowed = [
             replace(claimed[lease.id], lease=lease)

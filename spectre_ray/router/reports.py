@@ -54,7 +54,8 @@ class Grant(Struct, frozen=True):
 
     key: str  # its name
     drafters: frozenset[str] | None  # the models that it may use, if not all
-    max_sessions: int
+    max_sessions: int  # of each target
+    max_targets: int
 
 
 class Profile(Struct, frozen=True):

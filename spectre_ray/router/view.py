@@ -119,7 +119,7 @@ def _pairing(target: Report, borrowed: Borrowed, reason: str) -> dict[str, Any]:
         "r_star": status.r_star,
         "draft_length": status.draft_length,
         "speed_up": status.speed_up,
-        "wait_share": status.totals.wait_share,
+        "wait_share": status.waits.share,
     }
     return {
         "target": lease.target,

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from spectre_ray.channel.lease import Lease
-from spectre_ray.channel.messages import Message
+from spectre_ray.channel.messages import Message, Open
 from spectre_ray.channel.port import Port
 from spectre_ray.controller.effort import Effort
 from spectre_ray.engine.engine import Engine
@@ -77,8 +77,10 @@ class Drafter:
         pause_s, self._pause_s = self._pause_s, 0.0
         messages, started = self._port.receive(pause_s), self._clock()
         for lease_id, received in messages:
-            if not (message := self.leases[lease_id].confine(received)):
+            if not (message := (lease := self.leases[lease_id]).confine(received)):
                 continue
+            if isinstance(message, Open) and not lease.is_outside and self.sessions.is_full():
+                self.sessions.evict(among=[k for k, each in self.leases.items() if each.is_outside])
             translator = self._translators.get(lease_id)
             if own := translator.receive(message) if translator else message:
                 self.sessions.receive(lease_id, own, self._clock())

@@ -28,7 +28,6 @@ class Totals(Struct):
 
     rounds: int = 0
     pass_s: float = 0.0
-    wait_s: float = 0.0  # between their passes: for drafts, and on the host
     rows: int = 0
     rollbacks: int = 0
     drafted_rows: int = 0
@@ -38,9 +37,17 @@ class Totals(Struct):
     copied: int = 0
     copied_accepted: int = 0
 
+
+class Waits(Struct):
+    """Sums over every round that had a drafter, prefill or not."""
+
+    rounds: int = 0
+    round_s: float = 0.0
+    wait_s: float = 0.0  # outside their passes: for drafts, and on the host
+
     @property
-    def wait_share(self) -> float | None:
-        return self.wait_s / (self.wait_s + self.pass_s) if self.pass_s else None
+    def share(self) -> float | None:
+        return self.wait_s / self.round_s if self.round_s else None
 
 
 class Tally(Struct):
@@ -80,7 +87,7 @@ class Ledger:
 
     def __init__(self, controller: Controller, slots: int) -> None:
         self.totals, self.payoff, self.busy_s = Totals(), Payoff(), 0.0
-        self.effort = Effort()
+        self.effort, self.waits = Effort(), Waits()
         self.tallies: dict[str, Tally] = {}  # by lease id
         self.usage: dict[str, LeaseUse] = {}  # likewise
         self.accounts = {COPYING: Account()}  # by the drafter's model, or `COPYING`
@@ -106,10 +113,13 @@ class Ledger:
         self._record_effort(round_)
         self._record_saving(round_, self._record_drafts(round_, now))
         self._record_mode(round_)
+        if self.tallies:
+            self.waits.rounds += 1
+            self.waits.round_s += round_.round_s
+            self.waits.wait_s += round_.round_s - round_.pass_s
         if state.ready_rows and round_.is_pure_decoding:
             totals.rounds += 1
             totals.pass_s += round_.pass_s
-            totals.wait_s += round_.round_s - round_.pass_s
             totals.rows += state.ready_rows
             totals.rollbacks += state.rolled_back
         if round_.could_draft and round_.is_pure_decoding:

@@ -66,11 +66,19 @@ class OutsideTarget(BaseTarget):
         self._salts = [b""] * slots.requests
         self._proposal: _Proposal | None = None
         self._pass_began_at: float | None = None
+        self._pass_ended_at = 0.0
         self.set_policy(settings.policy)
 
     @property
     def is_paired(self) -> bool:
-        return bool(self.drafters) and self.controller.policy is not Policy.OFF
+        wants_drafts = self.controller.policy is not Policy.OFF and self.controller.gamma > 1
+        return wants_drafts and bool(self.drafters)
+
+    def set_width(self, width: int) -> None:
+        """How many drafts the engine will verify for each row. At 0, drafters are left alone."""
+        self.controller.gamma = 1 + width
+        for drafter in () if width else self.drafters.values():
+            drafter.close_all()
 
     def set_policy(self, policy: Policy) -> None:
         super().set_policy(Policy.HYBRID if policy is Policy.AUTO else policy)
@@ -108,19 +116,18 @@ class OutsideTarget(BaseTarget):
         self._proposal = self._pass_began_at = None
 
     def commit(self, step: Step) -> None:
-        now, rows, picks = self._clock(), step.slots, step.picks
+        self._pass_ended_at, rows, picks = self._clock(), step.slots, step.picks
         proposal, self._proposal = self._proposal, None
         if self._pass_began_at is not None:
-            self._last_pass_s = now - self._pass_began_at
+            self._last_pass_s = self._pass_ended_at - self._pass_began_at
             self._last = self._round_of(proposal, step)
         self.slots.write_ahead(rows, picks.tokens)
         self._length[rows] += picks.counts
         self._in_prefill[rows] = picks.counts == 0
 
-    def propose(self, rows: Ints, width: int) -> Tokens:
+    def propose(self, rows: Ints) -> Tokens:
         """Returns [rows, width] tokens to verify. Where drafts run out, the last token repeats."""
-        started, room = self._clock(), self._room
-        self.controller.gamma = 1 + width
+        room, width = self._room, self.controller.gamma - 1
         could_draft = np.zeros_like(self._in_prefill)
         could_draft[rows] = ~self._in_prefill[rows] & (room[rows] > 0)
 
@@ -136,7 +143,9 @@ class OutsideTarget(BaseTarget):
         self._tend()
 
         self._pass_began_at = now = self._clock()
-        self._proposal = _Proposal(state, choice, exchanges, waited, ahead, now - started)
+        self._proposal = _Proposal(
+            state, choice, exchanges, waited, ahead, now - self._pass_ended_at
+        )
         return drafts
 
     def _table(self, rows: Ints, width: int, drafts: list[Draft]) -> Tokens:
@@ -185,8 +194,9 @@ class OutsideTarget(BaseTarget):
         return BatchState(rows, int(self._length[rows].sum()), len(rows), draft_budget=0)
 
     def _tend(self) -> None:
-        state = self._state(self._length.nonzero()[0])
-        self._tend_sessions(state, self._room, self._in_prefill, int8=True)
+        if self.is_paired:
+            state = self._state(self._length.nonzero()[0])
+            self._tend_sessions(state, self._room, self._in_prefill, int8=True)
 
     @property
     def _room(self) -> Ints:

@@ -168,9 +168,10 @@ class Sessions:
         for _ in range(len(self) - most):
             self.evict()
 
-    def evict(self, holding_over: int = 0) -> bool:
+    def evict(self, holding_over: int = 0, among: Collection[str] | None = None) -> bool:
         """Frees the quietest session of the target that holds most KV, if that is enough."""
-        held = {lease_id: self._blocks_of(lease_id) for lease_id in self._slot_of}
+        leases = self._slot_of.keys() if among is None else self._slot_of.keys() & among
+        held = {lease_id: self._blocks_of(lease_id) for lease_id in leases}
         if not held or max(held.values()) <= holding_over:
             return False
         greediest = max(held, key=held.__getitem__)

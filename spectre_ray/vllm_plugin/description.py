@@ -1,23 +1,28 @@
 """Describes the model that vLLM serves, in the terms by which the fleet pairs models."""
 
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from llguidance import LLTokenizer
 
 from spectre_ray.channel.messages import PROTOCOL_VERSION
 from spectre_ray.controller.policy import Policy
-from spectre_ray.models.tokenization import TOKENIZER_FILES, read_tokenization
+from spectre_ray.models.tokenization import tokenization_of
 from spectre_ray.router.outside import Description
 from spectre_ray.speculation.translation import Language
 from spectre_ray.vllm_plugin.options import Options
 
 
-def describe(config: Any, options: Options, on_gpu: bool) -> tuple[Description, Language | None]:
+def describe(
+    config: Any, tokenizer: Any, options: Options, on_gpu: bool
+) -> tuple[Description, Language | None]:
     """Of a `VllmConfig`. With a language, drafters of other vocabularies can serve it."""
-    model, language = config.model_config, None
-    tokenization = read_tokenization(_tokenizer_folder(model))
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(
+            f"the fleet pairs models by their tokenizer.json, and this server's tokenizer is a "
+            f"{type(tokenizer).__name__}; start it with `--tokenizer-mode hf`"
+        )
+    model, ranks, language = config.model_config, config.parallel_config, None
+    tokenization = tokenization_of(tokenizer, tokenizer.backend_tokenizer.to_str())
     if tokenization.spells_bytes:
         vocabulary = LLTokenizer(tokenization.tokenizer_json, slices=[])
         language = Language(vocabulary, tokenization.chat_format, tokenization.turn_ends)
@@ -29,24 +34,15 @@ def describe(config: Any, options: Options, on_gpu: bool) -> tuple[Description, 
         parameters=parameters,
         weight_bytes=parameters * model.dtype.itemsize,
         window=model.max_model_len,
-        gpus=config.parallel_config.world_size * on_gpu,
+        gpus=ranks.world_size * on_gpu,
+        gpu_kind=options.gpu,
         gamma=1 + config.speculative_config.num_speculative_tokens,
-        policy=Policy(options.policy),
+        # A pipeline's next batch has other rows, and so would void each look-ahead.
+        policy=Policy.ORDINARY if ranks.pipeline_parallel_size > 1 else Policy(options.policy),
         drafters=options.drafters,
         protocol=PROTOCOL_VERSION,
     )
     return description, language
-
-
-def _tokenizer_folder(model: Any) -> Path:
-    if (folder := Path(model.tokenizer)).is_dir():
-        return folder
-    patterns = list(TOKENIZER_FILES)
-    return Path(
-        snapshot_download(
-            model.tokenizer, revision=model.tokenizer_revision, allow_patterns=patterns
-        )
-    )
 
 
 def _parameters(model: Any) -> int:

@@ -20,6 +20,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     drafters: frozenset[Name] | None = None
     policy: Literal["hybrid", "ordinary", "parallel"] = "hybrid"
     one_tenant: bool = False
+    gpu: Name | None = None
 
     @classmethod
     def parse(cls, options: Any) -> "Options":

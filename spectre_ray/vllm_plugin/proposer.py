@@ -24,9 +24,9 @@ from spectre_ray.vllm_plugin.options import Options, read_key
 class Proposer:
     """vLLM knows a request by an index into `states`, its `RequestState`, and we by a slot."""
 
-    def __init__(self, config: Any, states: Any, on_gpu: bool) -> None:
+    def __init__(self, config: Any, states: Any, tokenizer: Any, on_gpu: bool) -> None:
         options = Options.parse(config.speculative_config.speculator_options)
-        about, language = describe(config, options, on_gpu)
+        about, language = describe(config, tokenizer, options, on_gpu)
         seats, keys = min(states.max_num_reqs, MAX_REQUESTS), KeyPair.generate()
         limits = Limits(about.window, 0, seats, free_tokens=free_tokens(on_gpu))
         port, settings = (
@@ -44,13 +44,15 @@ class Proposer:
             self._target,
             about,
             keys.public.decode(),
-            lambda: states.num_reqs,
+            lambda: len(self._index_of),
             options.url,
             read_key(),
         )
 
     def add(self, index: int, request: Any) -> None:
         """Of a `NewRequestData`. It may have been preempted, and come back in another place."""
+        if request.req_id.startswith("_"):  # as only vLLM's own warm-up requests do
+            return
         self._forget_preempted(but=request.req_id)
         self._index_of[request.req_id] = index
         if not _can_be_drafted(request):
@@ -80,9 +82,11 @@ class Proposer:
         """Writes what it gets into `drafts`, [rows, width]. Unpaired, it waits for nothing."""
         if len(self._index_of) != self._states.num_reqs:
             self._forget_preempted()
+        with self._link.lock:
+            self._target.set_width(drafts.shape[1])
         slots = self._slot_of[batch.idx_mapping_np]
         places = slots.argsort()[np.count_nonzero(slots < 0) :]
-        if not (len(places) and drafts.shape[1] and self._target.is_paired):
+        if not (len(places) and self._target.is_paired):
             return
         slots, table = slots[places], self._read_back(batch, sampled)[places]
         lengths, picks = table[:, 0], Picks(table[:, 2:].astype(np.int32), table[:, 1])
@@ -94,7 +98,7 @@ class Proposer:
             for slot, tokens in missed.items():
                 self._target.catch_up(slot, tokens)
             self._target.commit(step)
-            proposed = self._target.propose(slots, drafts.shape[1])
+            proposed = self._target.propose(slots)
         rows = torch.from_numpy(places).to(drafts.device)
         drafts[rows] = torch.from_numpy(proposed).to(drafts)
 
@@ -125,6 +129,6 @@ class Proposer:
 
 
 def _can_be_drafted(request: Any) -> bool:
-    """A drafter sees only token ids. vLLM's own warm-up requests have ids that begin with `_`."""
+    """A drafter sees only token ids."""
     is_text = request.prompt_embeds is None and not request.mm_features
-    return is_text and request.sampling_params is not None and not request.req_id.startswith("_")
+    return is_text and request.sampling_params is not None

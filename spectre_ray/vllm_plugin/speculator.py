@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from spectre_ray.vllm_plugin.link import FAILED
 from spectre_ray.vllm_plugin.proposer import Proposer
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,8 @@ class SpectreSpeculator(BaseSpeculator):
         self._ranks, self._width = get_tp_group(), req_states.num_speculative_steps
         self._proposer: Proposer | None = None
         if self._ranks.is_first_rank:
-            self._proposer = Proposer(vllm_config, req_states, on_gpu=device.type != "cpu")
+            tokenizer = cached_tokenizer_from_config(vllm_config.model_config)
+            self._proposer = Proposer(vllm_config, req_states, tokenizer, device.type != "cpu")
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
         """It runs no model, and so has no graphs."""
@@ -69,6 +72,6 @@ class SpectreSpeculator(BaseSpeculator):
             try:
                 call(proposer)
             except Exception:
-                logger.exception("The plugin has failed. This server goes on without drafts")
+                logger.exception(FAILED)
                 self._proposer = None
                 proposer.close()

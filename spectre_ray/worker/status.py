@@ -9,7 +9,7 @@ from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.effort import Effort
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.speculation.base_target import BaseTarget
-from spectre_ray.speculation.ledger import Account, Tally, Totals
+from spectre_ray.speculation.ledger import Account, Tally, Totals, Waits
 from spectre_ray.speculation.remote import RemoteDrafter
 
 
@@ -58,6 +58,7 @@ class Status(Struct, frozen=True, tag=True):
     idle_s: float | None = None  # since the last round that `speed_up` covers
     accounts: dict[str, Account] = {}  # by the drafter's model, or `COPYING`
     lent_s_by_model: dict[str, float] = {}  # with the host's part, by the target's model
+    waits: Waits = field(default_factory=Waits)
 
 
 def target_status(target: BaseTarget, address: Address, now: float) -> Status:
@@ -82,6 +83,7 @@ def target_status(target: BaseTarget, address: Address, now: float) -> Status:
         speed_up=ledger.payoff.speed_up.value,
         is_compute_bound=ledger.payoff.is_compute_bound,
         own_s=ledger.busy_s,
+        waits=replace(ledger.waits),
         effort=replace(ledger.effort),
         idle_s=_since(ledger.decoded_at, now),
         accounts={source: replace(each) for source, each in ledger.accounts.items()},

@@ -253,3 +253,21 @@ def test_another_version_is_refused_with_one_clear_warning(site, monkeypatch, ca
     [warning] = caplog.messages
     assert "between big and small" in warning
     assert f"version 99 and this replica {PROTOCOL_VERSION}" in warning
+
+
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_an_outsiders_long_frames_are_read_one_between_two_steps(site, is_outside):
+    lease, keys = site.grant("a", "ipc")
+    site.drafter.set_leases([replace(lease, is_outside=is_outside)])
+    target, long = site.connect(lease, keys), replace(note(1), cache_salt=bytes(70_000))
+    counts = []
+
+    def read_some():
+        for _ in range(4):
+            target.send("a", long)
+        time.sleep(0.02)
+        counts.append(len(site.drafter.receive()))
+        return sum(counts) > 40
+
+    poll(read_some)
+    assert (max(counts) == 1) == is_outside

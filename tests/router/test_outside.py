@@ -12,7 +12,6 @@ from spectre_ray.channel.messages import PROTOCOL_VERSION
 from spectre_ray.controller.policy import Policy
 from spectre_ray.router.custom import admitted
 from spectre_ray.router.outside import (
-    MAX_TARGETS_PER_KEY,
     Description,
     OutsideReport,
     as_report,
@@ -34,12 +33,13 @@ ABOUT = Description(
     WEIGHT_BYTES["1.7b"],
     8192,
     0,
+    None,
     5,
     Policy.HYBRID,
     None,
     PROTOCOL_VERSION,
 )
-GRANT = Grant("team", None, 64)
+GRANT = Grant("team", None, 64, 8)
 
 
 class Guest:
@@ -126,6 +126,19 @@ def test_no_load_that_it_claims_gets_it_a_second_drafter():
     assert list(admitted(snapshot, chosen, (), "mine:place").pairings) == chosen[:1]
 
 
+def test_the_fleets_own_busy_target_comes_before_any_number_of_outsiders():
+    fleet = Fleet("1.7b", "135m")
+    asked = {"drafters": frozenset({"135m", "1.7b"})}
+    guests = [Guest(fleet, 64, public_key=f"{number:40}", **asked) for number in range(6)]
+    for fleet["1.7b"].requests, shares in ((0, 4), (1, 3)):
+        for _ in range(12):
+            fleet.run(REPORT_PERIOD_S)
+            for guest in guests:
+                guest.report()
+        assert sum(lease.drafter == "135m" for guest in guests for lease in guest.leases) == shares
+    assert fleet.drafters("1.7b") == {"135m"}
+
+
 def test_it_borrows_only_the_models_of_its_key_and_those_that_admit_it():
     fleet = Fleet("135m", "360m")
     (lease,) = Guest(fleet, 4, replace(GRANT, drafters=frozenset({"360m"}))).run().leases
@@ -157,9 +170,9 @@ def test_another_key_can_take_neither_its_name_nor_its_id():
 
 def test_a_key_has_a_limited_number_of_targets():
     fleet = Fleet("135m")
-    for number in range(MAX_TARGETS_PER_KEY):
+    for number in range(GRANT.max_targets):
         Guest(fleet, public_key=f"{number:40}").report()
-    with pytest.raises(ValueError, match="which is the most"):
+    with pytest.raises(ValueError, match="max_servers of 8"):
         Guest(fleet).report()
 
 

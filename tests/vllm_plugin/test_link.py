@@ -2,7 +2,7 @@
 
 import time
 
-import httpx
+import httpx2
 import pytest
 from msgspec import json
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from tests.vllm_plugin.test_proposer import LEASE, Channel
 
 
 def lending(policy=Policy.HYBRID):
-    return httpx.Response(200, content=json.encode(OutsideOrders(Assign(policy, (LEASE,)))))
+    return httpx2.Response(200, content=json.encode(OutsideOrders(Assign(policy, (LEASE,)))))
 
 
 class Gateway:
@@ -32,7 +32,7 @@ class Gateway:
     def __call__(self, request):
         self.requests.append(request)
         if self.answer is None:
-            raise httpx.ConnectError("Connection refused")
+            raise httpx2.ConnectError("Connection refused")
         return self.answer
 
     def give(self, answer):
@@ -44,7 +44,7 @@ class Gateway:
 @pytest.fixture
 def linked(monkeypatch):
     gateway = Gateway()
-    monkeypatch.setattr(httpx, "HTTPTransport", lambda: httpx.MockTransport(gateway))
+    monkeypatch.setattr(httpx2, "HTTPTransport", lambda: httpx2.MockTransport(gateway))
     monkeypatch.setattr(link, "REPORT_PERIOD_S", 0.01)
     monkeypatch.setattr(link, "_RETRY_S", 0.01)
     target = OutsideTarget(Limits(64, 0), 100, None, Channel(), Borrowing(), time.monotonic)
@@ -55,7 +55,7 @@ def linked(monkeypatch):
 
 def test_it_pairs_once_an_absent_fleet_answers_and_says_each_trouble_once(linked, caplog):
     gateway, target = linked
-    gateway.give(httpx.Response(200, text="<html>a proxy's page</html>"))
+    gateway.give(httpx2.Response(200, text="<html>a proxy's page</html>"))
     gateway.give(None)
     assert not target.is_paired
     gateway.give(lending(Policy.AUTO))
@@ -72,7 +72,7 @@ def test_it_pairs_once_an_absent_fleet_answers_and_says_each_trouble_once(linked
 
 
 @pytest.mark.parametrize(
-    "answer", [None, httpx.Response(503), httpx.Response(200, json={"assign": None})]
+    "answer", [None, httpx2.Response(503), httpx2.Response(200, json={"assign": None})]
 )
 def test_a_lease_outlives_a_short_absence_of_the_router_but_not_a_long_one(
     linked, monkeypatch, answer
@@ -89,9 +89,17 @@ def test_a_lease_outlives_a_short_absence_of_the_router_but_not_a_long_one(
 def test_a_refusal_ends_the_lease_at_once_and_is_logged(linked, caplog):
     gateway, target = linked
     gateway.give(lending())
-    gateway.give(httpx.Response(401, json={"error": {"message": "send a valid key"}}))
+    gateway.give(httpx2.Response(401, json={"error": {"message": "send a valid key"}}))
     assert not target.is_paired
     assert "send a valid key" in caplog.text
+
+
+def test_a_fault_in_the_link_gives_the_lease_up(linked, caplog):
+    gateway, target = linked
+    gateway.give(lending())
+    gateway.answer = "no response at all"
+    eventually(lambda: not target.is_paired, 10)
+    assert link.FAILED in caplog.text
 
 
 @pytest.mark.parametrize("typed", ["", "/", "/v1", "/v1/", "/fleet", " "])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from transformers import AutoTokenizer
 
 from spectre_ray.channel.lease import Address, Lease
 from spectre_ray.channel.messages import Ask, Open, Spelling, decode, encode
@@ -67,7 +68,8 @@ class Vllm:
         monkeypatch.setattr(plugin, "TargetPort", lambda *_: self.port)
         monkeypatch.setattr(plugin, "FleetLink", lambda *_: link)
         monkeypatch.setattr(plugin, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.proposer = plugin.Proposer(_config(folder, options), self, on_gpu=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        self.proposer = plugin.Proposer(_config(options), self, tokenizer, on_gpu=False)
         self.target = self.proposer._target
 
     @property
@@ -158,12 +160,11 @@ class Vllm:
         self.now += 0.001 if self.port.inbox else timeout_s
 
 
-def _config(folder, options):
+def _config(options):
     sizes = {"hidden_size": 64, "total_num_kv_heads": 2, "head_size": 16, "vocab_size": VOCAB_SIZE}
     sizes["total_num_hidden_layers"] = 2
     model = SimpleNamespace(
         **{f"get_{name}": lambda size=size: size for name, size in sizes.items()},
-        tokenizer=str(folder),
         served_model_name="guest",
         dtype=torch.bfloat16,
         max_model_len=WINDOW,
@@ -172,7 +173,7 @@ def _config(folder, options):
     options = {"fleet": "http://127.0.0.1:8000"} | options
     return SimpleNamespace(
         model_config=model,
-        parallel_config=SimpleNamespace(world_size=1),
+        parallel_config=SimpleNamespace(world_size=1, pipeline_parallel_size=1),
         speculative_config=SimpleNamespace(
             speculator_options=options, num_speculative_tokens=WIDTH
         ),
@@ -201,7 +202,7 @@ def test_right_look_aheads_keep_the_wait_off_the_step_and_what_is_left_is_counte
         vllm = serve(policy=policy).pair(LEASE)
         vllm.add(0, max_tokens=101)
         vllm.finish()
-        waits[policy] = vllm.status.totals.wait_s
+        waits[policy] = vllm.status.waits.wait_s
     assert waits == pytest.approx({"ordinary": 20 * 0.001, "hybrid": 0.001})
 
 
@@ -250,6 +251,7 @@ def test_steps_with_fewer_drafts_or_only_some_rows_lose_no_token(serve):
         (None, 1),
     ] * 2:
         vllm.step(names, width)
+        assert bool(vllm.sessions) == bool(width)
     assert vllm.finish() > 0.85
 
 
@@ -291,6 +293,7 @@ def test_requests_beyond_the_lease_or_our_slots_are_served_without_drafts(serve,
     for number in range(5):
         vllm.add(number)
     vllm.add(5, name="_warmup_0_")
+    assert len(vllm.proposer._index_of) == 5
     assert vllm.sessions == 2
     assert 0.05 < vllm.finish() < 0.5
 
@@ -339,6 +342,23 @@ def test_the_drafter_holds_a_target_to_its_lease_whatever_it_sends(serve):
     slots = vllm.drafter.engine.slots
     assert not slots.proposes.any()
     assert all(each == Sampling() for each in slots.sampling)
+
+
+def test_a_full_drafter_makes_room_for_the_fleets_own_target_but_not_for_an_outsider(serve):
+    own = replace(LEASE, id="own", is_outside=False)
+    vllm = serve().pair(LEASE, own)
+    vllm.drafter.drafter.sessions.limit(2)
+    for lease, rows in ((LEASE, range(2)), (own, range(1)), (LEASE, range(2, 4))):
+        for row in rows:
+            vllm.port.send(lease.id, opening(MAX_REQUESTS + row))
+    assert vllm.sessions == 2
+    held = vllm.drafter.drafter.sessions.by_lease(vllm.drafter.engine.slots.length.nonzero()[0])
+    assert {lease: len(slots) for lease, slots in held.items()} == {"lease": 1, "own": 1}
+
+
+def test_a_tokenizer_that_the_fleet_cannot_compare_is_refused_with_the_way_out():
+    with pytest.raises(ValueError, match="--tokenizer-mode hf"):
+        plugin.Proposer(_config({}), None, object(), on_gpu=False)
 
 
 def test_more_text_than_a_drafter_can_tokenise_between_steps_is_dropped():

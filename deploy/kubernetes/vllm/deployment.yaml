@@ -20,6 +20,7 @@ spec:
           args:
             - --served-model-name=qwen3-32b-vllm
             - --max-model-len=8192
+            - --no-async-scheduling
             - --speculative-config
             - '{"method": "spectre", "speculator_options": {"fleet": "http://spectre-serve-svc:8000"}}'
           env:

@@ -1,6 +1,6 @@
 """The `Kernels` interface over the compiled blocks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -59,7 +59,8 @@ from spectre_ray.kernels.rounding import dequantize
 
 # An empty array in place of None, so that one compiled block serves every family.
 _NO_BIAS, _NO_NORM, _NO_ROPE = (np.empty((0,) * rank, np.float32) for rank in (1, 2, 3))
-_UNPACKERS = {3: unpack_rows, 4: unpack_grouped, 5: unpack_tiled}  # by the panels' axes
+_UNPACKERS: dict[int, Callable[..., Floats]] = {3: unpack_rows, 4: unpack_grouped, 5: unpack_tiled}
+"""By the number of the panels' axes."""
 
 DRAFTING = Quantization.INT8 if HOST.dot is Dot.PORTABLE else Quantization.W8A8
 """Of a drafter's int8 copy: the faster of the two on this processor."""
