@@ -14,8 +14,8 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.engine import sampling
 from spectre_ray.engine.passes import Passes
 from spectre_ray.speculation.copying import Copier
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.measurement import this_machine
+from spectre_ray.tools.prompts import load_dataset
 
 TOKENS = 48
 

@@ -23,8 +23,8 @@ from benchmarks.driver import TAIL, TARGET, Driver
 from spectre_ray.models.adapter import CONFIG, WEIGHTS, projections
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.tensors import read_tensor
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.prompts import load_dataset
 
 SOURCES = {
     TARGET: "HuggingFaceTB/SmolLM2-1.7B-Instruct",

@@ -16,8 +16,8 @@ from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
 from spectre_ray.kernels.interface import EXACT
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.tools.bench.intervals import speed_up_interval, spell
-from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.measurement import speed_up_interval, spell
+from spectre_ray.tools.prompts import Prompt
 from spectre_ray.tools.trial.pair import Pair
 
 LIMITS = Limits(max_model_len=2048, kv_blocks=64)

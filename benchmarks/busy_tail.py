@@ -15,8 +15,7 @@ from collections import defaultdict
 import aiohttp
 
 from benchmarks.driver import URL, Driver, drafters
-from spectre_ray.tools.bench.intervals import Work, speed_up_interval, spell
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.measurement import TimedTokens, rotated, speed_up_interval, spell
 
 ARMS = ["alone", "lent", "unlent"]
 
@@ -31,7 +30,7 @@ async def complete(http: aiohttp.ClientSession, model: str, seed: int, tokens: i
 
 async def run_arm(
     http: aiohttp.ClientSession, arm: str, wave: int, options: argparse.Namespace
-) -> tuple[Work, Work]:
+) -> tuple[TimedTokens, TimedTokens]:
     """The target's tokens and a request's mean seconds, and the sums for the drafter's users."""
     chance, own = random.Random(wave), list[asyncio.Task[float]]()
 
@@ -50,7 +49,7 @@ async def run_arm(
     return (rows * tokens, sum(seconds) / rows), (len(own) * options.own_tokens, sum(own_s))
 
 
-def ratio(base: list[Work], other: list[Work]) -> str:
+def ratio(base: list[TimedTokens], other: list[TimedTokens]) -> str:
     speeds = [sum(tokens for tokens, _ in arm) / sum(s for _, s in arm) for arm in (base, other)]
     interval = spell(speed_up_interval(base, other), ".3f")
     return (

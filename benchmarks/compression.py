@@ -10,10 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.driver import Driver, decode_speed, drafters
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.stream import Reply
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.completions import Completion
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 PROMPTS, PROMPT_CHARACTERS, TOKENS = 3, 9200, 64
 
@@ -33,7 +32,7 @@ def long_prompts(sources: list[Prompt]) -> list[Prompt]:
 async def main(prompts: list[Prompt]) -> None:
     driver = Driver()
     await driver.until(lambda status: drafters(status, "whole") and drafters(status, "compressed"))
-    replies: dict[str, list[Reply]] = defaultdict(list)
+    replies: dict[str, list[Completion]] = defaultdict(list)
     for index, prompt in enumerate(prompts):
         for model in rotated(["whole", "compressed"], index):
             replies[model].append(await driver.ask(model, prompt, TOKENS, cache_salt="long"))

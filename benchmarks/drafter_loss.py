@@ -9,7 +9,7 @@ import signal
 from itertools import pairwise
 
 from benchmarks.driver import TAIL, TARGET, Driver, decode_speed, drafters
-from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.prompts import Prompt
 
 PROMPT = Prompt("story", [{"role": "user", "content": "Explain how a lighthouse works."}])
 TOKENS = 64

@@ -2,15 +2,13 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from spectre_ray.tools.bench.client import Server, open_http
-from spectre_ray.tools.bench.machine import this_machine
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.stats import decode_work
-from spectre_ray.tools.bench.stream import Reply
+from spectre_ray.tools.client import Server, open_http
+from spectre_ray.tools.completions import Completion, decode_work
+from spectre_ray.tools.measurement import this_machine
+from spectre_ray.tools.prompts import Prompt
 
 URL = "http://127.0.0.1:8000"
 TARGET, TAIL = "smollm2-1.7b", "smollm2-135m"
@@ -23,21 +21,20 @@ class Driver:
         self.server = Server(open_http(), url, timeout_s=900)
         print(this_machine())
 
-    async def ask(self, model: str, prompt: Prompt, max_tokens: int, **fields: object) -> Reply:
+    async def ask(
+        self, model: str, prompt: Prompt, max_tokens: int, **fields: object
+    ) -> Completion:
         """Greedy, and with no cached prompt unless `cache_salt` is given."""
         body = {
             "model": model,
             "messages": prompt.messages,
             "max_tokens": max_tokens,
             "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-            "cache_salt": secrets.token_hex(8),
         }
         return await self.server.chat(body | fields)
 
     async def status(self) -> Status:
-        status: Status = json.loads(await self.server.get("/fleet/status"))
+        status: Status = json.loads(await self.server.call("/fleet/status"))
         return status
 
     async def replica(self, model: str) -> dict[str, Any]:
@@ -50,8 +47,7 @@ class Driver:
                 await asyncio.sleep(0.1)
 
     async def set_policy(self, model: str, policy: str | None) -> None:
-        body = {"model": model, "policy": policy}
-        (await self.server.http.post(f"{URL}/fleet/policy", json=body)).raise_for_status()
+        await self.server.set_policy(model, policy)
         if policy != "off":
             await self.until(lambda status: drafters(status, model))
 
@@ -60,6 +56,6 @@ def drafters(status: Status, model: str) -> set[str]:
     return {p["drafter"] for p in status["pairings"] if p["target"].startswith(f"{model}#")}
 
 
-def decode_speed(replies: Sequence[Reply]) -> float:
+def decode_speed(replies: Sequence[Completion]) -> float:
     tokens, seconds = decode_work(replies)
     return tokens / seconds

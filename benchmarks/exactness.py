@@ -12,8 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.driver import TARGET, Driver
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 SOURCE, TOKENS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 32
 

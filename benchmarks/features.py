@@ -8,10 +8,9 @@ import sys
 from pathlib import Path
 
 from benchmarks.driver import TARGET, Driver, decode_speed
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.stream import Reply
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.completions import Completion
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 PROMPTS, TOKENS = 3, 48
 SCHEMA = {
@@ -30,7 +29,7 @@ FEATURES: dict[str, dict[str, object]] = {
 async def main(prompts: list[Prompt]) -> None:
     driver = Driver()
     for name, fields in FEATURES.items():
-        arms: dict[bool, list[Reply]] = {False: [], True: []}
+        arms: dict[bool, list[Completion]] = {False: [], True: []}
         for index, prompt in enumerate(prompts[:: len(prompts) // PROMPTS or 1][:PROMPTS]):
             for on in rotated([False, True], index):
                 options = fields | {"temperature": 0.6, "seed": index, "speculation": on}

@@ -32,7 +32,7 @@ from spectre_ray.engine.plan import Plan
 from spectre_ray.engine.request import Request
 from spectre_ray.engine.setup import GPU_FREE_TOKENS
 from spectre_ray.speculation.settings import Borrowing, Lending
-from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.measurement import this_machine
 from spectre_ray.worker.commands import Assign, Cancel, Submit
 from spectre_ray.worker.worker import Worker
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.driver import TARGET, URL, Driver, drafters
-from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.prompts import Prompt
 
 TOPICS = ["a lighthouse", "a vaccine", "a compiler", "a heat pump", "a glacier", "a bank", "a lock"]
 REPORTED_WITHIN_S = 2.0

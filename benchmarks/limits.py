@@ -27,7 +27,7 @@ from spectre_ray.kernels.cpu.simd import LANES, at, lane_sum, load, splat
 from spectre_ray.kernels.interface import EXACT, Floats, Quantization
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.tools.advise.timing import lone_sequence, verifying
-from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.measurement import this_machine
 
 SHORT, LONG = 100, 2000  # tokens of context
 STREAM_BYTES = 1 << 30

@@ -26,8 +26,7 @@ import numpy as np
 import psutil
 
 from benchmarks.driver import URL
-from spectre_ray.tools.bench.intervals import speed_up_interval, spell
-from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.measurement import speed_up_interval, spell, this_machine
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import asyncio
 import time
 
 from benchmarks.driver import Driver, drafters
-from spectre_ray.tools.bench.prompts import Prompt
+from spectre_ray.tools.prompts import Prompt
 
 PROMPT = Prompt("story", [{"role": "user", "content": "Explain how a lighthouse works."}])
 

@@ -16,8 +16,8 @@ import psutil
 from benchmarks.bare import Decoded, Models, Solo, compare
 from benchmarks.driver import TARGET, Driver
 from spectre_ray.controller.policy import Policy
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.prompts import load_dataset
 
 PROMPTS, TOKENS = 8, 24
 BURSTS, BURST_TOKENS = 12, 6  # short, or health checks would take the fleet for dead

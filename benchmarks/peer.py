@@ -17,19 +17,17 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 import yaml
 
 from benchmarks.driver import TAIL, TARGET, URL, Driver, decode_speed
 from spectre_ray.config.machine import usable_cores
-from spectre_ray.tools.bench.arm import Arm, Sampling
-from spectre_ray.tools.bench.client import Server
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.intervals import speed_up_interval, spell
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.result import PEER, PLAIN, Wave
-from spectre_ray.tools.bench.stats import decode_work
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.bench.record import PEER, PLAIN, Wave
+from spectre_ray.tools.bench.sweep import Arm
+from spectre_ray.tools.client import Server
+from spectre_ray.tools.completions import decode_work
+from spectre_ray.tools.measurement import rotated, speed_up_interval, spell
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 WIDTHS = {"F16": ("none", "1.7B"), "Q8_0": ("w8a8", "1.7B-Q8_0"), "Q4_0": ("w4a8", "1.7B-Q4_0")}
 DRAFTS = [(2, 0.0), (3, 0.0), (7, 0.3), (7, 0.6)]  # the peer's longest draft, and least confidence
@@ -49,7 +47,7 @@ async def running(command: Sequence[object], server: Server, model: str) -> Asyn
     try:
         while True:
             assert process.returncode is None, f"{command[0]} has stopped"
-            with suppress(httpx.HTTPError):
+            with suppress(httpx2.HTTPError):
                 (await server.http.post(f"{URL}/v1/chat/completions", json=body)).raise_for_status()
                 break
             await asyncio.sleep(1)
@@ -62,7 +60,7 @@ async def running(command: Sequence[object], server: Server, model: str) -> Asyn
 def peer_command(
     options: argparse.Namespace, requests: int, draft: tuple[int, float] | None
 ) -> list[object]:
-    folder, address = options.folder, httpx.URL(URL)
+    folder, address = options.folder, httpx2.URL(URL)
     command = [
         folder / "llama-server",
         "-m",
@@ -79,7 +77,7 @@ def peer_command(
 
 
 async def send(arm: Arm, prompts: Sequence[Prompt], tokens: int) -> Wave:
-    return await arm.send([(each, 0) for each in prompts], Sampling(tokens, temperature=0, seed=0))
+    return await arm.send([(each, 0) for each in prompts], max_tokens=tokens, temperature=0, seed=0)
 
 
 async def tune(options: argparse.Namespace, server: Server) -> tuple[int, float] | None:

@@ -23,8 +23,8 @@ from spectre_ray.kernels.batch import Batch, Run
 from spectre_ray.kernels.cpu import CpuKernels
 from spectre_ray.kernels.interface import Quantization
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.intervals import mean_interval, spell
+from spectre_ray.tools.measurement import mean_interval, spell
+from spectre_ray.tools.prompts import load_dataset
 
 CHUNKS, TOKENS = 16, 256
 PEERS = {Quantization.W8A8: "1.7B-Q8_0", Quantization.W4A8: "1.7B-Q4_0"}

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from spectre_ray.router.placement import place
 from spectre_ray.router.reports import Load, Profile
 from spectre_ray.router.snapshot import Experience, Pair, Snapshot
-from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.measurement import this_machine
 
 SIZES, REPEATS = (100, 300, 1000), 21
 HEAD_BILLIONS, TAIL_BILLIONS = (14, 32, 70, 235), (0.5, 0.6, 1, 1.5, 1.7, 3, 4, 7)

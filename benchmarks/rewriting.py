@@ -13,8 +13,8 @@ from collections import defaultdict
 
 from benchmarks.bare import Decoded, compare
 from benchmarks.driver import TARGET, Driver
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.prompts import Prompt
 
 FILE = """import math
 

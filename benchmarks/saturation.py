@@ -25,8 +25,8 @@ from spectre_ray.controller.policy import Policy, rollback_threshold
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.settings import Compression
-from spectre_ray.tools.bench.intervals import speed_up_interval, spell
-from spectre_ray.tools.bench.picture import styled, svg
+from spectre_ray.tools.measurement import speed_up_interval, spell
+from spectre_ray.tools.plotting import styled, svg
 
 _SETTLE_S = 1.2  # for the status to have the last round
 

@@ -12,24 +12,26 @@ from pathlib import Path
 from statistics import mean
 
 from spectre_ray.controller.policy import Policy
-from spectre_ray.tools.bench import saved
-from spectre_ray.tools.bench.result import PLAIN, Wave, rows_of
-from spectre_ray.tools.bench.stats import Summary, summarise
+from spectre_ray.tools.bench.record import PLAIN, SWEEP_FORMATS, Wave, requests_of
+from spectre_ray.tools.completions import Summary, summarise
+from spectre_ray.tools.files import read_saved
+from spectre_ray.tools.sim.scenario.loading import LoadedScenario
 from spectre_ray.tools.sim.scenario.pair import rehearse_lengths
-from spectre_ray.tools.sim.scenario.setup import Setup
 
 REPEATS = 8  # of the measured requests, each time with other luck in its drafts
 
 
-def predict(setup: Setup, arm: str, concurrency: int, waves: list[Wave]) -> Summary:
+def predict(setup: LoadedScenario, arm: str, concurrency: int, waves: list[Wave]) -> Summary:
     study = setup.scenario.pair
     assert study, "the scenario has no pair"
     target, drafter = setup.models[study.target], setup.models[study.drafter]
     policy = Policy.OFF if arm == PLAIN else Policy(arm)
-    lengths = [(row.prompt_tokens or 0, row.completion_tokens) for row in rows_of(waves)] * REPEATS
+    lengths = [
+        (row.prompt_tokens or 0, row.completion_tokens) for row in requests_of(waves)
+    ] * REPEATS
     borrowing = replace(target.profile.borrowing, policy=policy)
     return rehearse_lengths(
-        study, target, drafter, setup.host, borrowing, concurrency, lengths
+        study, target, drafter, setup.scenario.host, borrowing, concurrency, lengths
     ).summary
 
 
@@ -40,11 +42,11 @@ def versus(predictions: list[Summary], measured: Summary, figure: str) -> str:
 
 
 def main(scenario: Path, result: Path, *profiles: Path) -> None:
-    setups = [Setup.read(scenario, profile) for profile in profiles]
+    setups = [LoadedScenario.read(scenario, profile) for profile in profiles]
     print("Simulated against measured: tokens/s end to end; decode tokens/s; accepted length")
-    for cell in saved.load(result).cells:
+    for cell in read_saved(result, SWEEP_FORMATS, "a sweep").cells:
         for arm, waves in cell.arms.items():
-            measured = summarise(rows_of(waves), sum(wave.wall_s for wave in waves))
+            measured = summarise(requests_of(waves), sum(wave.wall_s for wave in waves))
             predictions = [predict(setup, arm, cell.concurrency, waves) for setup in setups]
             figures = "end_to_end_tokens_per_s", "decode_tokens_per_s", "accepted_length"
             compared = "; ".join(versus(predictions, measured, figure) for figure in figures)

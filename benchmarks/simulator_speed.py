@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from spectre_ray.tools.bench.machine import this_machine
-from spectre_ray.tools.sim.scenario.setup import Setup
+from spectre_ray.tools.measurement import this_machine
+from spectre_ray.tools.sim.scenario.loading import LoadedScenario
 
 SCENARIO = Path(__file__).parents[1] / "scenarios" / "long-tail-1000.yaml"
 
@@ -12,7 +12,7 @@ SCENARIO = Path(__file__).parents[1] / "scenarios" / "long-tail-1000.yaml"
 def main() -> None:
     print(this_machine())
     started = time.perf_counter()
-    arms = Setup.read(SCENARIO).arms()
+    arms = LoadedScenario.read(SCENARIO).arms()
     for arm in ("lending", "none", "dedicated"):  # the first also pays for the rehearsals
         result = arms.run(arm)
         run, figures, now = result.run, result.figures, time.perf_counter()

@@ -13,12 +13,9 @@ from itertools import cycle
 from pathlib import Path
 
 from benchmarks.driver import TAIL, TARGET, Driver, decode_speed, drafters
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.intervals import speed_up_interval, spell
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.stats import decode_work, token_gaps
-from spectre_ray.tools.bench.stream import Reply
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.completions import Completion, decode_work, token_gaps
+from spectre_ray.tools.measurement import rotated, speed_up_interval, spell
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 TARGET_TOKENS, OWN_TOKENS = 40, 48
 SWEEPS = [((0.0, 0.2), 8), ((0.5, 1.0), 4)]  # shares of capacity, and prompts for each
@@ -35,9 +32,9 @@ async def capacity(driver: Driver, prompts: list[Prompt]) -> float:
 
 async def trial(
     driver: Driver, prompts: list[Prompt], index: int, rate: float, speculation: bool
-) -> tuple[Reply, list[Reply]]:
+) -> tuple[Completion, list[Completion]]:
     """One target request beside Poisson arrivals at the tail, the same ones for both arms."""
-    chance, own = random.Random(index), list[asyncio.Task[Reply]]()
+    chance, own = random.Random(index), list[asyncio.Task[Completion]]()
 
     async def arrive() -> None:
         while rate:
@@ -56,8 +53,8 @@ async def main(prompts: list[Prompt]) -> None:
     driver = Driver()
     full = await capacity(driver, prompts)
     print(f"The tail's capacity is {full:.2f} requests/s")
-    head: dict[tuple[float, bool], list[Reply]] = defaultdict(list)
-    tail: dict[tuple[float, bool], list[Reply]] = defaultdict(list)
+    head: dict[tuple[float, bool], list[Completion]] = defaultdict(list)
+    tail: dict[tuple[float, bool], list[Completion]] = defaultdict(list)
     totals: dict[float, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for loads, count in SWEEPS:
         arms = [(load, speculation) for load in loads for speculation in (False, True)]

@@ -22,7 +22,7 @@ import aiohttp
 import numpy as np
 import yaml
 
-from spectre_ray.tools.bench.machine import this_machine
+from spectre_ray.tools.measurement import this_machine
 
 SLOTS, TOKENS, FLOOD_S = 8, 64, 40.0
 MODEL = {

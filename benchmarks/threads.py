@@ -9,10 +9,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.driver import Driver, decode_speed
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.stream import Reply
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.completions import Completion
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 ARMS = [("2+2", "ordinary"), ("2+2", "hybrid"), ("2+1", "hybrid"), ("1+1", "hybrid")]
 PROMPTS, TOKENS = 4, 48
@@ -20,7 +19,7 @@ PROMPTS, TOKENS = 4, 48
 
 async def main(prompts: list[Prompt]) -> None:
     driver = Driver()
-    replies: dict[tuple[str, str], list[Reply]] = defaultdict(list)
+    replies: dict[tuple[str, str], list[Completion]] = defaultdict(list)
     for index, prompt in enumerate(prompts[:PROMPTS]):
         for model, policy in rotated(ARMS, index):
             await driver.set_policy(model, policy)

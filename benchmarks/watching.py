@@ -24,12 +24,9 @@ from playwright.async_api import Browser, async_playwright
 
 from benchmarks.driver import TARGET, URL, Driver, decode_speed
 from spectre_ray.deployments.local_ray import local_ray_environment
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.intervals import speed_up_interval, spell
-from spectre_ray.tools.bench.prompts import Prompt
-from spectre_ray.tools.bench.stats import decode_work
-from spectre_ray.tools.bench.stream import Reply
-from spectre_ray.tools.bench.waves import rotated
+from spectre_ray.tools.completions import Completion, decode_work
+from spectre_ray.tools.measurement import rotated, speed_up_interval, spell
+from spectre_ray.tools.prompts import Prompt, load_dataset
 
 ARMS, TOKENS = ["unwatched", "remote", "local"], 48
 SCRAPE_PERIOD_S, POLL_PERIOD_S, MODELS_PERIOD_S = 30, 4, 32
@@ -88,9 +85,9 @@ async def poll(driver: Driver, arm: str, ticks: Iterator[int]) -> None:
         for target in targets * (second % SCRAPE_PERIOD_S == 0):
             await driver.server.http.get(f"http://{target}/metrics")
         if second % MODELS_PERIOD_S == 0:
-            await driver.server.get("/fleet/status")
+            await driver.server.call("/fleet/status")
         elif second % POLL_PERIOD_S == 0 and arm == "remote":
-            await driver.server.get("/fleet/status?models=false")
+            await driver.server.call("/fleet/status?models=false")
 
 
 def others_cpu_s(engines: set[int]) -> dict[str, float]:
@@ -107,7 +104,7 @@ async def main(prompts: list[Prompt], waves: int) -> None:
     driver = Driver()
     await driver.set_policy(TARGET, "ordinary")  # whose rounds are the same every time
     engines = {replica["pid"] for replica in (await driver.status())["replicas"]}
-    replies: dict[str, list[Reply]] = {arm: [] for arm in ARMS}
+    replies: dict[str, list[Completion]] = {arm: [] for arm in ARMS}
     spent = {arm: {"browser": 0.0, "fleet": 0.0, "wall": 0.0} for arm in ARMS}
     ticks = {arm: itertools.count(1) for arm in ARMS}
     async with async_playwright() as playwright:

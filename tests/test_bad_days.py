@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from spectre_ray.tools.bench import files
-from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools import ToolError
+from spectre_ray.tools.files import OutputFiles
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and devices")
 
@@ -34,13 +34,14 @@ READERS = """
 import asyncio, psutil
 from spectre_ray.tools.advise.logs import read_logs
 from spectre_ray.api.http import _JsonRequest
-from spectre_ray.tools.bench import saved
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.traffic import saved as saved_traffic
-from spectre_ray.tools.bench.traffic.trace import load_trace
+from spectre_ray.tools.bench.record import SWEEP_FORMATS
+from spectre_ray.tools.files import read_saved
+from spectre_ray.tools.prompts import load_dataset
+from spectre_ray.tools.traffic.record import load_run
+from spectre_ray.tools.traffic.trace import load_trace
 from spectre_ray.channel.messages import PROTOCOL_VERSION, decode
 from spectre_ray.config.yaml_file import read_yaml
-from spectre_ray.tools.sim.profile import read_profile
+from spectre_ray.tools.costs import read_profile
 
 async def endless():
     return {"type": "http.request", "body": bytes(1 << 16), "more_body": True}
@@ -50,8 +51,8 @@ sparse, returns, *bombs = map(Path, sys.argv[1:])
 for read in (read_yaml, load_dataset, load_trace, read_profile):
     attempt(read, Path("/dev/zero"))
 attempt(read_logs, [Path("/dev/zero")])
-attempt(saved.load, sparse)
-attempt(lambda: saved_traffic.is_traffic(sparse) or saved_traffic.load(sparse))
+attempt(read_saved, sparse, SWEEP_FORMATS, "a sweep")
+attempt(load_run, sparse)
 attempt(asyncio.run, _JsonRequest({"type": "http"}, endless).read(asyncio.Lock()))
 frame = b"\\x98\\xa4Open\\x01\\xdd\\xff\\xff\\xff\\xff"  # of 4 billion tokens
 attempt(decode, bytes([PROTOCOL_VERSION]) + frame)
@@ -101,13 +102,13 @@ def test_every_oversize_input_is_refused_within_a_memory_cap(tmp_path):
 
     expected = [
         ("ConfigError", "over 1048576 bytes"),
-        *[("BenchError", "limit of 64 MiB")] * 2,
-        ("CostError", "limit of 16 MiB"),
-        ("BenchError", "limit of 256 MiB"),
-        *[("BenchError", "limit of 1024 MiB")] * 2,
+        *[("ToolError", "limit of 64 MiB")] * 2,
+        ("ToolError", "limit of 16 MiB"),
+        ("ToolError", "limit of 256 MiB"),
+        *[("ToolError", "limit of 1024 MiB")] * 2,
         ("ApiError", "413"),
         ("FrameError", "malformed"),
-        ("BenchError", "has no prompts"),
+        ("ToolError", "has no prompts"),
         *[("ConfigError", "once its aliases are expanded")] * 3,
     ]
     assert_prints(expected, READERS, *paths)
@@ -171,5 +172,5 @@ def test_a_kernel_cache_without_room_is_named(tmp_path):
 
 
 def test_a_report_without_room_is_named():
-    with pytest.raises(BenchError, match="cannot write /dev/full: No space left"):
-        files.Outputs({}, force=False).write(Path("/dev/full"), b"report")
+    with pytest.raises(ToolError, match="cannot write /dev/full: No space left"):
+        OutputFiles(force=False).write(Path("/dev/full"), b"report")

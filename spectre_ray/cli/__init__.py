@@ -7,17 +7,12 @@ from typing import Annotated
 
 import typer
 
-from spectre_ray.cli import admin
-from spectre_ray.cli.advise import advise, profile
+from spectre_ray.cli import admin, tools
 from spectre_ray.cli.apply import apply
 from spectre_ray.cli.check import check
 from spectre_ray.cli.init import init
 from spectre_ray.cli.serve import serve
-from spectre_ray.cli.simulate import simulate
-from spectre_ray.cli.soak import soak
 from spectre_ray.cli.status import status
-from spectre_ray.cli.study import study
-from spectre_ray.tools.bench.command import bench
 
 app = typer.Typer(
     help="Serve, steer and measure a spectre-ray fleet.",
@@ -51,12 +46,12 @@ for command in (
     check,
     apply,
     status,
-    bench,
-    advise,
-    profile,
-    simulate,
-    study,
-    soak,
+    tools.bench,
+    tools.advise,
+    tools.profile,
+    tools.simulate,
+    tools.study,
+    tools.soak,
     admin.pause,
     admin.resume,
     admin.policy,

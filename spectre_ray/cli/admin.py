@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from spectre_ray.cli.failing import failing_plainly
-from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call
+from spectre_ray.fleet_client import DEFAULT_URL, FleetError, Url, call
+from spectre_ray.terminal import failing_plainly
 
 Model = Annotated[str | None, typer.Argument(help="A model; the whole fleet if left out.")]
 Replica = Annotated[str, typer.Argument(help="A replica's id, as `spectre status` shows it.")]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.terminal import failing_plainly
 
 
 def apply(

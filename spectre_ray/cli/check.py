@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from spectre_ray.cli.failing import failing_plainly
+from spectre_ray.terminal import failing_plainly
 
 
 def check(

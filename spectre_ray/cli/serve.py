@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from spectre_ray.cli.failing import failing_plainly
 from spectre_ray.deployments.local_ray import local_ray_environment
 from spectre_ray.deployments.signals import stop_as_by_ctrl_c
+from spectre_ray.terminal import failing_plainly
 
 
 def serve(config: Annotated[Path, typer.Argument(help="A Ray Serve config file.")]) -> None:

@@ -10,11 +10,9 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from spectre_ray.cli.failing import failing_plainly
-from spectre_ray.cli.fleet_client import DEFAULT_URL, FleetError, Url, call
 from spectre_ray.cli.status_tables import Period, status_tables
-from spectre_ray.tools.bench.render import open_stdout
-from spectre_ray.tools.bench.text import printable
+from spectre_ray.fleet_client import DEFAULT_URL, FleetError, Url, call
+from spectre_ray.terminal import failing_plainly, open_stdout, printable
 
 _PERIOD_S = 2.0
 

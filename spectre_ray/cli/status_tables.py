@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from spectre_ray.router.savings import PERIODS_S
-from spectre_ray.tools.bench.text import printable
+from spectre_ray.terminal import printable
 
 _DECISIONS_SHOWN = 5
 _IDLE_S = 10

@@ -9,7 +9,7 @@ from tokenizers.models import WordLevel
 from typer.testing import CliRunner
 
 from spectre_ray.cli import app
-from spectre_ray.tools.sim.profile import read_profile
+from spectre_ray.tools.costs import read_profile
 from tests.support.checkpoints import write_checkpoint
 from tests.support.twins import reversed_twin
 

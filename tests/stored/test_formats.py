@@ -12,10 +12,11 @@ from typer.testing import CliRunner
 from spectre_ray.api.access import digest
 from spectre_ray.cli import app
 from spectre_ray.config.keys_file import read_keys_file
-from spectre_ray.tools.advise.result import Advice
-from spectre_ray.tools.sim.profile import read_profile
-from spectre_ray.tools.sim.scenario.pair import Cell
-from spectre_ray.tools.sim.scenario.schema import PairStudy
+from spectre_ray.tools.advise.result import AdviceReport
+from spectre_ray.tools.costs import read_profile
+from spectre_ray.tools.sim.scenario.pair import PairCell
+from spectre_ray.tools.sim.scenario.schema import PairSection
+from tests.tools.conftest import _signals_are_put_back  # noqa: F401
 
 HERE = Path(__file__).parent
 
@@ -90,7 +91,7 @@ def test_a_keys_file_keeps_every_secret_and_limit():
 
 def test_advice_keeps_every_figure():
     old = load(HERE / "advice_1.json")
-    assert_keeps(reread(old, Advice), old)
+    assert_keeps(reread(old, AdviceReport), old)
 
 
 def test_a_scenario_runs_with_its_profile_and_writes_a_pair_as_it_did(tmp_path):
@@ -98,8 +99,8 @@ def test_a_scenario_runs_with_its_profile_and_writes_a_pair_as_it_did(tmp_path):
     old, new = load(HERE / "pair_1.json"), load(tmp_path / "pair.json")
     assert old.keys() <= new.keys()
     assert_keeps(new["study"], old["study"])
-    assert PairStudy.model_validate(old["study"]) == PairStudy.model_validate(new["study"])
-    assert_keeps(reread(old["cells"], list[Cell]), old["cells"])
+    assert PairSection.model_validate(old["study"]) == PairSection.model_validate(new["study"])
+    assert_keeps(reread(old["cells"], list[PairCell]), old["cells"])
     settings = load(tmp_path / "lending.json")["settings"]
     assert settings["traffic"]["source"]["bursts"] == [{"at_s": 1, "duration_s": 1, "rate": 2}]
     assert settings["traffic"]["models"] == ["head", "tail-1", "tail-2"]

@@ -1,4 +1,4 @@
-"""Turns logged exchanges into the tokens that the target read and wrote, without its weights."""
+"""Turns logged requests into the tokens that the target read and wrote, without its weights."""
 
 import random
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from spectre_ray.api.prompts import PromptEncoder
 from spectre_ray.api.schemas import Conversation
 from spectre_ray.api.tool_formats import TOOL_FORMATS
 from spectre_ray.models.checkpoint import Checkpoint
-from spectre_ray.tools.advise.logs import Exchange, Log
-from spectre_ray.tools.bench.dataset import Skipped
+from spectre_ray.tools.advise.logs import Log, LoggedRequest
+from spectre_ray.tools.records import Skipped
 
-MAX_ANSWER_TOKENS = 2048
+_MAX_ANSWER_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,22 @@ class Example:
 def choose_examples(
     log: Log, target: Checkpoint, window: int, limit: int
 ) -> tuple[list[Example], list[Skipped]]:
-    """A seeded random sample, in random order, and the exchanges that it had to pass over."""
+    """A seeded random sample, in random order, and the requests that it had to pass over."""
     tokeniser, examples, skipped = _Tokeniser(target, window), list[Example](), {}
-    for index in random.Random(0).sample(range(len(log.exchanges)), len(log.exchanges)):
+    for index in random.Random(0).sample(range(len(log.requests)), len(log.requests)):
         if len(examples) == limit:
             break
-        exchange = log.exchanges[index]
+        logged = log.requests[index]
         try:
-            examples.append(tokeniser.example(exchange))
+            examples.append(tokeniser.example(logged))
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the answer"
-            skipped[index] = Skipped(exchange.place, f"{where}: {first['msg']}")
+            skipped[index] = Skipped(logged.place, f"{where}: {first['msg']}")
         except ApiError as error:
-            skipped[index] = Skipped(exchange.place, error.message)
+            skipped[index] = Skipped(logged.place, error.message)
         except ValueError as error:
-            skipped[index] = Skipped(exchange.place, str(error))
+            skipped[index] = Skipped(logged.place, str(error))
     return examples, [skipped[index] for index in sorted(skipped)]
 
 
@@ -54,23 +54,23 @@ class _Tokeniser:
         self._encoder, self._window = PromptEncoder(target, window), window
         self._end_tokens = target.end_tokens
 
-    def example(self, exchange: Exchange) -> Example:
-        request, encoder = exchange.request, self._encoder
+    def example(self, logged: LoggedRequest) -> Example:
+        request, encoder = logged.request, self._encoder
         is_chat = "messages" in request
         prompt = encoder.encode(
             Conversation.model_validate(request).chat() if is_chat else request["prompt"]
         )
         if not 0 < len(prompt) < self._window:
             raise encoder.too_long(str(len(prompt)), "prompt")
-        message = Message.model_validate(exchange.answer | {"role": "assistant"})
+        message = Message.model_validate(logged.answer | {"role": "assistant"})
         text = _as_written(message, encoder.dialect(prompt))
         answer = encoder.tokenizer.encode(text, add_special_tokens=False).ids
         end = next((i for i, token in enumerate(answer) if token in self._end_tokens), None)
         if not (answer := answer[:end]):
             raise ValueError("its answer is empty")
 
-        room = min(self._window - len(prompt), MAX_ANSWER_TOKENS)
-        if exchange.was_cut or len(answer) >= room or not self._end_tokens:
+        room = min(self._window - len(prompt), _MAX_ANSWER_TOKENS)
+        if logged.was_cut or len(answer) >= room or not self._end_tokens:
             answer, max_tokens = answer[:room], min(len(answer), room)
         else:
             answer.append(min(self._end_tokens))  # a log does not say which it was
@@ -78,7 +78,7 @@ class _Tokeniser:
             max_tokens = max(len(answer), min(asked, room))
         temperature = request["temperature"]
         was_sampled = isinstance(temperature, int | float) and temperature > 0
-        return Example(prompt, answer, max_tokens, exchange.tags, was_sampled)
+        return Example(prompt, answer, max_tokens, logged.tags, was_sampled)
 
 
 def _as_written(message: Message, dialect: Dialect) -> str:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from spectre_ray.api.job import Json
-from spectre_ray.tools.bench.dataset import Record, Skipped, read_text, scan_records
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.text import printable
+from spectre_ray.terminal import printable
+from spectre_ray.tools.files import read_text
+from spectre_ray.tools.records import Record, Skipped, scan_json
 
 MAX_BYTES = 256 * 2**20
 
@@ -39,7 +39,7 @@ _LONGEST_PLACEHOLDER = 200
 
 
 @dataclass(frozen=True)
-class Exchange:
+class LoggedRequest:
     place: str
     request: Json  # with "messages", or else a "prompt" that takes no chat template
     answer: Json  # an assistant's message
@@ -50,7 +50,7 @@ class Exchange:
 
 @dataclass
 class Log:
-    exchanges: list[Exchange] = field(default_factory=list)
+    requests: list[LoggedRequest] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
 
@@ -72,7 +72,7 @@ def read_logs(paths: Sequence[Path]) -> Log:
                 continue
             record = other[1] | record
         try:
-            log.exchanges.append(_exchange(place, record))
+            log.requests.append(_logged(place, record))
         except ValueError as error:
             log.skipped.append(Skipped(place, str(error)))
     lone = "half of a Batch API pair; give the input file and the output file together"
@@ -81,14 +81,8 @@ def read_logs(paths: Sequence[Path]) -> Log:
 
 
 def _records(path: Path) -> Iterator[Record | Skipped]:
-    try:
-        text = read_text(path, MAX_BYTES, strict=False)
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise BenchError(f"{path}: {error}") from error
     name = printable(path.name)
-    for item in scan_records(text, _is_message):
+    for item in scan_json(read_text(path, MAX_BYTES, strict=False), _is_message):
         if isinstance(item, Skipped):
             yield Skipped(f"{name} {item.place}", item.reason)
         else:
@@ -105,7 +99,7 @@ def _is_whole(record: Json) -> bool:
     return not record.keys() <= {"id", "custom_id", "response", "error", *_TAG_KEYS}
 
 
-def _exchange(place: str, record: Json) -> Exchange:
+def _logged(place: str, record: Json) -> LoggedRequest:
     request = _fields(record.get("request") or record.get("body")) or record
     request = _fields(request.get("body")) or request
     prompt = _prompt(request)
@@ -134,7 +128,9 @@ def _exchange(place: str, record: Json) -> Exchange:
     limit = _number(request.get("max_completion_tokens") or request.get("max_tokens"))
     kept["max_tokens"] = None if limit is None else int(limit)
     was_cut = finish_reason == "length"
-    return Exchange(place, kept, answer, was_cut, _tags(record, request), _model(record, request))
+    return LoggedRequest(
+        place, kept, answer, was_cut, _tags(record, request), _model(record, request)
+    )
 
 
 def _check_not_redacted(value: object) -> None:

@@ -8,11 +8,13 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.tools.advise.result import Finding, Gain, Verdict
-from spectre_ray.tools.bench.stats import Summary, ratio
-from spectre_ray.tools.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
-from spectre_ray.tools.sim.transcripts import Transcript
+from spectre_ray.tools.completions import Summary
+from spectre_ray.tools.measurement import ratio
+from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.sim.scripts import ScriptedRequest
+from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
 
-WORTH_IT, NOTICEABLE = 1.2, 1.05
+_WORTH_IT, _NOTICEABLE = 1.2, 1.05
 MIN_ANSWERS = 5  # for a verdict
 _POOR_ACCEPTANCE = 0.4
 # Of answers, for each place in the batch: at the concurrency that was asked for, and at the others.
@@ -30,18 +32,18 @@ class Replay:
         self._baselines: dict[int, tuple[Summary, Summary]] = {}
 
     def finding(
-        self, transcripts: Sequence[Transcript], rig: Rig, likely_end: int | None
+        self, scripts: Sequence[ScriptedRequest], pair: PairSpec, likely_end: int | None
     ) -> Finding:
         """The search for where the gain ends starts from `likely_end`."""
-        plain, copying, drafted = self._arms(transcripts, rig, self._concurrency)
+        plain, copying, drafted = self._arms(scripts, pair, self._concurrency)
         gains = {self._concurrency: _drafter_gain(plain, copying, drafted)}
 
         def pays(concurrency: int) -> bool:
             if concurrency not in gains:
-                gains[concurrency] = _drafter_gain(*self._arms(transcripts, rig, concurrency))
-            return gains[concurrency] >= NOTICEABLE
+                gains[concurrency] = _drafter_gain(*self._arms(scripts, pair, concurrency))
+            return gains[concurrency] >= _NOTICEABLE
 
-        most = _max_concurrency(rig.target, transcripts)
+        most = _max_concurrency(pair.target, scripts)
         level = 1 << (min(likely_end or 1, most).bit_length() - 1)
         if pays(level):
             while level <= most and pays(level):
@@ -50,13 +52,13 @@ class Replay:
             while level > 1 and not pays(level // 2):
                 level //= 2
 
-        acceptance = sum(s.matches for s in transcripts) / sum(len(s.answer) for s in transcripts)
+        acceptance = sum(s.matches for s in scripts) / sum(len(s.answer) for s in scripts)
         gain, copying_gain = _gain(drafted.summary, plain), _gain(copying, plain)
         own_decode = gain.decode / max(1.0, copying_gain.decode)
-        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance, len(transcripts))
+        verdict, reason = judge(gains[self._concurrency], own_decode, acceptance, len(scripts))
         return Finding(
             tag=self._tag,
-            answers=len(transcripts),
+            answers=len(scripts),
             acceptance=acceptance,
             accepted_length=drafted.summary.accepted_length,
             gain=gain,
@@ -71,29 +73,29 @@ class Replay:
         )
 
     def _arms(
-        self, transcripts: Sequence[Transcript], rig: Rig, concurrency: int
+        self, scripts: Sequence[ScriptedRequest], pair: PairSpec, concurrency: int
     ) -> tuple[Summary, Summary, Rehearsal]:
         if concurrency == self._concurrency:
-            budget, fewest = _ASKED_TOKENS * concurrency, min(MIN_ANSWERS, len(transcripts))
+            budget, fewest = _ASKED_TOKENS * concurrency, min(MIN_ANSWERS, len(scripts))
         else:
             budget, fewest = min(_SWEEP_TOKENS * concurrency, _MOST_SWEEP_TOKENS), 0
-        ends = accumulate(len(each.answer) for each in transcripts)
+        ends = accumulate(len(each.answer) for each in scripts)
         count = max(sum(end <= budget for end in ends), fewest)
-        requests = list(islice(cycle(transcripts), max(count, _TURNOVER * concurrency)))
+        requests = list(islice(cycle(scripts), max(count, _TURNOVER * concurrency)))
 
-        def run(rig: Rig, policy: Policy) -> Rehearsal:
-            warm_up = transcripts[-_WARM_UP_REQUESTS:]
+        def run(pair: PairSpec, policy: Policy) -> Rehearsal:
+            warm_up = scripts[-_WARM_UP_REQUESTS:]
             return rehearse(
-                requests, rig, Borrowing(policy), concurrency, waves=False, warm_up=warm_up
+                requests, pair, Borrowing(policy), concurrency, waves=False, warm_up=warm_up
             )
 
         if concurrency not in self._baselines:
-            alone = replace(rig, drafter=None)
+            alone = replace(pair, drafter=None)
             self._baselines[concurrency] = (
                 run(alone, Policy.OFF).summary,
                 run(alone, Policy.AUTO).summary,
             )
-        return *self._baselines[concurrency], run(rig, Policy.AUTO)
+        return *self._baselines[concurrency], run(pair, Policy.AUTO)
 
 
 def judge(end_to_end: float, decode: float, acceptance: float, answers: int) -> tuple[Verdict, str]:
@@ -101,26 +103,26 @@ def judge(end_to_end: float, decode: float, acceptance: float, answers: int) -> 
     if answers < MIN_ANSWERS:
         return Verdict.TOO_FEW, f"a verdict takes {MIN_ANSWERS} answers, and this has {answers}"
     adds = f"{end_to_end:.2f}x end to end over having no drafter"
-    if end_to_end >= WORTH_IT:
+    if end_to_end >= _WORTH_IT:
         return Verdict.USE, f"it gives {adds}"
     if acceptance < _POOR_ACCEPTANCE:
         cause = f"only {acceptance:.0%} of its guesses are right"
-    elif decode >= WORTH_IT:
+    elif decode >= _WORTH_IT:
         cause = f"decoding is {decode:.2f}x as fast, but the time goes to reading prompts"
     else:
         cause = "drafting and verifying cost about as much as they save"
-    if end_to_end >= NOTICEABLE:
+    if end_to_end >= _NOTICEABLE:
         return Verdict.MARGINAL, f"{cause}, for {adds}"
-    return Verdict.DONT, f"{cause}, so it adds under {NOTICEABLE - 1:.0%} end to end"
+    return Verdict.DONT, f"{cause}, so it adds under {_NOTICEABLE - 1:.0%} end to end"
 
 
-def _max_concurrency(target: Replica, transcripts: Sequence[Transcript]) -> int:
+def _max_concurrency(target: ReplicaSpec, scripts: Sequence[ScriptedRequest]) -> int:
     """What the batch has places for, and the KV has room for at the requests' mean length."""
     most = target.limits(1, 1).max_running_requests
     if not target.kv_tokens:
         return most
-    blocks = sum(blocks_for(len(s.prompt) + len(s.answer)) for s in transcripts)
-    return max(1, min(most, blocks_for(target.kv_tokens) * len(transcripts) // blocks))
+    blocks = sum(blocks_for(len(s.prompt) + len(s.answer)) for s in scripts)
+    return max(1, min(most, blocks_for(target.kv_tokens) * len(scripts) // blocks))
 
 
 def _gain(arm: Summary, plain: Summary) -> Gain:

@@ -8,37 +8,39 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from spectre_ray.engine.plan import Shape
-from spectre_ray.tools.advise.result import Advice, DrafterAdvice, Finding
-from spectre_ray.tools.advise.selection import is_same_model, listed
-from spectre_ray.tools.bench.render import say, show
-from spectre_ray.tools.bench.tables import Table
-from spectre_ray.tools.bench.text import printable
-from spectre_ray.tools.sim.profile import Profile
+from spectre_ray.terminal import printable, say
+from spectre_ray.tools.advise.result import AdviceReport, DrafterAdvice, Finding
+from spectre_ray.tools.advise.selection import counted, is_same_model
+from spectre_ray.tools.costs import CostProfile
+from spectre_ray.tools.report import ReportWriter, Table, fixed, rows_of
 
 _SKIPPED_SHOWN = 10
 _FEW_TOKENS = 2000
 _PROFILE_TOKENS = (1, 4, 6, 8, 12, 24, 96)
-_HEADER = [
-    "Tag",
-    "Answers",
-    "Accepted",
-    "Length",
-    "Decode",
-    "End to end",
-    "Adds",
-    "Ends at",
-    "Verdict",
-]
+_COLUMNS: dict[str, Callable[[Finding], str]] = {
+    "Tag": lambda f: "(all)" if f.tag is None else f.tag,
+    "Answers": lambda f: str(f.answers),
+    "Accepted": lambda f: f"{f.acceptance:.0%}",
+    "Length": lambda f: fixed(f.accepted_length),
+    "Decode": lambda f: f"{f.gain.decode:.2f}x",
+    "End to end": lambda f: f"{f.gain.end_to_end:.2f}x",
+    "Adds": lambda f: f"{f.drafter_gain:.2f}x",
+    "Ends at": lambda f: _ends_at(f),
+    "Verdict": lambda f: f.verdict,
+}
+
+Advance = Callable[[float], None]  # by a share of the whole
+Stage = Callable[[str], Advance]  # starts a progress bar
 
 
 @contextmanager
-def progress(console: Console) -> Iterator[Callable[[str], Callable[[float], None]]]:
+def progress() -> Iterator[Stage]:
     """Bars on a terminal, and a line for each stage anywhere else."""
-    text = TextColumn("{task.description}", markup=False)
+    console, text = Console(stderr=True), TextColumn("{task.description}", markup=False)
     columns = text, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
     bars = Progress(*columns, console=console, transient=True, refresh_per_second=2)
 
-    def stage(name: str) -> Callable[[float], None]:
+    def stage(name: str) -> Advance:
         if not console.is_terminal:
             say(console, name)
         return partial(bars.advance, bars.add_task(printable(name), total=1))
@@ -51,47 +53,43 @@ def progress(console: Console) -> Iterator[Callable[[str], Callable[[float], Non
         bars.live.stop()
 
 
-def show_advice(console: Console, advice: Advice) -> None:
-    used = advice.answers
-    say(
-        console,
+def show_advice(advice: AdviceReport) -> None:
+    report, used = ReportWriter(), advice.answers
+    opening = (
         f"{advice.target}: {used} of {advice.logged_answers} logged answers, with on average "
         f"{advice.prompt_tokens / used:.0f} tokens of prompt and {advice.answer_tokens / used:.0f} "
-        "of answer.",
+        "of answer."
     )
+    report.say([opening])
     if advice.logged_as:
-        say(console, f"In the logs it is {', '.join(advice.logged_as)}.")
-    for drafter in advice.drafters:
-        if drafter.overall:
-            show(console, _table(drafter, drafter.overall, advice.concurrency))
+        report.say([f"In the logs it is {', '.join(advice.logged_as)}."])
+    report.show(*(_table(d, d.overall, advice.concurrency) for d in advice.drafters if d.overall))
     if advice.assumptions:
-        for line in ["", *_notes(advice)]:
-            say(console, line, "dim")
-    console.print()
-    for line in _warnings(advice):  # beside the verdicts, which may be all that is read
-        say(console, line, "yellow")
-    for drafter in advice.drafters:
-        say(console, f"{drafter.drafter}: {drafter.verdict.upper()}: {drafter.reason}.", "bold")
+        report.say(["", *_notes(advice)], "dim")
+    report.say(
+        ["", *_warnings(advice)], "yellow"
+    )  # beside the verdicts, which may be all that is read
+    report.say((f"{d.drafter}: {d.verdict.upper()}: {d.reason}." for d in advice.drafters), "bold")
 
 
-def show_profile(console: Console, profile: Profile) -> None:
-    rows = [
+def show_profile(profile: CostProfile) -> None:
+    rows = [["Model", *map(str, _PROFILE_TOKENS)]] + [
         [label, *(f"{1e3 * passes.seconds(Shape(tokens)):.1f}" for tokens in _PROFILE_TOKENS)]
         for name, costs in profile.models.items()
         for label, passes in ((name, costs.exact), (f"{name}, int8 copy", costs.int8))
         if passes
     ]
-    show(console, Table("A pass in ms, by its tokens", ["Model", *map(str, _PROFILE_TOKENS)], rows))
+    ReportWriter().show(Table("A pass in ms, by its tokens", rows))
 
 
-def _warnings(advice: Advice) -> Iterator[str]:
+def _warnings(advice: AdviceReport) -> Iterator[str]:
     if skipped := advice.skipped:
         yield f"Skipped {len(skipped)} record(s):"
         yield from (f"  {each}" for each in skipped[:_SKIPPED_SHOWN])
         if len(skipped) > _SKIPPED_SHOWN:
             yield f"  and {len(skipped) - _SKIPPED_SHOWN} more, which --json lists"
     if advice.other_models:
-        yield f"Left out, as not its answers: {listed(advice.other_models)}."
+        yield f"Left out, as not its answers: {counted(advice.other_models)}."
     if others := [name for name in advice.logged_as if not is_same_model(name, advice.target)]:
         yield (
             f"The answers are logged as {', '.join(others)}; "
@@ -114,8 +112,7 @@ def _table(drafter: DrafterAdvice, overall: Finding, concurrency: int) -> Table:
     sweep = ", ".join(f"{g:.2f}x at {n}" for n, g in overall.drafter_gain_by_concurrency.items())
     return Table(
         f"{drafter.drafter}, {concurrency} request(s) at a time (simulated)",
-        _HEADER,
-        [_row(finding) for finding in (overall, *drafter.tags)],
+        rows_of([overall, *drafter.tags], _COLUMNS),
         [
             f"With no drafter, copying gives {copying.decode:.2f}x decode and "
             f"{copying.end_to_end:.2f}x end to end.",
@@ -124,23 +121,12 @@ def _table(drafter: DrafterAdvice, overall: Finding, concurrency: int) -> Table:
     )
 
 
-def _row(finding: Finding) -> list[str]:
-    length, end = finding.accepted_length, finding.gain_ends_at
+def _ends_at(finding: Finding) -> str:
     reached = (n for n in finding.drafter_gain_by_concurrency if n <= finding.max_concurrency)
-    return [
-        "(all)" if finding.tag is None else finding.tag,
-        str(finding.answers),
-        f"{finding.acceptance:.0%}",
-        f"{length:.2f}" if length else "-",
-        f"{finding.gain.decode:.2f}x",
-        f"{finding.gain.end_to_end:.2f}x",
-        f"{finding.drafter_gain:.2f}x",
-        str(end or f"over {max(reached)}"),
-        finding.verdict,
-    ]
+    return str(finding.gain_ends_at or f"over {max(reached)}")
 
 
-def _notes(advice: Advice) -> Iterator[str]:
+def _notes(advice: AdviceReport) -> Iterator[str]:
     yield "Accepted: logged tokens that the drafter guessed. Length: tokens for each drafted round."
     yield "Decode and End to end are over plain decoding, and include copying."
     yield "Adds: the drafter's own part, end to end, which decides the verdict."

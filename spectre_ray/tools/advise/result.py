@@ -4,9 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from spectre_ray.tools.bench.dataset import Skipped
-
-FORMAT_VERSION = 1
+from spectre_ray.tools.records import Skipped
 
 
 class Verdict(StrEnum):
@@ -49,8 +47,8 @@ class DrafterAdvice(Struct, frozen=True):
     tags: list[Finding] = []
 
 
-class Advice(Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+class AdviceReport(Struct, frozen=True, kw_only=True):
+    format_version: int = 1
     simulated: bool = True
     target: str
     concurrency: int

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
+from spectre_ray.config.machine import usable_cores
 from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.loading import load_model
 from spectre_ray.engine.plan import Shape
@@ -13,62 +15,59 @@ from spectre_ray.kernels.cpu import DRAFTING, CpuKernels
 from spectre_ray.kernels.interface import EXACT
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.decoder import Model
-from spectre_ray.models.fields import ModelError
 from spectre_ray.speculation.translation import Language
+from spectre_ray.tools import ToolError
 from spectre_ray.tools.advise.examples import Example, choose_examples
-from spectre_ray.tools.advise.guessing import Guesser, through_text
-from spectre_ray.tools.advise.hardware import Advance, Assumed, Hardware, measured, stated
 from spectre_ray.tools.advise.logs import read_logs
+from spectre_ray.tools.advise.options import AdviceOptions
+from spectre_ray.tools.advise.pricing import AssumedCosts, open_model, stated_costs, timed_costs
 from spectre_ray.tools.advise.replay import Replay
-from spectre_ray.tools.advise.result import Advice, DrafterAdvice, Verdict
+from spectre_ray.tools.advise.report import Stage, progress, show_advice
+from spectre_ray.tools.advise.result import AdviceReport, DrafterAdvice, Verdict
 from spectre_ray.tools.advise.selection import check_varied, split_by_model
+from spectre_ray.tools.advise.teacher_forcing import TeacherForcing, through_text
 from spectre_ray.tools.advise.timing import CONTEXT_TOKENS
-from spectre_ray.tools.bench.dataset import Skipped
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.traffic.trace import load_trace
-from spectre_ray.tools.sim.rehearsal import Replica, Rig
-from spectre_ray.tools.sim.transcripts import Transcript
+from spectre_ray.tools.files import OutputFiles, as_json
+from spectre_ray.tools.records import Skipped
+from spectre_ray.tools.sim.scripts import ScriptedRequest
+from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
+from spectre_ray.tools.traffic.trace import load_trace
 
-MAX_TAGS = 20
+_MAX_TAGS = 20
 _TOKENS_THROUGH_TEXT = 2  # that a drafter has room for, for each of the target's
 _OTHER_VOCABULARY = (
     "it has another vocabulary, and tokens that do not spell bytes cannot pair through text"
 )
 
-Stage = Callable[[str], Advance]  # starts a progress bar
+
+def run_advise(options: AdviceOptions) -> None:
+    files = OutputFiles(options.force, log=options.logs, profile=[options.profile])
+    files.claim("--json", options.json)
+    options.check()
+    with progress() as stage:
+        advice = _advise(options, stage)
+    show_advice(advice)
+    if options.json:
+        files.write(options.json, msgspec.json.format(as_json(advice)) + b"\n")
 
 
-@dataclass(frozen=True)
-class Question:
-    logs: Sequence[Path]
-    target: str
-    logged_as: Sequence[str]
-    drafters: Sequence[str]
-    hardware: Hardware
-    concurrency: int
-    limit: int
-    threads: int
-
-
-def advise(question: Question, stage: Stage) -> Advice:
-    hardware = question.hardware
-    hardware.check(len(question.drafters))
-    if repeated := [name for name, count in Counter(question.drafters).items() if count > 1]:
-        raise BenchError(f"--drafter {repeated[0]} is given twice; drop one")
-    log = read_logs(question.logs)
-    if not log.exchanges:
-        _check_not_trace(question.logs, log.skipped)
-    _require(log.exchanges, log.skipped)
-    log.exchanges, other_models = split_by_model(log.exchanges, question.target, question.logged_as)
-    check_varied(log.exchanges)
-    target = open_model("--target", question.target)
-    drafters = {name: open_model("--drafter", name) for name in question.drafters}
+def _advise(options: AdviceOptions, stage: Stage) -> AdviceReport:
+    log = read_logs(options.logs)
+    if not log.requests:
+        _check_not_trace(options.logs, log.skipped)
+    _require(log.requests, log.skipped)
+    log.requests, other_models = split_by_model(
+        log.requests, options.target, options.logged_as or []
+    )
+    check_varied(log.requests)
+    target = open_model("--target", options.target)
+    drafters = {name: open_model("--drafter", name) for name in options.drafters}
     outlines = {name: each.outline for name, each in drafters.items()}
-    assumed = stated(hardware, (question.target, target.outline), outlines)
+    assumed = stated_costs(options, target.outline, outlines)
 
     window = target.outline.max_positions
     window = min(window, (assumed and assumed.kv_tokens) or window)
-    examples, unusable = choose_examples(log, target, window, question.limit)
+    examples, unusable = choose_examples(log, target, window, options.limit)
     _require(examples, unusable)
 
     vocabulary = target.vocabulary_digest()
@@ -82,35 +81,35 @@ def advise(question: Question, stage: Stage) -> Advice:
     found, assumptions = {}, list[str]()
     tags = Counter(tag for example in examples for tag in example.tags)
     if able:
-        assumed, transcripts = _run_drafters(question, target, able, examples, assumed, stage)
-        shared = not assumed.target.on_gpu if hardware.shared is None else hardware.shared
-        groups = [None, *sorted(tag for tag, _ in tags.most_common(MAX_TAGS))]
-        replays = {tag: Replay(tag, question.concurrency) for tag in groups}
+        assumed, scripts = _run_drafters(options, target, able, examples, assumed, stage)
+        shared = not assumed.target.on_gpu if options.shared is None else options.shared
+        groups = [None, *sorted(tag for tag, _ in tags.most_common(_MAX_TAGS))]
+        replays = {tag: Replay(tag, options.concurrency) for tag in groups}
         for name in able:
-            rig = Rig(
-                Replica(assumed.target, kv_tokens=assumed.kv_tokens),
-                Replica(assumed.drafters[name], outlines[name].max_positions),
+            pair = PairSpec(
+                ReplicaSpec(assumed.target, kv_tokens=assumed.kv_tokens),
+                ReplicaSpec(assumed.drafters[name], outlines[name].max_positions),
                 shared,
                 Host(),
             )
-            found[name] = _replay(name, examples, transcripts[name], rig, replays, stage)
-        assumptions = list(_assumptions(question.target, able, assumed, shared))
+            found[name] = _replay(name, examples, scripts[name], pair, replays, stage)
+        assumptions = list(_assumptions(options.target, able, assumed, shared))
         assumptions += [
             f"{name} drafts through text; it is taken to need a step for each target token."
             for name in able
             if name in foreign
         ]
-    return Advice(
-        target=question.target,
-        concurrency=question.concurrency,
-        logged_as=sorted({each.model for each in log.exchanges if each.model}),
+    return AdviceReport(
+        target=options.target,
+        concurrency=options.concurrency,
+        logged_as=sorted({each.model for each in log.requests if each.model}),
         other_models=other_models,
-        logged_answers=len(log.exchanges),
+        logged_answers=len(log.requests),
         answers=len(examples),
         sampled_answers=sum(example.was_sampled for example in examples),
         prompt_tokens=sum(len(example.prompt) for example in examples),
         answer_tokens=sum(len(example.answer) for example in examples),
-        tags_left_out=max(0, len(tags) - MAX_TAGS),
+        tags_left_out=max(0, len(tags) - _MAX_TAGS),
         skipped=log.skipped + unusable,
         assumptions=assumptions,
         drafters=[
@@ -120,26 +119,15 @@ def advise(question: Question, stage: Stage) -> Advice:
     )
 
 
-def open_model(option: str, source: str, weights: bool = False) -> Checkpoint:
-    if source.encode(errors="replace").decode() != source:
-        raise BenchError(f"{option} {source}: its name is not valid UTF-8; rename it")
-    try:
-        checkpoint = Checkpoint.fetch(source, weights=weights)
-        _ = checkpoint.outline
-    except ModelError as error:
-        raise BenchError(f"{option} {source}: {error}") from None
-    return checkpoint
-
-
 def _check_not_trace(paths: Sequence[Path], skipped: Sequence[Skipped]) -> None:
     for path in filter(Path.is_file, paths):  # a pipe cannot be read twice
         try:
             requests = len(load_trace(path))
-        except BenchError:
+        except ToolError:
             continue
         # A log with usage reads as a trace too, and its records have a fault of their own.
         cause = "" if path.suffix.lower() in (".csv", ".tsv") or not skipped else f" ({skipped[0]})"
-        raise BenchError(
+        raise ToolError(
             f"{path} is a trace of {requests:,} requests, with times and lengths but no usable "
             f"text{cause}; give logs of prompts and answers, or play it with "
             f"`spectre simulate SCENARIO --trace {path}`"
@@ -149,21 +137,21 @@ def _check_not_trace(paths: Sequence[Path], skipped: Sequence[Skipped]) -> None:
 def _require(usable: Sequence[object], skipped: Sequence[Skipped]) -> None:
     if not usable:
         first = f"; of {len(skipped)} skipped, {skipped[0]}" if skipped else ""
-        raise BenchError(
+        raise ToolError(
             f"the logs have no usable answer{first}. Write one a line, as "
             '{"messages": [..., {"role": "assistant", "content": "..."}]}'
         )
 
 
 def _run_drafters(
-    question: Question,
+    options: AdviceOptions,
     target: Checkpoint,
     names: Sequence[str],
     examples: Sequence[Example],
-    assumed: Assumed | None,
+    assumed: AssumedCosts | None,
     stage: Stage,
-) -> tuple[Assumed, dict[str, list[Transcript]]]:
-    kernels = CpuKernels(question.threads)
+) -> tuple[AssumedCosts, dict[str, list[ScriptedRequest]]]:
+    kernels = CpuKernels(threads := options.threads or usable_cores())
     longest = max(len(example.prompt) + len(example.answer) for example in examples)
     models, guessers, advance = {}, {}, stage("Loading the drafters")
     for name in names:
@@ -174,49 +162,47 @@ def _run_drafters(
         models[name] = model, checkpoint.outline
         guessers[name] = _guesser(model, window, checkpoint, target)
         advance(1 / len(names))
-    assumed = assumed or measured(
-        target, models, kernels, question.threads, stage("Timing this machine")
-    )
+    assumed = assumed or timed_costs(target, models, kernels, threads, stage("Timing this machine"))
 
-    transcripts: dict[str, list[Transcript]] = {name: [] for name in names}
+    scripts: dict[str, list[ScriptedRequest]] = {name: [] for name in names}
     for name, guess in guessers.items():
         advance = stage(f"Running {name}")
         for example in examples:
-            transcripts[name].append(guess(example))
+            scripts[name].append(guess(example))
             advance(1 / len(examples))
-    return assumed, transcripts
+    return assumed, scripts
 
 
 def _guesser(
     model: Model, window: int, drafter: Checkpoint, target: Checkpoint
-) -> Callable[[Example], Transcript]:
+) -> Callable[[Example], ScriptedRequest]:
     if drafter.vocabulary_digest() == target.vocabulary_digest():
-        return Guesser(model, window, target.end_tokens).transcript
-    guesser = Guesser(model, window, drafter.end_tokens)
+        return TeacherForcing(model, window, target.end_tokens).script
+    guesser = TeacherForcing(model, window, drafter.end_tokens)
     return partial(through_text, guesser, target=Language.read(target), own=Language.read(drafter))
 
 
 def _replay(
     name: str,
     examples: Sequence[Example],
-    transcripts: Sequence[Transcript],
-    rig: Rig,
+    scripts: Sequence[ScriptedRequest],
+    pair: PairSpec,
     replays: Mapping[str | None, Replay],
     stage: Stage,
 ) -> DrafterAdvice:
     advance, findings, likely_end = stage(f"Replaying {name}"), [], None
     for tag, replay in replays.items():
-        chosen = [
-            s for e, s in zip(examples, transcripts, strict=True) if tag is None or tag in e.tags
-        ]
-        findings.append(replay.finding(chosen, rig, likely_end))
-        likely_end = findings[0].gain_ends_at or rig.target.limits(1, 1).max_running_requests
+        chosen = [s for e, s in zip(examples, scripts, strict=True) if tag is None or tag in e.tags]
+        findings.append(replay.finding(chosen, pair, likely_end))
+        likely_end = findings[0].gain_ends_at or pair.target.limits(1, 1).max_running_requests
         advance(1 / len(replays))
     overall, *tags = findings
     return DrafterAdvice(name, overall.verdict, overall.reason, overall, tags)
 
 
-def _assumptions(target: str, able: Sequence[str], assumed: Assumed, shared: bool) -> Iterator[str]:
+def _assumptions(
+    target: str, able: Sequence[str], assumed: AssumedCosts, shared: bool
+) -> Iterator[str]:
     yield _describe(target, assumed.target.exact, assumed.target)
     for name in able:
         costs = assumed.drafters[name]

@@ -1,4 +1,4 @@
-"""Keeps the exchanges that the target answered, and refuses a log that says nothing of it."""
+"""Keeps the requests that the target answered, and refuses a log that says nothing of it."""
 
 import json
 import re
@@ -6,58 +6,57 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from spectre_ray.tools.advise.logs import Exchange
-from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools import ToolError
+from spectre_ray.tools.advise.logs import LoggedRequest
+from spectre_ray.tools.report import listed
 
 _UNNAMED = "(no name)"
-_NAMES_SHOWN = 10
 
 
 def split_by_model(
-    exchanges: Sequence[Exchange], target: str, logged_as: Sequence[str]
-) -> tuple[list[Exchange], dict[str, int]]:
-    """The target's exchanges, and how many each other model has."""
-    counts = Counter(exchange.model or _UNNAMED for exchange in exchanges)
+    requests: Sequence[LoggedRequest], target: str, logged_as: Sequence[str]
+) -> tuple[list[LoggedRequest], dict[str, int]]:
+    """The target's requests, and how many each other model has."""
+    counts = Counter(logged.model or _UNNAMED for logged in requests)
     if missing := [name for name in logged_as if name not in counts]:
-        raise BenchError(f"--logged-as is {missing[0]!r}; use one of {listed(counts)}")
+        raise ToolError(f"--logged-as is {missing[0]!r}; use one of {counted(counts)}")
     if len(counts) == 1:  # a server calls its model what it likes
-        return list(exchanges), {}
+        return list(requests), {}
     own = set(logged_as) or {name for name in counts if is_same_model(name, target)}
     if not own:
-        raise BenchError(
-            f"the logs have answers of {listed(counts)}, and none of those is named {target}; "
+        raise ToolError(
+            f"the logs have answers of {counted(counts)}, and none of those is named {target}; "
             "say which it is with --logged-as"
         )
     if not logged_as and counts.keys() - own == {_UNNAMED}:  # no other model is in sight
-        return list(exchanges), {}
+        return list(requests), {}
     others = {name: count for name, count in counts.most_common() if name not in own}
-    return [exchange for exchange in exchanges if (exchange.model or _UNNAMED) in own], others
+    return [logged for logged in requests if (logged.model or _UNNAMED) in own], others
 
 
-def check_varied(exchanges: Sequence[Exchange]) -> None:
+def check_varied(requests: Sequence[LoggedRequest]) -> None:
     """Placeholders and health checks would pass for traffic that is very easy to draft."""
-    prompts = [_text(each.request.get("messages") or each.request["prompt"]) for each in exchanges]
-    answers = [_text([each.answer]) for each in exchanges]
+    prompts = [_text(each.request.get("messages") or each.request["prompt"]) for each in requests]
+    answers = [_text([each.answer]) for each in requests]
     (commonest, count), *_ = Counter(zip(prompts, answers, strict=True)).most_common(1)
-    if len(exchanges) < 2:
+    if len(requests) < 2:
         return
     if len(set(answers)) == 1:
         fault = f"all {len(answers)} answers are {answers[0][:60]!r}"
     elif len(set(prompts)) == 1:
         fault = f"all {len(prompts)} prompts are {prompts[0][:60]!r}"
-    elif count > len(exchanges) / 2:
-        fault = f"{count} of {len(exchanges)} records are one exchange, {commonest[0][:60]!r}"
+    elif count > len(requests) / 2:
+        fault = f"{count} of {len(requests)} records are one exchange, {commonest[0][:60]!r}"
     else:
         return
-    raise BenchError(
+    raise ToolError(
         f"the logs' texts are alike: {fault}; "
         "give real traffic, without redaction and health checks"
     )
 
 
-def listed(counts: Mapping[str, int]) -> str:
-    names = [f"{name!r} ({count})" for name, count in Counter(counts).most_common(_NAMES_SHOWN)]
-    return ", ".join(names) + ", ..." * (len(counts) > _NAMES_SHOWN)
+def counted(counts: Mapping[str, int]) -> str:
+    return listed(f"{name!r} ({count})" for name, count in Counter(counts).most_common())
 
 
 def is_same_model(logged: str, target: str) -> bool:

@@ -22,7 +22,7 @@ from spectre_ray.kernels.batch import Batch
 from spectre_ray.kernels.interface import Array, Kernels, LayerCache
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.decoder import Decoder, Model
-from spectre_ray.tools.bench.errors import BenchError
+from spectre_ray.tools import ToolError
 from spectre_ray.tools.trial.shapes import RandomWeights
 
 CONTEXT_TOKENS = 2048
@@ -51,7 +51,7 @@ def stand_in(outline: Outline, kernels: Kernels, dtype: Dtype) -> Subject:
     per_layer = (shape.parameters - tables) // shape.layers
     layers = min(shape.layers, math.ceil(_STAND_IN_BYTES / dtype.itemsize / per_layer))
     if 3 * layers * per_layer * dtype.itemsize > available_memory_bytes():
-        raise BenchError(
+        raise ToolError(
             "one layer of the target is too large to time here; use --gpu, --target-ms or --profile"
         )
     short = replace(

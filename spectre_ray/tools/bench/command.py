@@ -1,129 +1,125 @@
-"""The `spectre bench` command: runs a sweep or traffic, or reports on a saved run."""
+"""What `spectre bench` does: runs a sweep or traffic, or opens a saved one, and reports on it."""
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-import typer
-from rich.console import Console
+from spectre_ray.controller.policy import Policy
+from spectre_ray.terminal import printable
+from spectre_ray.tools import ToolError
+from spectre_ray.tools.bench.figures import CellFigures, cell_figures, encode_sweep
+from spectre_ray.tools.bench.open_loop import bench_traffic
+from spectre_ray.tools.bench.options import MAX_TOKENS, BenchOptions, split_numbers, split_words
+from spectre_ray.tools.bench.plots import draw_sweep, plot_names
+from spectre_ray.tools.bench.record import SWEEP_FORMATS, Sweep, SweepSettings
+from spectre_ray.tools.bench.sweep import run_sweep
+from spectre_ray.tools.bench.tables import (
+    cell_table,
+    describe_mismatch,
+    sweep_heading,
+    sweep_tables,
+)
+from spectre_ray.tools.client import read_key, root_url
+from spectre_ray.tools.files import Formats, read_saved
+from spectre_ray.tools.prompts import BUILT_IN, load_dataset
+from spectre_ray.tools.report import ReportWriter
+from spectre_ray.tools.traffic.record import (
+    RUN_FORMATS,
+    TrafficRun,
+)
 
-from spectre_ray.tools.bench import flags, options, saved
-from spectre_ray.tools.bench.client import root_url
-from spectre_ray.tools.bench.dataset import load_dataset
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.files import Outputs
-from spectre_ray.tools.bench.modes import Mode, mode_of
-from spectre_ray.tools.bench.output import Output
-from spectre_ray.tools.bench.prompts import BUILT_IN, Prompt
-from spectre_ray.tools.bench.render import say
-from spectre_ray.tools.bench.result import Result, Settings
-from spectre_ray.tools.bench.run import run
-from spectre_ray.tools.bench.text import printable
-from spectre_ray.tools.bench.traffic.command import bench_traffic
-from spectre_ray.tools.bench.traffic.options import Options
+
+def run_bench(options: BenchOptions) -> None:
+    options.check()
+    formats: Formats[Sweep | TrafficRun] = {**SWEEP_FORMATS, **RUN_FORMATS}
+    what = "a file that --json wrote"
+    saved = read_saved(options.source, formats, what) if options.source else None
+    if isinstance(saved, Sweep):
+        options.allow_only(because="--from runs nothing and reports on a sweep")
+        _bench_sweep(options, saved)
+    elif saved or options.sends_traffic:
+        bench_traffic(options, saved)
+    else:
+        _bench_sweep(options, None)
 
 
-def bench(
-    context: typer.Context,
-    url: flags.Url = "http://127.0.0.1:8000",
-    model: flags.Model = None,
-    dataset: flags.Dataset = None,
-    temperature: flags.Temperature = None,
-    max_tokens: flags.MaxTokens = None,
-    seed: flags.Seed = 0,
-    api_key_env: flags.ApiKeyEnv = None,
-    timeout: flags.Timeout = 600.0,
-    policy: flags.Policy = None,
-    concurrency: flags.Concurrency = None,
-    limit: flags.Limit = None,
-    waves: flags.Waves = None,
-    repeats: flags.Repeats = 1,
-    peer_url: flags.PeerUrl = None,
-    peer_model: flags.PeerModel = None,
-    rate: flags.Rate = None,
-    ramp: flags.Ramp = None,
-    trace: flags.Trace = None,
-    duration: flags.Duration = None,
-    burst: flags.Burst = None,
-    models: flags.Models = None,
-    zipf: flags.Zipf = None,
-    prompt_tokens: flags.PromptTokens = None,
-    no_speculation: flags.NoSpeculation = False,
-    cooldown: flags.Cooldown = 0.0,
-    max_in_flight: flags.MaxInFlight = 256,
-    start: flags.Start = 0.0,
-    time_scale: flags.TimeScale = 1.0,
-    length_scale: flags.LengthScale = 1.0,
-    sample: flags.Sample = 1.0,
-    target_first_token: flags.TargetFirstToken = None,
-    target_per_token: flags.TargetPerToken = None,
-    target_share: flags.TargetShare = None,
-    price: flags.Price = None,
-    label: flags.Label = None,
-    against: flags.Against = None,
-    json_path: flags.Json = None,
-    markdown: flags.Markdown = None,
-    plots: flags.Plots = None,
-    force: flags.Force = False,
-    source: flags.Source = None,
-) -> None:
-    """Measure a server with speculation on and off, or a fleet under open-loop traffic.
+def _bench_sweep(options: BenchOptions, sweep: Sweep | None) -> None:
+    settings = sweep.settings if sweep else _sweep_settings(options)
+    files = options.claim_outputs(plot_names(sweep.keys if sweep else settings.grid).values())
+    report, figures = ReportWriter(), list[CellFigures]()
 
-    With --rate, --ramp or --trace it sends traffic; otherwise it runs a sweep.
-    """
-    values = dict(locals())
-    stderr = Console(stderr=True)
-    try:
-        if mode_of(context, source) not in (Mode.SWEEP, Mode.SAVED_SWEEP):
-            bench_traffic(msgspec.convert(values, Options), stderr)
-            return
-        if source:
-            result = saved.load(source)
-            outputs = Outputs({source: "the result"}, force)
-            output = Output(outputs, json_path, markdown, plots, result.places)
-            output.keep(result)
-        else:
-            paths = {printable(str(path)): path for path in dataset or []}
-            settings = Settings(
-                url=root_url(url, "--url"),
-                model=model,
-                peer_url=root_url(peer_url, "--peer-url") if peer_url is not None else None,
-                peer_model=peer_model,
-                policies=options.words(policy),
-                datasets=list(paths) or [None],
-                temperatures=options.numbers("--temperature", temperature, float, 0.0),
-                concurrencies=options.numbers("--concurrency", concurrency, int, 1),
-                limit=limit,
-                waves=waves,
-                max_tokens=max_tokens or options.MAX_TOKENS,
-                seed=seed,
-                repeats=repeats,
-                timeout_s=timeout,
+    def keep(so_far: Sweep) -> None:
+        """Saves it, and shows the cells that are new."""
+        shown = len(figures)
+        figures.extend(map(cell_figures, so_far.cells[shown:]))
+        try:
+            if options.json:
+                files.write(options.json, encode_sweep(so_far, figures))
+        finally:
+            report.say([] if shown else sweep_heading(so_far.settings), "bold")
+            report.show(*(cell_table(cell, settings) for cell in figures[shown:]))
+
+    if sweep:
+        keep(sweep)
+    else:
+        datasets = {
+            name: (load_dataset(path) if path else BUILT_IN)[: settings.limit]
+            for name, path in _dataset_paths(options).items()
+        }
+        sweep = asyncio.run(run_sweep(settings, datasets, read_key(options.api_key_env), keep))
+
+    for table in sweep_tables(figures, settings):
+        report.show(replace(table, title=table.title + " (emulated)" * sweep.emulated))
+    if (done := len(figures)) < (planned := len(settings.grid)):
+        report.say([f"The run was cut after {done} of {planned} cells."], "yellow")
+    if options.markdown:
+        files.write(options.markdown, report.markdown())
+    if options.plots:
+        for name, picture in draw_sweep(sweep, figures):
+            files.write(options.plots / name, picture)
+    _check_texts(figures)
+
+
+def _sweep_settings(options: BenchOptions) -> SweepSettings:
+    usable = [policy for policy in Policy if policy is not Policy.OFF]
+    for policy in split_words(options.policy):
+        if policy == Policy.OFF:
+            raise ToolError(
+                "--policy off would drop the model's leases; leave it out, "
+                'as the plain arm always runs, with "speculation": false'
             )
-            options.check(settings)
-            outputs = Outputs(dict.fromkeys(paths.values(), "the dataset"), force)
-            output = Output(outputs, json_path, markdown, plots, settings.grid)
-            result = _sweep(settings, paths, api_key_env, output, stderr)
-        output.finish(result)
-    except BenchError as error:
-        say(stderr, f"error: {error}", "red")
-        raise typer.Exit(1) from None
-
-
-def _sweep(
-    settings: Settings,
-    paths: dict[str, Path],
-    api_key_env: str | None,
-    output: Output,
-    stderr: Console,
-) -> Result:
-    keys = options.read_keys(api_key_env, bool(settings.policies))
-    datasets: dict[str | None, Sequence[Prompt]] = {
-        name: (load_dataset(paths[name]) if name else BUILT_IN)[: settings.limit]
-        for name in settings.datasets
-    }
-    # Plain lines, not an animation, which would take processor time from a local server.
-    return asyncio.run(
-        run(settings, datasets, keys, lambda step: say(stderr, step, "dim"), output.keep)
+        if policy not in usable:
+            raise ToolError(f"--policy is {policy!r}; use any of {', '.join(usable)}")
+    return SweepSettings(
+        url=root_url(options.url, "--url"),
+        model=options.model,
+        peer_url=None if options.peer_url is None else root_url(options.peer_url, "--peer-url"),
+        peer_model=options.peer_model,
+        policies=split_words(options.policy),
+        datasets=list(_dataset_paths(options)),
+        temperatures=split_numbers("--temperature", options.temperature, float, 0.0),
+        concurrencies=split_numbers("--concurrency", options.concurrency, int, 1),
+        limit=options.limit,
+        waves=options.waves,
+        max_tokens=options.max_tokens or MAX_TOKENS,
+        seed=options.seed,
+        repeats=options.repeats,
+        timeout_s=options.timeout,
     )
+
+
+def _dataset_paths(options: BenchOptions) -> dict[str | None, Path | None]:
+    """By their names in a sweep. None is the built-in prompts."""
+    return {printable(str(path)): path for path in options.dataset or []} or {None: None}
+
+
+def _check_texts(figures: Sequence[CellFigures]) -> None:
+    for cell in figures:
+        for arm in cell.must_match:
+            if changed := cell.mismatches[arm]:
+                raise ToolError(
+                    f"speculation changed {len(changed)} of {cell.arms[arm].requests} texts "
+                    f"at temperature {cell.temperature:g} and concurrency {cell.concurrency}; "
+                    f"{describe_mismatch(arm, changed[0])}"
+                )

@@ -1,37 +1,14 @@
 """The throughput equations of a round, fed with a fleet's own counters."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct, structs
 
-from spectre_ray.tools.bench.stats import ratio
+from spectre_ray.tools.measurement import ratio
+from spectre_ray.tools.status import ReplicaStatus, RoundTotals
 
 
-class Totals(Struct, frozen=True):
-    """A replica's cumulative counters over the rounds that speculated."""
-
-    rounds: int = 0
-    pass_s: float = 0.0
-    rows: int = 0
-    rollbacks: int = 0
-    drafted_rows: int = 0
-    accepted: int = 0
-    draft_steps: int = 0
-    draft_s: float = 0.0
-
-
-class Replica(Struct, frozen=True):
-    id: str | int
-    model: str
-    running: int = 0
-    policy: str | None = None
-    gamma: int | None = None
-    verification: str | None = None
-    device: str | None = None
-    totals: Totals | None = None
-
-
-class Costs(Struct, frozen=True):
+class RoundCosts(Struct, frozen=True):
     target_pass_s: float
     draft_step_s: float
     accepted_length: float
@@ -43,7 +20,7 @@ class Rounds(Struct, frozen=True):
 
     policy: str | None
     gamma: int | None
-    costs: Costs
+    costs: RoundCosts
 
 
 class Equation(Rounds, frozen=True):
@@ -51,30 +28,27 @@ class Equation(Rounds, frozen=True):
     measured_over_predicted: float | None
 
 
-def totals_between(before: Sequence[Replica], after: Sequence[Replica]) -> Totals | None:
+def totals_between(
+    before: Sequence[ReplicaStatus], after: Sequence[ReplicaStatus]
+) -> RoundTotals | None:
     """What the replicas counted between two readings; None if one left or restarted."""
-    start = {replica.id: replica.totals or Totals() for replica in before}
+    start = {replica.id: replica.totals for replica in before}
     if not start.keys() <= {replica.id for replica in after}:
         return None
-    sums = structs.asdict(Totals())
+    sums = structs.asdict(RoundTotals())
     for replica in after:
-        for name, value in structs.asdict(replica.totals or Totals()).items():
-            growth = value - getattr(start.get(replica.id, Totals()), name)
+        for name, value in structs.asdict(replica.totals).items():
+            growth = value - getattr(start.get(replica.id, RoundTotals()), name)
             if growth < 0:
                 return None
             sums[name] += growth
-    return Totals(**sums)
+    return RoundTotals(**sums)
 
 
-def total(parts: Iterable[Totals | None]) -> Totals:
-    columns = zip(*(structs.astuple(part) for part in parts if part), strict=True)
-    return Totals(*map(sum, columns))
-
-
-def costs_of(totals: Totals) -> Costs | None:
+def costs_of(totals: RoundTotals) -> RoundCosts | None:
     if not (totals.rounds and totals.rows and totals.drafted_rows and totals.draft_steps):
         return None
-    return Costs(
+    return RoundCosts(
         target_pass_s=totals.pass_s / totals.rounds,
         draft_step_s=totals.draft_s / totals.draft_steps,
         accepted_length=1 + totals.accepted / totals.drafted_rows,
@@ -82,7 +56,7 @@ def costs_of(totals: Totals) -> Costs | None:
     )
 
 
-def predict(policy: str | None, gamma: int, costs: Costs) -> float | None:
+def predict(policy: str | None, gamma: int, costs: RoundCosts) -> float | None:
     """Tokens per second at batch 1; None for a policy with no closed form."""
     length, r = costs.accepted_length, costs.rollback_ratio
     drafting_s = (gamma - 1) * costs.draft_step_s
@@ -97,7 +71,7 @@ def predict(policy: str | None, gamma: int, costs: Costs) -> float | None:
             return None
 
 
-def rounds_of(replicas: Sequence[Replica], totals: Totals) -> Rounds | None:
+def rounds_of(replicas: Sequence[ReplicaStatus], totals: RoundTotals) -> Rounds | None:
     setups = {(replica.policy, replica.gamma) for replica in replicas}
     policy, gamma = setups.pop() if len(setups) == 1 else (None, None)
     costs = costs_of(totals)

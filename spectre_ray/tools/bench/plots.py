@@ -9,50 +9,50 @@ from matplotlib.figure import Figure
 from msgspec import structs
 
 from spectre_ray.controller.policy import Policy, rollback_threshold
-from spectre_ray.tools.bench.equation import costs_of, predict, total
-from spectre_ray.tools.bench.picture import FORMAT, TITLE_CHARS, label, styled, svg
-from spectre_ray.tools.bench.report import Comparison, Figures, Ratio
-from spectre_ray.tools.bench.result import PEER, PLAIN, Cell, Place, Result
-from spectre_ray.tools.bench.series import Series, series_of
-from spectre_ray.tools.bench.stats import decode_work, ratio
-from spectre_ray.tools.bench.tables import SPEEDS
+from spectre_ray.tools.bench.equation import costs_of, predict
+from spectre_ray.tools.bench.figures import CellFigures, Comparison, Ratio
+from spectre_ray.tools.bench.record import PEER, PLAIN, CellKey, Sweep, SweepCell
+from spectre_ray.tools.bench.tables import SPEEDS, Series, series_of
+from spectre_ray.tools.completions import decode_work
+from spectre_ray.tools.measurement import ratio, summed
+from spectre_ray.tools.plotting import COLOURS, TITLE_CHARS, label, styled, svg
+from spectre_ray.tools.status import RoundTotals
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart, and a marker each for print.
+# A marker each too, for print.
 _LOOKS: dict[str, tuple[str, str]] = {
-    Policy.ORDINARY: ("#0072B2", "s"),
-    Policy.PARALLEL: ("#E69F00", "^"),
-    Policy.HYBRID: ("#009E73", "D"),
+    Policy.ORDINARY: (COLOURS[0], "s"),
+    Policy.PARALLEL: (COLOURS[4], "^"),
+    Policy.HYBRID: (COLOURS[2], "D"),
     PEER: ("#777777", "v"),
 }
-_OTHER_LOOK = ("#D55E00", "o")
 
 
-def file_names(places: Sequence[Place]) -> dict[tuple[str | None, float, str], str]:
+def plot_names(places: Sequence[CellKey]) -> dict[tuple[str | None, float, str], str]:
     """Of each picture that these cells may get, by its dataset, temperature and kind."""
     names: dict[tuple[str | None, float, str], str] = {}
     for dataset, temperature, concurrency in places:
         stem = re.sub(r"[^\w-]+", "-", PurePath(dataset or "built-in").stem)[:48]
         for kind in ("concurrency", "tasks", f"rollback-c{concurrency}"):
             name = f"{stem}-t{temperature:g}-{kind}"
-            while f"{name}.{FORMAT}" in names.values():  # datasets may share a file name
+            while f"{name}.svg" in names.values():  # datasets may share a file name
                 name += "_"
-            names.setdefault((dataset, temperature, kind), f"{name}.{FORMAT}")
+            names.setdefault((dataset, temperature, kind), f"{name}.svg")
     return names
 
 
-def draw(result: Result, figures: Sequence[Figures]) -> list[tuple[str, bytes]]:
+@styled()
+def draw_sweep(result: Sweep, figures: Sequence[CellFigures]) -> list[tuple[str, bytes]]:
     """Return each picture's file name and content."""
-    names, pictures = file_names(result.places), []
-    with styled():
-        for series in series_of(figures, result.settings.datasets):
-            title = [(result.settings.model or "") + " (emulated)" * result.emulated, series.title]
-            for kind, figure in _pictures(series, result.cells):
-                figure.suptitle("\n".join(label(line, TITLE_CHARS) for line in title))
-                pictures.append((names[series.dataset, series.temperature, kind], svg(figure)))
+    names, pictures = plot_names(result.keys), []
+    for series in series_of(figures, result.settings.datasets):
+        title = [(result.settings.model or "") + " (emulated)" * result.emulated, series.title]
+        for kind, figure in _pictures(series, result.cells):
+            figure.suptitle("\n".join(label(line, TITLE_CHARS) for line in title))
+            pictures.append((names[series.dataset, series.temperature, kind], svg(figure)))
     return pictures
 
 
-def _pictures(series: Series, cells: Sequence[Cell]) -> Iterator[tuple[str, Figure]]:
+def _pictures(series: Series, cells: Sequence[SweepCell]) -> Iterator[tuple[str, Figure]]:
     arms = [arm for arm in series.arms if arm != PLAIN]
     yield "concurrency", _by_concurrency(series.cells, arms)
     if series.cells[0].tasks:
@@ -63,7 +63,7 @@ def _pictures(series: Series, cells: Sequence[Cell]) -> Iterator[tuple[str, Figu
             yield f"rollback-c{cell.concurrency}", figure
 
 
-def _by_concurrency(cells: Sequence[Figures], arms: Sequence[str]) -> Figure:
+def _by_concurrency(cells: Sequence[CellFigures], arms: Sequence[str]) -> Figure:
     figure = Figure(figsize=(6.4, 3.8))
     axes = figure.subplots()
     axes.axhline(1, color="black", linewidth=0.8, label=PLAIN)
@@ -86,7 +86,7 @@ def _by_concurrency(cells: Sequence[Figures], arms: Sequence[str]) -> Figure:
     return figure
 
 
-def _by_task(cell: Figures, arms: Sequence[str]) -> Figure:
+def _by_task(cell: CellFigures, arms: Sequence[str]) -> Figure:
     rows = len(cell.tasks)
     figure = Figure(figsize=(6.4, min(40, 1.6 + rows * (0.16 + 0.06 * len(arms)))))
     panels = figure.subplots(1, len(SPEEDS), sharex=True, sharey=True)
@@ -108,17 +108,17 @@ def _by_task(cell: Figures, arms: Sequence[str]) -> Figure:
     return figure
 
 
-def _by_rollback(cell: Cell) -> Figure | None:
+def _by_rollback(cell: SweepCell) -> Figure | None:
     """The paper's two throughputs against r, for each request, so that B drops out."""
     arms = Policy.ORDINARY.value, Policy.PARALLEL.value
     if not all(arm in cell.arms and arm in cell.rounds for arm in arms):
         return None
     # One set of costs for both curves, so that they cross at r*.
-    costs = costs_of(total(wave.totals for arm in arms for wave in cell.arms[arm]))
+    costs = costs_of(summed(RoundTotals, (w.totals for arm in arms for w in cell.arms[arm])))
     gamma = cell.rounds[Policy.PARALLEL].gamma
     if not (costs and gamma):
         return None
-    counted = [total([wave.totals]) for wave in cell.arms[Policy.PARALLEL]]
+    counted = [wave.totals or RoundTotals() for wave in cell.arms[Policy.PARALLEL]]
     rollbacks = [_point(ratio(totals.rollbacks, totals.rows)) for totals in counted]
 
     figure = Figure(figsize=(6.4, 4.0))
@@ -174,4 +174,4 @@ def _point(value: float | None) -> float:
 
 
 def _look(arm: str) -> tuple[str, str]:
-    return _LOOKS.get(arm, _OTHER_LOOK)
+    return _LOOKS.get(arm, (COLOURS[1], "o"))

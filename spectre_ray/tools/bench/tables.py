@@ -1,68 +1,89 @@
-"""Lays figures out as tables of plain text, for the terminal and for Markdown alike."""
+"""Lays out a sweep's figures as tables."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import PurePath
 
 from spectre_ray.tools.bench.equation import Equation
-from spectre_ray.tools.bench.report import Comparison, Figures, Mismatch, Ratio, SpeedUp
-from spectre_ray.tools.bench.result import PEER, PLAIN, Result, Settings
-from spectre_ray.tools.bench.series import series_of, title_of
-from spectre_ray.tools.bench.stats import Summary
+from spectre_ray.tools.bench.figures import CellFigures, Comparison, Mismatch, Ratio, SpeedUps
+from spectre_ray.tools.bench.record import PEER, PLAIN, SweepSettings
+from spectre_ray.tools.completions import Summary
+from spectre_ray.tools.report import Table, fixed
 
-MISMATCHES_SHOWN = 3
+_MISMATCHES_SHOWN = 3
 
-Entry = Callable[[Comparison, str], str]  # what a table shows for an arm
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    remarks: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+_Entry = Callable[[Comparison, str], str]  # what a table shows for an arm
 
 
 _FIGURES: dict[str, Callable[[Summary], str]] = {
-    "End-to-end tokens/s": lambda s: _number(s.end_to_end_tokens_per_s),
-    "Decode tokens/s": lambda s: _number(s.decode_tokens_per_s),
-    "Prefill tokens/s": lambda s: _number(s.prefill_tokens_per_s),
+    "End-to-end tokens/s": lambda s: fixed(s.end_to_end_tokens_per_s),
+    "Decode tokens/s": lambda s: fixed(s.decode_tokens_per_s),
+    "Prefill tokens/s": lambda s: fixed(s.prefill_tokens_per_s),
     "First token p50, ms": lambda s: _ms(s.ttft_s.p50 if s.ttft_s else None),
     "Inter-token p50, ms": lambda s: _ms(s.inter_token_s.p50 if s.inter_token_s else None),
     "Inter-token p90, ms": lambda s: _ms(s.inter_token_s.p90 if s.inter_token_s else None),
     "Inter-token p99, ms": lambda s: _ms(s.inter_token_s.p99 if s.inter_token_s else None),
     "Longest gap, ms": lambda s: _ms(s.longest_gap_s),
     "Tokens generated": lambda s: str(s.completion_tokens),
-    "Accepted length": lambda s: _number(s.accepted_length),
-    "Copied share": lambda s: "-" if s.copied_share is None else f"{s.copied_share:.0%}",
+    "Accepted length": lambda s: fixed(s.accepted_length),
+    "Copied share": lambda s: fixed(s.copied_share, ".0%"),
 }
 
-SPEEDS: dict[str, Callable[[SpeedUp], Ratio]] = {
+SPEEDS: dict[str, Callable[[SpeedUps], Ratio]] = {
     "End-to-end": lambda speed_up: speed_up.end_to_end,
     "Decode": lambda speed_up: speed_up.decode,
 }
 
 
-def heading(settings: Settings) -> list[str]:
+@dataclass(frozen=True)
+class Series:
+    dataset: str | None
+    temperature: float
+    title: str
+    cells: list[CellFigures]  # by rising concurrency
+
+    @property
+    def arms(self) -> list[str]:
+        """The arms that every cell has."""
+        return [arm for arm in self.cells[0].arms if all(arm in c.arms for c in self.cells)]
+
+
+def _title_of(figures: CellFigures, datasets: Sequence[str | None]) -> str:
+    """Name a dataset by its file, with the folder only where that tells two apart."""
+    name = "Built-in prompts"
+    if figures.dataset:
+        name = PurePath(figures.dataset).name
+        if sum(PurePath(other).name == name for other in datasets if other) > 1:
+            name = figures.dataset
+    return f"{name}, temperature {figures.temperature:g}"
+
+
+def series_of(figures: Sequence[CellFigures], datasets: Sequence[str | None]) -> list[Series]:
+    groups = defaultdict(list)
+    for cell in figures:
+        groups[cell.dataset, cell.temperature].append(cell)
+    return [
+        Series(*key, _title_of(cells[0], datasets), sorted(cells, key=lambda c: c.concurrency))
+        for key, cells in groups.items()
+    ]
+
+
+def sweep_heading(settings: SweepSettings) -> list[str]:
     lines = [f"{settings.model} at {settings.url}, max tokens {settings.max_tokens}"]
     if settings.peer_url:
         lines.append(f"Peer: {settings.peer_model} at {settings.peer_url}")
     return lines
 
 
-def shortfall(result: Result) -> list[str]:
-    done, planned = len(result.cells), result.settings.cells
-    return [f"The run was cut after {done} of {planned} cells."] if done < planned else []
-
-
-def describe(arm: str, mismatch: Mismatch) -> str:
+def describe_mismatch(arm: str, mismatch: Mismatch) -> str:
     return (
         f"prompt '{mismatch.prompt}' differs at character {mismatch.character}: "
         f"plain {mismatch.expected!r}, {arm} {mismatch.got!r}"
     )
 
 
-def cell_table(cell: Figures, settings: Settings) -> Table:
+def cell_table(cell: CellFigures, settings: SweepSettings) -> Table:
     """Every figure of one cell, with an arm to a column."""
     entries = {label: _figure(label) for label in _FIGURES} | {
         f"{speed} over {base}": _speed_up(speed, base)
@@ -75,15 +96,15 @@ def cell_table(cell: Figures, settings: Settings) -> Table:
     warnings: list[str] = []
     for arm, mismatches in cell.mismatches.items():
         lines = warnings if arm in cell.must_match else remarks
-        lines.extend(describe(arm, mismatch) for mismatch in mismatches[:MISMATCHES_SHOWN])
+        lines += [describe_mismatch(arm, each) for each in mismatches[:_MISMATCHES_SHOWN]]
     title = (
-        f"{title_of(cell, settings.datasets)}, concurrency {cell.concurrency}, "
+        f"{_title_of(cell, settings.datasets)}, concurrency {cell.concurrency}, "
         f"requests per arm {cell.arms[PLAIN].requests}"
     )
-    return Table(title, ["", *cell.arms], rows, remarks, warnings + cell.notes)
+    return Table(title, [["", *cell.arms], *rows], remarks, warnings + cell.notes)
 
 
-def sweep_tables(figures: Sequence[Figures], settings: Settings) -> Iterator[Table]:
+def sweep_tables(figures: Sequence[CellFigures], settings: SweepSettings) -> Iterator[Table]:
     """One figure to a table, by concurrency and by task, with an arm to a column."""
     drafts = {label: _figure(label) for label in ("Accepted length", "Copied share")}
     by_concurrency = {
@@ -106,7 +127,7 @@ def _grids(
     axis: str,
     rows: Mapping[str, Comparison],
     arms: Sequence[str],
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, _Entry],
 ) -> Iterator[Table]:
     """Leave out what would say nothing: an empty column, or a single row."""
     for label, entry in entries.items():
@@ -116,14 +137,14 @@ def _grids(
                 [name, str(row.arms[PLAIN].requests), *(entry(row, arm) for arm in shown)]
                 for name, row in rows.items()
             ]
-            yield Table(f"{label} by {axis.lower()}: {title}", [axis, "Requests", *shown], body)
+            yield Table(f"{label} by {axis.lower()}: {title}", [[axis, "Requests", *shown], *body])
 
 
-def _figure(label: str) -> Entry:
+def _figure(label: str) -> _Entry:
     return lambda comparison, arm: _FIGURES[label](comparison.arms[arm])
 
 
-def _speed_up(speed: str, base: str) -> Entry:
+def _speed_up(speed: str, base: str) -> _Entry:
     def entry(comparison: Comparison, arm: str) -> str:
         speed_up = comparison.speed_ups.get(base, {}).get(arm)
         return _ratio(SPEEDS[speed](speed_up)) if speed_up else "-"
@@ -153,8 +174,8 @@ def _equation(arm: str, equation: Equation) -> str:
     if equation.predicted_tokens_per_s is not None:
         line += (
             f" The {equation.policy} equation at gamma {equation.gamma} predicts "
-            f"{_number(equation.predicted_tokens_per_s)} decode tokens/s; "
-            f"measured over predicted {_number(equation.measured_over_predicted)}."
+            f"{fixed(equation.predicted_tokens_per_s)} decode tokens/s; "
+            f"measured over predicted {fixed(equation.measured_over_predicted)}."
         )
     return line
 
@@ -164,10 +185,6 @@ def _ratio(ratio: Ratio) -> str:
         return "-"
     interval = " ({:.2f}-{:.2f})".format(*ratio.interval_95) if ratio.interval_95 else ""
     return f"{ratio.value:.2f}x{interval}"
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
 
 
 def _ms(seconds: float | None) -> str:

@@ -1,1 +1,1 @@
-"""`spectre soak`: a bad day for a small fleet, and a check of what is left of it."""
+"""`spectre soak`: load and faults for a small fleet, and a check of what is left of it."""

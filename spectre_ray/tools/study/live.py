@@ -6,12 +6,11 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import msgspec
-from msgspec import Struct, structs
+from msgspec import structs
 
 from spectre_ray.config.schema import ConfigError, ModelConfig
 from spectre_ray.config.sizing import survey
@@ -25,33 +24,21 @@ from spectre_ray.deployments.names import (
 )
 from spectre_ray.deployments.rollout import await_running, gateways_of
 from spectre_ray.deployments.serve_state import ServeState
-from spectre_ray.tools.bench.client import Server, open_http
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.prompts import BUILT_IN
-from spectre_ray.tools.bench.traffic.driver import Driver
-from spectre_ray.tools.bench.traffic.result import Run
-from spectre_ray.tools.bench.traffic.texts import Texts
+from spectre_ray.terminal import announce
+from spectre_ray.tools import ToolError
+from spectre_ray.tools.client import connect
+from spectre_ray.tools.prompts import BUILT_IN
+from spectre_ray.tools.status import ReplicaStatus
 from spectre_ray.tools.study.design import Design
 from spectre_ray.tools.study.variants import Variant
+from spectre_ray.tools.traffic.driver import OpenLoopDriver
+from spectre_ray.tools.traffic.prompt_maker import PromptMaker
+from spectre_ray.tools.traffic.record import TrafficRun
 
 _REQUEST_TIMEOUT_S, _STATUS_TIMEOUT_S, _REPORTING_S = 600.0, 10.0, 120
 _QUIET_S = 10
 _MOST_IN_FLIGHT = 4096
 _RUN_VARIABLE = "SPECTRE_STUDY_RUN"  # Serve restarts an application whose environment changes
-
-
-class _Load(Struct):
-    idle_s: float | None = None
-
-
-class _Replica(Struct):
-    id: str
-    model: str
-    load: _Load
-
-
-class _Status(Struct):
-    replicas: list[_Replica]
 
 
 class LiveFleet:
@@ -63,7 +50,7 @@ class LiveFleet:
         self.footprints = {each: survey(each.fleet, self._gpus) for each in design.variants}
 
     @contextmanager
-    def borrowed(self, announce: Callable[[str], None]) -> Iterator[None]:
+    def borrowed(self) -> Iterator[None]:
         """Checks that the fleet is the study's own and idle, and puts it back afterwards."""
         first, details = self._design.variants[0], self._cluster.details()
         running = details.deployed
@@ -84,22 +71,22 @@ class LiveFleet:
             self._cluster.deploy(config | {"applications": running})
             announce("The fleet is going back to the config that it had.")
 
-    def run(self, variant: Variant, seed: int, announce: Callable[[str], None]) -> Run:
+    def run(self, variant: Variant, seed: int) -> TrafficRun:
         config = self._laid_out(variant)
         applications = [_marked(each, secrets.token_hex(8)) for each in config["applications"]]
         # Never no application at all, which KubeRay would take for a fault and repair.
         without_models = [each for each in applications if each["import_path"] != MODEL_BUILDER]
-        self._deploy(config | {"applications": without_models}, announce)
-        self._deploy(config | {"applications": list(map(_held, applications))}, announce)
+        self._deploy(config | {"applications": without_models})
+        self._deploy(config | {"applications": list(map(_held, applications))})
         self._await_reports(Counter({m.name: _initial(m) for m in variant.fleet.models}))
-        self._deploy(config | {"applications": applications}, announce)
-        return asyncio.run(self._play(variant, seed, announce))
+        self._deploy(config | {"applications": applications})
+        return asyncio.run(self._play(variant, seed))
 
     def _laid_out(self, variant: Variant) -> dict[str, Any]:
         surveyed = dict.fromkeys(variant.file.fleets, self.footprints[variant])
         return variant.file.laid_out(self._gpus, surveyed)
 
-    def _deploy(self, config: dict[str, Any], announce: Callable[[str], None]) -> None:
+    def _deploy(self, config: dict[str, Any]) -> None:
         cluster, names = self._cluster, [each["name"] for each in config["applications"]]
         cluster.deploy(config)
         await_running(
@@ -131,28 +118,23 @@ class LiveFleet:
         """A replica is paired only once the router has heard from it."""
         deadline = time.monotonic() + _REPORTING_S
         while time.monotonic() < deadline:
-            with suppress(BenchError):
+            with suppress(ToolError):
                 if wanted <= Counter(replica.model for replica in asyncio.run(self._replicas())):
                     return
             time.sleep(1)
         raise ConfigError(f"{self._url} did not list the new replicas within {_REPORTING_S} s")
 
-    async def _replicas(self) -> list[_Replica]:
-        async with open_http() as http:
-            body = await Server(http, self._url, _STATUS_TIMEOUT_S, self._key).get("/fleet/status")
-        try:
-            return msgspec.json.decode(body, type=_Status).replicas
-        except (ValueError, msgspec.DecodeError):
-            raise BenchError(f"{self._url}/fleet/status is not a spectre-ray fleet's") from None
+    async def _replicas(self) -> list[ReplicaStatus]:
+        async with connect(self._url, _STATUS_TIMEOUT_S, self._key) as server:
+            return (await server.status()).replicas
 
-    async def _play(self, variant: Variant, seed: int, announce: Callable[[str], None]) -> Run:
-        settings, arrivals = self._design.trial(variant, seed)
+    async def _play(self, variant: Variant, seed: int) -> TrafficRun:
+        settings, arrivals = self._design.draw(variant, seed)
         settings = structs.replace(
             settings, url=self._url, timeout_s=_REQUEST_TIMEOUT_S, max_in_flight=_MOST_IN_FLIGHT
         )
-        async with open_http() as http:
-            server = Server(http, self._url, _REQUEST_TIMEOUT_S, self._key)
-            return await Driver(server, settings, Texts(BUILT_IN, seed), announce).run(arrivals)
+        async with connect(self._url, _REQUEST_TIMEOUT_S, self._key) as server:
+            return await OpenLoopDriver(server, settings, PromptMaker(BUILT_IN, seed)).run(arrivals)
 
 
 def _marked(application: Application, mark: str) -> Application:

@@ -1,56 +1,51 @@
 """Runs every variant with every seed, and keeps what there is after each run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 from msgspec import structs
-from rich.console import Console
 
 from spectre_ray.config.sizing import Footprint
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.files import Outputs
-from spectre_ray.tools.bench.markdown import markdown
-from spectre_ray.tools.bench.render import say, show
-from spectre_ray.tools.bench.traffic import saved
-from spectre_ray.tools.bench.traffic.comparison import compare, service_warnings
-from spectre_ray.tools.bench.traffic.result import Origin, Run
-from spectre_ray.tools.bench.traffic.tables import describe, describe_target, share
+from spectre_ray.terminal import announce
+from spectre_ray.tools import ToolError
+from spectre_ray.tools.files import OutputFiles
+from spectre_ray.tools.measurement import rotated
+from spectre_ray.tools.report import ReportWriter, percent
 from spectre_ray.tools.study.design import Design
-from spectre_ray.tools.study.report import plot, tables
-from spectre_ray.tools.study.scores import Score, as_csv, scores_of
+from spectre_ray.tools.study.live import LiveFleet
+from spectre_ray.tools.study.report import draw_study, study_tables
+from spectre_ray.tools.study.scores import ResultRow, as_csv, scores_of
+from spectre_ray.tools.study.simulated import Simulation
 from spectre_ray.tools.study.variants import Variant
 from spectre_ray.tools.study.verdict import Standing, Unit, standings_of
+from spectre_ray.tools.traffic.figures import encode_run
+from spectre_ray.tools.traffic.record import Origin, TrafficRun
+from spectre_ray.tools.traffic.tables import (
+    compare,
+    describe_target,
+    describe_traffic,
+    service_warnings,
+)
 
 _CSV, _PLOT, _REPORT, _RUNS = "results.csv", "study.svg", "report.md", "runs"
 _WORTH_A_WARNING = {"skipped", "waiting", "missed"}  # kinds of decision
 _SIMULATOR_KEYS = {"gpus", "start_s", "host", "acceptance"}
 
 
-class Stage(Protocol):
-    """Where a study runs."""
-
-    footprints: dict[Variant, list[Footprint]]
-
-    def run(self, variant: Variant, seed: int, announce: Callable[[str], None]) -> Run: ...
-
-
-class Results:
+class StudyResults:
     """Claims its files at once, so that a study does not fail after its work."""
 
-    def __init__(
-        self, design: Design, out: Path | None, inputs: Sequence[Path], force: bool
-    ) -> None:
+    def __init__(self, design: Design, out: Path | None, profile: Path | None, force: bool) -> None:
         self._design, self._out = design, out
-        self._scores: dict[tuple[Variant, int], list[Score]] = {}
+        self._scores: dict[tuple[Variant, int], list[ResultRow]] = {}
         self._warnings: dict[tuple[Variant, str], str] = {}  # the first of each kind
-        self._outputs = Outputs(dict.fromkeys([*design.files, *inputs], "the input"), force)
+        self._files = files = OutputFiles(force, input=[*design.files, profile])
         if out:
             names = [self._name(v, seed) for v in design.variants for seed in design.seeds]
-            self._outputs.claim_in("--out", out, [_CSV, _PLOT, _REPORT])
-            self._outputs.claim_in("--out", out / _RUNS, names)
-            if others := {path.name for path in (out / _RUNS).glob("setting-*.json")} - set(names):
-                raise BenchError(
+            files.claim_in("--out", out, [_CSV, _PLOT, _REPORT])
+            files.claim_in("--out", out / _RUNS, names)
+            if others := files.unclaimed((out / _RUNS).glob("setting-*.json")):
+                raise ToolError(
                     f"{out / _RUNS} has {len(others)} run(s) of another study, such as "
                     f"{min(others)}; remove them, or choose another --out"
                 )
@@ -59,7 +54,7 @@ class Results:
     def has_faults(self) -> bool:
         return any(scores[0].policy_fault for scores in self._scores.values())
 
-    def add(self, variant: Variant, run: Run, footprints: Sequence[Footprint]) -> Score:
+    def add(self, variant: Variant, run: TrafficRun, footprints: Sequence[Footprint]) -> ResultRow:
         design, seed = self._design, run.settings.traffic.seed
         run = structs.replace(run, elapsed_s=run.duration_s)  # so that all are charged alike
         for each in (each for each in run.decisions if each.kind in _WORTH_A_WARNING):
@@ -75,26 +70,23 @@ class Results:
             origin = Origin(
                 variant.arm, variant.setting, fleet, keys if run.settings.simulated else {}
             )
-            content = saved.encode(structs.replace(run, origin=origin))
-            self._outputs.write(self._out / _RUNS / self._name(variant, seed), content)
+            content = encode_run(structs.replace(run, origin=origin))
+            self._files.write(self._out / _RUNS / self._name(variant, seed), content)
             every = (score for each in self._scores.values() for score in each)
-            self._outputs.write(self._out / _CSV, as_csv(every))
+            self._files.write(self._out / _CSV, as_csv(every))
         return scores[0]
 
-    def report(self, console: Console) -> None:
+    def report(self) -> None:
         """On the seeds that every variant has had."""
         if not (standings := self._standings()):
             return
-        design, found = self._design, tables(standings, list(self._warnings.values()))
-        traffic = describe(design.offer.traffic).rpartition(", seed ")[0]
-        lines = [f"Traffic: {traffic}.", describe_target(design.study.latency_target)]
-        for line in lines:
-            say(console, line)
-        for table in found:
-            show(console, table)
+        design, report = self._design, ReportWriter()
+        traffic = describe_traffic(design.plan.traffic).rpartition(", seed ")[0]
+        report.say([f"Traffic: {traffic}.", describe_target(design.study.latency_target)])
+        report.show(*study_tables(standings, list(self._warnings.values())))
         if self._out:
-            self._outputs.write(self._out / _REPORT, markdown(lines, found).encode())
-            self._outputs.write(self._out / _PLOT, plot(standings))
+            self._files.write(self._out / _REPORT, report.markdown())
+            self._files.write(self._out / _PLOT, draw_study(standings))
 
     def _standings(self) -> list[Standing]:
         design, variants = self._design, self._design.variants
@@ -108,20 +100,22 @@ class Results:
         return f"setting-{self._design.variants.index(variant) + 1}-seed-{seed}.json"
 
 
-def conduct(
-    design: Design, stage: Stage, results: Results, announce: Callable[[str], None]
-) -> None:
+def run_study(design: Design, testbed: Simulation | LiveFleet, results: StudyResults) -> None:
     """Each seed starts with another variant, so that a machine's drift favours none."""
-    variants, done = design.variants, 0
-    for turn, seed in enumerate(design.seeds):
-        first = turn % len(variants)
-        for variant in variants[first:] + variants[:first]:
-            if (run := stage.run(variant, seed, announce)).cut:
+    runs = [
+        (variant, seed)
+        for turn, seed in enumerate(design.seeds)
+        for variant in rotated(design.variants, turn)
+    ]
+    try:
+        for number, (variant, seed) in enumerate(runs, start=1):
+            if (run := testbed.run(variant, seed)).cut:
                 raise KeyboardInterrupt
-            score, done = results.add(variant, run, stage.footprints[variant]), done + 1
+            row = results.add(variant, run, testbed.footprints[variant])
+            fault = f"; {row.policy_fault}" * bool(row.policy_fault)
             announce(
-                f"Run {done} of {len(variants) * len(design.seeds)}: {variant.title}, seed {seed}: "
-                f"{share(score.good_share)} good"
-                + f"; {score.policy_fault}"
-                * bool(score.policy_fault)
+                f"Run {number} of {len(runs)}: {variant.title}, seed {seed}: "
+                f"{percent(row.good_share)} good{fault}"
             )
+    finally:
+        results.report()

@@ -16,11 +16,12 @@ from pydantic import (
 
 from spectre_ray.config.schema import Chance, ConfigError, Number, Section, Version, Whole, explain
 from spectre_ray.emulation.costs import Host
-from spectre_ray.tools.bench.traffic.result import ANY_MODEL, Target
-from spectre_ray.tools.sim.scenario.schema import HostKeys, Prices, TargetKeys, TrafficKeys
+from spectre_ray.tools.report import listed
+from spectre_ray.tools.sim.traffic_plan import HostKeys, Prices, SloKeys, TrafficKeys
+from spectre_ray.tools.traffic.record import ANY_MODEL, Slo
 
 WHOLE_FLEET = "fleet"
-USUAL_START_S = 60.0
+_USUAL_START_S = 60.0
 
 _Name = Annotated[str, Field(min_length=1, max_length=64)]
 _Seconds = Annotated[Number, Field(ge=0, le=3600)]
@@ -55,7 +56,7 @@ class Study(Section):
     version: Version = 1
     fleet: str = Field(min_length=1)
     traffic: TrafficKeys
-    latency_target: TargetKeys = Target()
+    latency_target: SloKeys = Slo()
     seeds: Whole = Field(5, ge=1, le=100)
     arms: Annotated[list[ArmConfig], Field(min_length=1)] | None = None
     groups: dict[_Name, str] = Field({})
@@ -68,7 +69,7 @@ class Study(Section):
 
     def start_s_of(self, model: str) -> float:
         matching = [s for pattern, s in self.start_s.items() if fnmatchcase(model, pattern)]
-        return matching[-1] if matching else USUAL_START_S
+        return matching[-1] if matching else _USUAL_START_S
 
     @model_validator(mode="after")
     def _has_distinct_names(self) -> Self:
@@ -98,5 +99,6 @@ def matching(pattern: str, models: Iterable[str], key: str) -> list[str]:
     names = list(models)
     if found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]:
         return found
-    known = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
-    raise ConfigError(f"{key} has {pattern!r}, which matches no model; the fleet has {known}")
+    raise ConfigError(
+        f"{key} has {pattern!r}, which matches no model; the fleet has {listed(names)}"
+    )

@@ -1,26 +1,21 @@
-"""What each run gave a group of models and what it cost them, and a table of that as CSV."""
+"""What each run gave a group of models and what it cost them, as the rows of results.csv."""
 
 import csv
 import io
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct, structs
 
 from spectre_ray.router.prices import price_of
 from spectre_ray.router.reports import Hardware
-from spectre_ray.tools.bench.text import printable
-from spectre_ray.tools.bench.traffic.economics import HOUR_S, revenue_of
-from spectre_ray.tools.bench.traffic.figures import service_of, spans
-from spectre_ray.tools.bench.traffic.result import Run
+from spectre_ray.terminal import printable
+from spectre_ray.tools.measurement import p90
 from spectre_ray.tools.study.variants import Variant
+from spectre_ray.tools.traffic.figures import HOUR_S, revenue_of, run_figures, service_of
+from spectre_ray.tools.traffic.record import TrafficRun
 
-FORMAT_VERSION = 1
 
-
-class Score(Struct, frozen=True, kw_only=True):
-    """A row of results.csv."""
-
+class ResultRow(Struct, frozen=True, kw_only=True):
     arm: str
     setting: str
     seed: int
@@ -37,19 +32,17 @@ class Score(Struct, frozen=True, kw_only=True):
     charged_s: float
     basis: str
     spectre_version: str | None
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
 
 def scores_of(
-    run: Run,
+    run: TrafficRun,
     variant: Variant,
     groups: Mapping[str, Collection[str]],
     hardware: Mapping[str, Hardware],
-) -> list[Score]:
-    hours: Counter[str] = Counter()
-    for start_s, end_s, snapshot in spans(run):
-        for model, replicas in (snapshot.models or {}).items():
-            hours.update({model: replicas.total * (end_s - start_s) / HOUR_S})
+) -> list[ResultRow]:
+    seconds = run_figures(run).replica_seconds_by_model
+    hours = {model: seconds.get(model, 0) / HOUR_S for model in hardware}
     settings, gpu_prices, scores = run.settings, variant.fleet.gpu_prices, []
     fault = next((f"{d.subject}: {d.reason}" for d in run.decisions if d.kind == "failed"), None)
     for group, models in groups.items():
@@ -57,15 +50,15 @@ def scores_of(
         requests = [request for request in run.requests if request.model in members]
         service = service_of(requests, settings.target, run.duration_s)
         scores.append(
-            Score(
+            ResultRow(
                 arm=variant.arm,
                 setting=variant.setting,
                 seed=settings.traffic.seed,
                 group=group,
                 requests=len(requests),
                 good_share=service.good_share,
-                first_token_p90_s=service.first_token_s.p90 if service.first_token_s else None,
-                per_token_p90_s=service.per_token_s.p90 if service.per_token_s else None,
+                first_token_p90_s=p90(service.first_token_s),
+                per_token_p90_s=p90(service.per_token_s),
                 replica_hours=sum(hours[model] for model in models),
                 gpu_hours=sum(hours[model] * hardware[model].gpus for model in models),
                 cost=sum(hours[model] * price_of(hardware[model], gpu_prices) for model in models),
@@ -79,9 +72,9 @@ def scores_of(
     return scores
 
 
-def as_csv(scores: Iterable[Score]) -> bytes:
+def as_csv(scores: Iterable[ResultRow]) -> bytes:
     table = csv.writer(text := io.StringIO())
-    table.writerow(Score.__struct_fields__)
+    table.writerow(ResultRow.__struct_fields__)
     table.writerows(map(_cell, structs.astuple(score)) for score in scores)
     return text.getvalue().encode()
 

@@ -3,16 +3,17 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
 from spectre_ray.config.schema import ConfigError, FleetConfig
 from spectre_ray.deployments.serve_file import ServeFile
-from spectre_ray.tools.bench.traffic.result import ANY_MODEL
 from spectre_ray.tools.study.schema import ArmConfig, matching
+from spectre_ray.tools.traffic.record import ANY_MODEL
 
-MOST_VARIANTS = 200
+_MOST_VARIANTS = 200
 
 
 class _Change(NamedTuple):
@@ -53,17 +54,25 @@ def variants_of(file: ServeFile, arms: Sequence[ArmConfig] | None) -> list[Varia
         ]
         for arm in arms
     ]
-    if (count := sum(math.prod(map(len, sweep)) for sweep in sweeps)) > MOST_VARIANTS:
-        raise ConfigError(f"the arms have {count:,} settings in all; sweep at most {MOST_VARIANTS}")
+    if (count := sum(math.prod(map(len, sweep)) for sweep in sweeps)) > _MOST_VARIANTS:
+        raise ConfigError(
+            f"the arms have {count:,} settings in all; sweep at most {_MOST_VARIANTS}"
+        )
     variants = []
     for index, (arm, sweep) in enumerate(zip(arms, sweeps, strict=True)):
         for swept in product(*sweep):
-            try:
+            with errors_under(f"arms[{index}] ({arm.name})"):
                 variants.append(Variant(arm.name, _spelt(swept), _changed(file, arm, swept)))
-            except ConfigError as error:
-                lines = (f"arms[{index}] ({arm.name}): {line}" for line in str(error).splitlines())
-                raise ConfigError("\n".join(lines)) from None
     return list({(each.arm, each.setting): each for each in variants}.values())
+
+
+@contextmanager
+def errors_under(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        lines = (f"{where}: {line}" for line in str(error).splitlines())
+        raise ConfigError("\n".join(lines)) from None
 
 
 def _usual_arms(fleet: FleetConfig) -> Iterator[ArmConfig]:
@@ -79,8 +88,10 @@ def _changed(file: ServeFile, arm: ArmConfig, swept: Sequence[_Change]) -> Serve
     ((name, fleet),) = file.fleets.items()
     args = document["applications"][[a.name for a in file.schema.applications].index(name)]["args"]
     models = {model.name: keys for model, keys in zip(fleet.models, args["models"], strict=True)}
-    fixed = [_Change(pattern, *each) for pattern, keys in arm.set.items() for each in keys.items()]
-    for pattern, key, value in (*fixed, *swept):
+    changes = [
+        _Change(pattern, *each) for pattern, keys in arm.set.items() for each in keys.items()
+    ]
+    for pattern, key, value in (*changes, *swept):
         if key == "name":
             raise ConfigError("an arm cannot change a model's name, since the traffic uses it")
         if not [name for name in matching(pattern, models, "it") if _put(models[name], key, value)]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from spectre_ray.tools.bench.intervals import mean_interval, speed_up_interval
-from spectre_ray.tools.bench.traffic.tables import number, share
+from spectre_ray.tools.measurement import mean_interval, speed_up_interval
+from spectre_ray.tools.report import percent, significant
 from spectre_ray.tools.study.schema import WHOLE_FLEET
-from spectre_ray.tools.study.scores import Score
+from spectre_ray.tools.study.scores import ResultRow
 from spectre_ray.tools.study.variants import title_of
 
 
@@ -22,7 +22,7 @@ class Mean(NamedTuple):
         return cls(fmean(values), ends and (max(0.0, ends[0]), min(ends[1], most)))
 
     def spelt(self, as_share: bool = False) -> str:
-        spell = share if as_share else number
+        spell = percent if as_share else significant
         ends = f" ({' to '.join(map(spell, self.interval))})" if self.interval else ""
         return spell(self.value) + ends
 
@@ -34,7 +34,7 @@ class Unit(NamedTuple):
     name: str
 
     @classmethod
-    def of(cls, scores: Sequence[Score], has_prices: bool) -> "Unit":
+    def of(cls, scores: Sequence[ResultRow], has_prices: bool) -> "Unit":
         if has_prices and all(s.cost for s in scores if s.group == WHOLE_FLEET):
             return cls("cost", "cost")
         if any(score.gpu_hours for score in scores):
@@ -48,7 +48,7 @@ class Standing:
 
     arm: str
     setting: str
-    scores: dict[str, list[Score]]
+    scores: dict[str, list[ResultRow]]
     unit: Unit
     target_share: float
 
@@ -90,8 +90,8 @@ class Standing:
         return Mean(sum(ours) / sum(theirs), ends)
 
 
-def standings_of(scores: Iterable[Score], unit: Unit, target_share: float) -> list[Standing]:
-    found: dict[tuple[str, str], dict[str, list[Score]]] = {}
+def standings_of(scores: Iterable[ResultRow], unit: Unit, target_share: float) -> list[Standing]:
+    found: dict[tuple[str, str], dict[str, list[ResultRow]]] = {}
     for score in scores:
         found.setdefault((score.arm, score.setting), {}).setdefault(score.group, []).append(score)
     return [Standing(*key, groups, unit, target_share) for key, groups in found.items()]
@@ -115,7 +115,7 @@ def verdict(best: Sequence[Standing]) -> Iterator[str]:
             yield f"{each.title} is not judged, since {each.fault}"
             continue
         if not each.holds:
-            yield f"{each.title} misses the target, with {share(each.good().value)} good."
+            yield f"{each.title} misses the target, with {percent(each.good().value)} good."
         if each.may_differ:
             yield f"More seeds are needed to be sure whether {each.title} holds the target."
     if not (holding := [each for each in best if each.holds]):

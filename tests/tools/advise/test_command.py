@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.kernels.interface import KernelCacheError
-from spectre_ray.tools.advise import profiling, run
+from spectre_ray.tools.advise import pricing, run
 
 TIMINGS = ["--cpu", "--target-ms", "1:100,64:400", "--drafter-ms", "1:5,64:20"]
 
@@ -53,7 +53,7 @@ def test_kernels_that_cannot_be_kept_are_one_line(advise, tiny, tmp_path, monkey
     def refuse(threads):
         raise KernelCacheError("no room")
 
-    for module, command in (run, advise), (profiling, ["profile", tiny]):
+    for module, command in (run, advise), (pricing, ["profile", tiny]):
         monkeypatch.setattr(module, "CpuKernels", refuse)
         result = spectre(*command, "--json", tmp_path / "out.json")
         assert (result.exit_code, result.stderr) == (1, "error: no room\n")

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.tools import ToolError
 from spectre_ray.tools.advise import logs
 from spectre_ray.tools.advise.examples import choose_examples
 from spectre_ray.tools.advise.logs import read_logs
-from spectre_ray.tools.bench.errors import BenchError
 from tests.support.checkpoints import HERMES_TEMPLATE, write_checkpoint
 
 USER, ANSWER = {"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Là."}
@@ -92,7 +92,7 @@ def test_bad_lines_are_named_and_the_rest_are_kept(read):
     lines = [GOOD, GOOD[:30], GOOD, "[INFO] started", "", '{"a": 1},', json.dumps(REQUEST), GOOD]
     raw = "\n".join(lines).encode() + b"\n" + GOOD.encode("latin-1") + b"\n" + b"[" * 100_000
     log = read(raw)
-    assert [each.place[8:] for each in log.exchanges] == ["line 1", "line 3", "line 8"]
+    assert [each.place[8:] for each in log.requests] == ["line 1", "line 3", "line 8"]
     assert [(each.place[8:], each.reason[:12]) for each in log.skipped] == [
         ("line 2", "not valid JS"),
         ("line 4", "not valid JS"),
@@ -134,7 +134,7 @@ def test_what_the_target_could_not_have_served_is_named(read, tiny, messages, re
 )
 def test_an_earlier_turn_is_not_taken_for_a_missing_answer(read, record):
     log = read(record)
-    assert (log.exchanges, [each.reason[:9] for each in log.skipped]) == ([], ["no answer"])
+    assert (log.requests, [each.reason[:9] for each in log.skipped]) == ([], ["no answer"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -144,26 +144,26 @@ def test_an_array_cut_anywhere_keeps_its_whole_entries(read, indent, encoding):
     raw = text.encode(encoding)
     for size in range(len(raw) // 2, len(raw)):
         log = read(raw[:size])
-        assert len(log.exchanges) == raw[:size].decode(encoding, "ignore").count("}")
-        assert log.skipped[0].place == f"0.jsonl line 1, entry {len(log.exchanges) + 1}"
+        assert len(log.requests) == raw[:size].decode(encoding, "ignore").count("}")
+        assert log.skipped[0].place == f"0.jsonl line 1, entry {len(log.requests) + 1}"
 
 
 def test_a_broken_entry_spoils_no_other_line(read):
     log = read(f"[\n  {GOOD},\n  {GOOD[:20]}\n  {GOOD}\n]\n[{GOOD}, oops, {GOOD}]\n{GOOD}".encode())
-    places = [each.place[8:] for each in log.exchanges]
+    places = [each.place[8:] for each in log.requests]
     assert places == ["line 1, entry 1", "line 1, entry 3", "line 6, entry 1", "line 7"]
     assert ["no further" in each.reason for each in log.skipped] == [False, True]
 
 
 def test_a_cut_list_of_messages_is_one_broken_record(read):
     log = read(f"{json.dumps([USER, ANSWER])[:-9]}\n{GOOD}".encode())
-    assert [each.place[8:] for each in log.skipped + log.exchanges] == ["line 1", "line 2"]
+    assert [each.place[8:] for each in log.skipped + log.requests] == ["line 1", "line 2"]
 
 
 def test_tags_come_from_the_record_or_its_metadata(read):
     extras = [{"tag": "a"}, {"tags": ["a", " b", "a"]}, {"metadata": {"category": 7}}, {}]
     log = read([json.loads(GOOD) | extra for extra in extras])
-    assert [each.tags for each in log.exchanges] == [("a",), ("a", "b"), ("7",), ()]
+    assert [each.tags for each in log.requests] == [("a",), ("a", "b"), ("7",), ()]
 
 
 def test_a_prompt_whose_text_was_dropped_is_skipped(read):
@@ -172,11 +172,11 @@ def test_a_prompt_whose_text_was_dropped_is_skipped(read):
 
 
 def test_numbers_may_be_spelt_as_a_table_exports_them(read):
-    (exchange,) = read(json.loads(GOOD) | {"temperature": "0.7", "max_tokens": 12.0}).exchanges
+    (exchange,) = read(json.loads(GOOD) | {"temperature": "0.7", "max_tokens": 12.0}).requests
     assert repr([exchange.request[key] for key in ("temperature", "max_tokens")]) == "[0.7, 12]"
 
 
 def test_a_file_over_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(logs, "MAX_BYTES", 10)
-    with pytest.raises(BenchError, match="larger than the limit"):
+    with pytest.raises(ToolError, match="larger than the limit"):
         read(GOOD.encode())

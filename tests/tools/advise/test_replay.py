@@ -12,17 +12,20 @@ from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.tools.advise import replay, timing
 from spectre_ray.tools.advise.examples import Example
-from spectre_ray.tools.advise.guessing import Guesser
 from spectre_ray.tools.advise.replay import MIN_ANSWERS, Replay, judge
 from spectre_ray.tools.advise.result import Verdict
-from spectre_ray.tools.sim.rehearsal import Replica, Rig, rehearse
-from spectre_ray.tools.sim.transcripts import Transcript, synthetic
+from spectre_ray.tools.advise.teacher_forcing import TeacherForcing
+from spectre_ray.tools.sim.rehearsal import rehearse
+from spectre_ray.tools.sim.scripts import ScriptedRequest, synthetic
+from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 
 
 def rig(target_ms, drafter_ms):
     costs = (typed(each, on_gpu=False) for each in (target_ms, drafter_ms))
-    return Rig(*(Replica(each, max_running_requests=8) for each in costs), host=Host(0, 0, 0, 0))
+    return PairSpec(
+        *(ReplicaSpec(each, max_running_requests=8) for each in costs), host=Host(0, 0, 0, 0)
+    )
 
 
 FLAT = rig({1: 100, 96: 100}, {1: 5, 96: 5})
@@ -31,7 +34,7 @@ KNEE = rig({1: 100, 4: 100, 96: 2400}, {1: 5, 4: 5, 96: 120})
 
 def guesser(folder, window=512, ends=()):
     model = load_model(Checkpoint(folder), CpuKernels(), max_positions=512)
-    return Guesser(model, window, frozenset(ends))
+    return TeacherForcing(model, window, frozenset(ends))
 
 
 def logged(folder, request):
@@ -54,7 +57,7 @@ def test_a_replay_accepts_the_very_tokens_that_real_engines_do(tiny, fair, polic
     fleet.run()
     live = fleet.answer(request.id).usage
 
-    transcript = guesser(fair).transcript(logged(tiny, request))
+    transcript = guesser(fair).script(logged(tiny, request))
     replayed = rehearse([transcript], FLAT, Borrowing(policy)).summary
     assert 0 < live.accepted < live.drafted
     assert (replayed.accepted, replayed.drafted) == (live.accepted, live.drafted)
@@ -64,12 +67,12 @@ def test_a_shared_prefix_changes_no_guess(tiny, fair):
     first = logged(tiny, make_request(prompt_tokens=50, max_tokens=10))
     second, reused = replace(first, prompt=first.prompt[:40] + [9] * 20), guesser(fair)
     for example in (first, second, second):
-        assert reused.transcript(example) == guesser(fair).transcript(example)
+        assert reused.script(example) == guesser(fair).script(example)
 
 
 def test_a_short_window_is_reopened_until_every_position_has_a_guess(tiny):
     example = logged(tiny, make_request(prompt_tokens=20, max_tokens=100))
-    transcript = guesser(tiny, window=64).transcript(example)
+    transcript = guesser(tiny, window=64).script(example)
     assert list(transcript.guesses[:45]) == example.answer[:45]
     assert 45 <= transcript.matches < len(transcript.guesses) == 100
 
@@ -78,9 +81,9 @@ def test_a_guess_of_any_end_token_ends_the_answer(tiny):
     example = logged(tiny, make_request(prompt_tokens=20, max_tokens=1))
     [guess] = example.answer
     ended = replace(example, answer=[guess - 1], max_tokens=9)
-    assert guesser(tiny, ends=[guess - 1, guess]).transcript(ended).matches == 1
-    assert guesser(tiny, ends=[guess - 1]).transcript(ended).matches == 0
-    assert guesser(tiny, ends=[guess]).transcript(ended).matches == 0
+    assert guesser(tiny, ends=[guess - 1, guess]).script(ended).matches == 1
+    assert guesser(tiny, ends=[guess - 1]).script(ended).matches == 0
+    assert guesser(tiny, ends=[guess]).script(ended).matches == 0
 
 
 def test_the_search_stops_at_the_requests_that_the_kv_holds():
@@ -121,7 +124,7 @@ def test_long_prompts_with_short_answers_gain_little():
 
 def test_what_copying_gains_is_no_credit_to_a_useless_drafter():
     answer = [5, 6, 7, 8] * 10
-    transcripts = [Transcript([5, 6, 7], answer, [0] * 40, [0.1] * 40)] * MIN_ANSWERS
+    transcripts = [ScriptedRequest([5, 6, 7], answer, [0] * 40, [0.1] * 40)] * MIN_ANSWERS
     found = Replay(None, 1).finding(transcripts, FLAT, None)
     assert found.gain.end_to_end > 2
     assert (found.verdict, found.acceptance, found.gain_ends_at) == (Verdict.DONT, 0, 1)

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from spectre_ray.tools import ToolError
 from spectre_ray.tools.advise.logs import read_logs
 from spectre_ray.tools.advise.selection import check_varied, split_by_model
-from spectre_ray.tools.bench.errors import BenchError
 
 TARGET = "Qwen/Qwen3-32B"
 
@@ -37,7 +37,7 @@ def chat(prompt="Why?", answer="Because.", asked=None, answered=None):
     ],
 )
 def test_only_the_targets_records_count(read, names, logged_as, kept):
-    exchanges = read([chat(asked=name) for name in names]).exchanges
+    exchanges = read([chat(asked=name) for name in names]).requests
     own, others = split_by_model(exchanges, TARGET, logged_as)
     assert [each.model for each in own] == (names[:kept] if isinstance(kept, int) else kept)
     assert sum(others.values()) == len(names) - len(own)
@@ -50,7 +50,7 @@ def test_the_model_that_answered_counts_and_not_the_one_that_was_asked(read):
         "response": {"body": chat(answered="b")["response"]},
     }
     log = read([chat(asked=TARGET, answered="fallback"), flat, batch])
-    assert [each.model for each in log.exchanges] == ["fallback", "flat", "b"]
+    assert [each.model for each in log.requests] == ["fallback", "flat", "b"]
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_the_model_that_answered_counts_and_not_the_one_that_was_asked(read):
     [([], r"'big' \(2\), 'small' \(1\).* --logged-as"), (["bog"], "is 'bog'; use one of 'big'")],
 )
 def test_a_mixed_log_that_does_not_name_the_target_is_refused(read, logged_as, message):
-    exchanges = read([chat(asked=name) for name in ("big", "small", "big")]).exchanges
-    with pytest.raises(BenchError, match=message):
+    exchanges = read([chat(asked=name) for name in ("big", "small", "big")]).requests
+    with pytest.raises(ToolError, match=message):
         split_by_model(exchanges, TARGET, logged_as)
 
 
@@ -76,13 +76,13 @@ def test_a_mixed_log_that_does_not_name_the_target_is_refused(read, logged_as, m
 )
 def test_a_record_with_a_redacted_text_is_skipped(read, text):
     log = read([chat(prompt=text), chat(answer=text), chat([{"type": "text", "text": text}])])
-    assert log.exchanges == []
+    assert log.requests == []
     assert all("is redacted" in each.reason for each in log.skipped)
 
 
 @pytest.mark.parametrize("text", ["Dear [REDACTED], thanks.", "Why was it redacted?", "hidden"])
 def test_a_text_that_only_speaks_of_redaction_is_kept(read, text):
-    assert len(read([chat(text, text)]).exchanges) == 1
+    assert len(read([chat(text, text)]).requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,6 @@ def test_a_text_that_only_speaks_of_redaction_is_kept(read, text):
     ],
 )
 def test_texts_that_are_alike_are_refused(read, pairs, message):
-    with pytest.raises(BenchError, match=message):
-        check_varied(read([chat(*pair) for pair in pairs]).exchanges)
-    check_varied(read([chat(*pair) for pair in [*pairs, "wx", "yz"]]).exchanges)
+    with pytest.raises(ToolError, match=message):
+        check_varied(read([chat(*pair) for pair in pairs]).requests)
+    check_varied(read([chat(*pair) for pair in [*pairs, "wx", "yz"]]).requests)

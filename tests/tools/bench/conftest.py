@@ -1,14 +1,15 @@
-import httpx
+import httpx2
 import pytest
 
-from spectre_ray.tools.bench import fleet, run
+from spectre_ray.tools import client
+from spectre_ray.tools.bench import sweep
 from tests.tools.bench.mock_server import MockServer
 
 
 @pytest.fixture
 def server(monkeypatch):
     server = MockServer()
-    transport = httpx.MockTransport(server)
-    monkeypatch.setattr(run, "open_http", lambda: httpx.AsyncClient(transport=transport))
-    monkeypatch.setattr(fleet, "STALE_S", 0)
+    transport = httpx2.MockTransport(server)
+    monkeypatch.setattr(client, "open_http", lambda: httpx2.AsyncClient(transport=transport))
+    monkeypatch.setattr(sweep, "STALE_S", 0)
     return server

@@ -2,13 +2,14 @@ import asyncio
 import json
 import socket
 
-import httpx
+import httpx2
 import pytest
 
 from tests.tools.bench.mock_server import invoke
 
 
 def test_a_run_prints_a_table_and_writes_the_report(server, tmp_path):
+    server.piece_bytes = 1  # so that every character and line end is split
     result = invoke("--url", "http://127.0.0.1:8000/v1/", "--json", tmp_path / "out.json")
     report = json.loads((tmp_path / "out.json").read_text())
     assert result.exit_code == 0
@@ -121,7 +122,7 @@ def test_a_failed_request_ends_the_run_and_keeps_the_earlier_report(server, tmp_
     answer, path = server.answer, tmp_path / "out.json"
 
     async def refuse_after_warm_up(arm):
-        refusal = httpx.Response(429, json={"error": {"message": "queue full"}})
+        refusal = httpx2.Response(429, json={"error": {"message": "queue full"}})
         return refusal if len(server.chats) > 2 else await answer(arm)
 
     server.answer = refuse_after_warm_up
@@ -130,6 +131,14 @@ def test_a_failed_request_ends_the_run_and_keeps_the_earlier_report(server, tmp_
     assert result.exit_code == 1
     assert result.stderr.endswith("answered 429: queue full\n")
     assert path.read_text() == "earlier"
+
+
+def test_a_server_that_does_not_stream_is_named_as_such(server):
+    async def whole(arm):
+        return httpx2.Response(200, json={"choices": [{"message": {"content": "a"}}]})
+
+    server.answer = whole
+    assert "'text/event-stream', got 'application/json'" in invoke().stderr
 
 
 def test_a_server_that_never_answers_times_out(server):

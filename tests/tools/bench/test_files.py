@@ -1,7 +1,7 @@
 import pytest
 
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.files import Outputs
+from spectre_ray.tools import ToolError
+from spectre_ray.tools.files import OutputFiles
 from tests.tools.bench.mock_server import invoke
 
 SWEEP = ["--limit", 1, "--policy", "ordinary,parallel"]
@@ -38,7 +38,7 @@ def test_a_report_on_a_saved_sweep_replaces_nothing_either(server, tmp_path):
 
 def test_an_empty_file_is_written_again_and_again(tmp_path):
     (path := tmp_path / "out").touch()
-    outputs = Outputs({}, force=False)
+    outputs = OutputFiles(force=False)
     outputs.claim("--json", path)
     for content in (b"one cell", b"two cells"):
         outputs.write(path, content)
@@ -46,11 +46,11 @@ def test_an_empty_file_is_written_again_and_again(tmp_path):
 
 
 def test_two_runs_that_claimed_one_path_both_keep_their_results(tmp_path):
-    path, first, second = tmp_path / "out.json", Outputs({}, False), Outputs({}, False)
+    path, first, second = tmp_path / "out.json", OutputFiles(False), OutputFiles(False)
     for outputs in (first, second):
         outputs.claim("--json", path)
     first.write(path, b"first")
-    with pytest.raises(BenchError, match=r"so this run wrote .*out-\w+\.json"):
+    with pytest.raises(ToolError, match=r"so this run wrote .*out-\w+\.json"):
         second.write(path, b"second")
     assert path.read_bytes() == b"first"
     assert [each.read_bytes() for each in tmp_path.glob("out-*.json")] == [b"second"]

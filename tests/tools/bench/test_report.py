@@ -5,26 +5,26 @@ from xml.etree import ElementTree
 import pytest
 from msgspec import structs
 
-from spectre_ray.tools.bench.report import Ratio, figures_of
-from spectre_ray.tools.bench.result import Cell, Row, Wave
-from spectre_ray.tools.bench.stream import Speculation, read_reply
+from spectre_ray.tools.bench.figures import Ratio, cell_figures
+from spectre_ray.tools.bench.record import SweepCell, SweepRequest, Wave
+from spectre_ray.tools.completions import DraftCounts, read_completion
 from tests.tools.bench.mock_server import invoke
 
 FORMAT_1 = Path(__file__).parents[2] / "stored/sweep_1.json"
 REPLY = structs.asdict(
-    read_reply([(1, b'{"choices": [{"delta": {"content": "a"}}]}'), (1, b"[DONE]")])
+    read_completion([(1, '{"choices": [{"delta": {"content": "a"}}]}'), (1, "[DONE]")])
 )
 
 
 def figures(prompts="ab", **walls_s):
     """One request a wave, with each prompt its own task."""
-    rows = [Row(prompt=name, category=name, repeat=0, **REPLY) for name in prompts]
+    rows = [SweepRequest(prompt=name, category=name, repeat=0, **REPLY) for name in prompts]
     arms = {
         arm: [Wave(wall_s=s, requests=[row]) for s, row in zip(seconds, rows, strict=True)]
         for arm, seconds in walls_s.items()
     }
-    return figures_of(
-        Cell(
+    return cell_figures(
+        SweepCell(
             dataset=None,
             temperature=0,
             concurrency=1,
@@ -52,6 +52,14 @@ def test_a_task_is_judged_by_its_own_waves_and_repeats_are_no_second_sample():
     assert speed_ups == {"a": Ratio(4, None), "b": Ratio(0.5, None)}
 
 
+@pytest.mark.parametrize(("other", "at"), [("abc", []), ("axc", [1]), ("ab", [2]), ("abcd", [3])])
+def test_the_first_difference_includes_a_text_that_stops_early(server, tmp_path, other, at):
+    server.texts |= {"plain": "abc", "speculative": other}
+    invoke("--limit", 1, "--json", tmp_path / "out.json")
+    (figures,) = json.loads((tmp_path / "out.json").read_text())["figures"]
+    assert [each["character"] for each in figures["mismatches"]["speculative"]] == at
+
+
 def test_a_saved_result_gives_the_same_tables_without_a_request(server, tmp_path):
     saved = tmp_path / "out.json"
     live = invoke("--policy", "hybrid,auto", "--concurrency", "1,2", "--limit", 4, "--json", saved)
@@ -73,7 +81,7 @@ def test_the_interval_over_the_best_fixed_policy_allows_for_the_choice():
 
 @pytest.mark.parametrize(
     ("change", "has_decode"),
-    [({"cached_tokens": 3}, True), ({"speculation": Speculation(drafted=4)}, False)],
+    [({"cached_tokens": 3}, True), ({"speculation": DraftCounts(drafted=4)}, False)],
 )
 def test_a_plain_arm_that_had_a_cache_or_drafts_is_no_base(monkeypatch, change, has_decode):
     for key, value in ({"decode_tokens": 4, "decode_s": 1.0} | change).items():
@@ -84,7 +92,11 @@ def test_a_plain_arm_that_had_a_cache_or_drafts_is_no_base(monkeypatch, change, 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 3}, "upgrade spectre-ray"), ({"requests": []}, "needs the plain arm")],
+    [
+        ({"format_version": 3}, "upgrade spectre-ray"),
+        ({"requests": []}, "needs the plain arm"),
+        ({"arms": 1}, "format 1 has other keys"),
+    ],
 )
 def test_an_unusable_result_is_refused_in_one_line(tmp_path, change, message):
     (tmp_path / "in.json").write_text(json.dumps(json.loads(FORMAT_1.read_text()) | change))

@@ -2,7 +2,7 @@ import asyncio
 import json
 import signal
 
-import httpx
+import httpx2
 import pytest
 
 from tests.tools.bench.mock_server import invoke
@@ -29,11 +29,16 @@ def after(server, chats, event):
 
 
 async def refuse():
-    return httpx.Response(500, json={"error": {"message": "replica died"}})
+    return httpx2.Response(500, json={"error": {"message": "replica died"}})
 
 
 async def press_ctrl_c():
     signal.raise_signal(signal.SIGINT)
+    await asyncio.Event().wait()
+
+
+async def terminate():
+    signal.raise_signal(signal.SIGTERM)
     await asyncio.Event().wait()
 
 
@@ -69,21 +74,16 @@ def test_each_policy_gets_its_own_share_of_the_counters(sweep):
 
 
 @pytest.mark.parametrize("earlier", [{}, {"big": "parallel"}])
-@pytest.mark.parametrize(("event", "exit_code"), [(None, 0), (refuse, 1), (press_ctrl_c, 130)])
+@pytest.mark.parametrize(
+    ("event", "exit_code"), [(None, 0), (refuse, 1), (press_ctrl_c, 130), (terminate, 130)]
+)
 def test_the_earlier_policy_returns_and_finished_cells_are_kept(
     server, sweep, earlier, event, exit_code
 ):
     server.overrides["policies"] = earlier
     if event:
         after(server, 5, event)
-    # A shell starts a background job with SIGINT ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        report = sweep(
-            "--policy", "auto", "--limit", 1, "--temperature", "0,1", exit_code=exit_code
-        )
-    finally:
-        signal.signal(signal.SIGINT, handler)
+    report = sweep("--policy", "auto", "--limit", 1, "--temperature", "0,1", exit_code=exit_code)
     assert server.overrides["policies"] == earlier
     assert len(report["cells"]) == (1 if event else 2)
 

@@ -6,15 +6,16 @@ from spectre_ray.config.schema import ConfigError
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.snapshot import expected_length
-from spectre_ray.tools.bench.traffic.figures import figures_of
-from spectre_ray.tools.bench.traffic.result import Outcome, Run, Settings
-from spectre_ray.tools.bench.traffic.schedule import Arrival, Poisson, Traffic, schedule
 from spectre_ray.tools.sim.fleet.paces import Paces
-from spectre_ray.tools.sim.fleet.run import ClusterSpec, simulate
-from spectre_ray.tools.sim.rehearsal import Rig, rehearse
-from spectre_ray.tools.sim.scenario.models import models_of
+from spectre_ray.tools.sim.fleet.run import simulate_fleet
+from spectre_ray.tools.sim.rehearsal import rehearse
+from spectre_ray.tools.sim.scenario.loading import models_of
 from spectre_ray.tools.sim.scenario.schema import Scenario
-from spectre_ray.tools.sim.transcripts import synthetic
+from spectre_ray.tools.sim.scripts import synthetic
+from spectre_ray.tools.sim.specs import ClusterSpec, PairSpec
+from spectre_ray.tools.traffic.figures import run_figures
+from spectre_ray.tools.traffic.record import Outcome, RunSettings, TrafficRun
+from spectre_ray.tools.traffic.schedule import Arrival, Poisson, Traffic, schedule
 
 NO_HOST = Host(0, 0, 0, 0)
 PACES = Paces(NO_HOST)  # so that tests share its rehearsals
@@ -29,11 +30,13 @@ def build(*entries, acceptance=1):
     return models_of(scenario, None)
 
 
-def play(models, arrivals, duration_s=1, period_s=1.0, host=NO_HOST, **options) -> Run:
+def play(models, arrivals, duration_s=1, period_s=1.0, host=NO_HOST, **options) -> TrafficRun:
     paces = PACES if host is NO_HOST else Paces(host)
-    settings = Settings(label="", traffic=Traffic(source=Poisson(rates=[1], duration_s=duration_s)))
+    settings = RunSettings(
+        label="", traffic=Traffic(source=Poisson(rates=[1], duration_s=duration_s))
+    )
     arrivals = sorted(arrivals, key=lambda arrival: arrival.at_s)
-    return simulate(models.values(), arrivals, settings, paces, period_s, **options)
+    return simulate_fleet(models.values(), arrivals, settings, paces, period_s, **options)
 
 
 def poisson(rate, duration_s, prompt_tokens, answer_tokens):
@@ -46,11 +49,11 @@ def poisson(rate, duration_s, prompt_tokens, answer_tokens):
     return schedule(Traffic(source=source, models=["head"]))
 
 
-def per_token_s(run: Run, model: str) -> float:
+def per_token_s(run: TrafficRun, model: str) -> float:
     return mean(request.per_token_s for request in run.requests if request.model == model)
 
 
-def running(run: Run, model: str, at_s: float) -> int:
+def running(run: TrafficRun, model: str, at_s: float) -> int:
     return [each for each in run.snapshots if each.at_s <= at_s][-1].models[model].running
 
 
@@ -119,7 +122,7 @@ def test_the_fluid_agrees_with_the_real_workers(policy):
     run = play(models, [Arrival(0, "head", 400, 300)] * 4, host=Host())
 
     transcripts = [synthetic(400, 300, 0.75, seed) for seed in range(4)]
-    rig = Rig(models["head"].replica, models["tail"].replica)
+    rig = PairSpec(models["head"].replica, models["tail"].replica)
     replies = rehearse(transcripts, rig, models["head"].profile.borrowing, 4).replies
     expected_s = mean(reply.chunks[-1].at_s for reply in replies)
     assert mean(r.latency_s for r in run.requests) == pytest.approx(expected_s, rel=0.08)
@@ -141,7 +144,7 @@ def test_a_drafters_users_and_its_target_cost_each_other_time():
     head_request, own_request = Arrival(0, "head", 1, 2001), Arrival(0, "tail", 1, 2001)
     alone = play(models, [head_request])
     assert per_token_s(alone, "head") == pytest.approx((0.08 + 4 * 0.01) / 5, rel=0.02)
-    assert figures_of(alone).fleet.accepted_length == pytest.approx(5, rel=0.03)
+    assert run_figures(alone).fleet.accepted_length == pytest.approx(5, rel=0.03)
 
     # In a round the drafter takes four steps of two rows, and then eight of its own.
     together = play(models, [head_request, own_request])
@@ -170,7 +173,7 @@ def test_a_sleeping_model_wakes_at_once_takes_time_to_start_and_sleeps_again():
     run = play(models, [Arrival(9.5, "head", 1, 10)], duration_s=200)
     assert run.requests[0].first_token_s == pytest.approx(0.5 + 20 + 0.08)
     # Its request ends at 31 s, and is in the look-back for ten more.
-    assert figures_of(run).replica_seconds == pytest.approx(31 + 10 + 50 - 10, abs=1.5)
+    assert run_figures(run).replica_seconds == pytest.approx(31 + 10 + 50 - 10, abs=1.5)
 
 
 def test_it_scales_up_after_the_delay_and_drains_a_replica_that_it_removes():

@@ -8,11 +8,12 @@ from spectre_ray.config.schema import ModelConfig
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import CostError, Host, typed
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.tools.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
-from spectre_ray.tools.sim.transcripts import Transcript, synthetic
+from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.sim.scripts import ScriptedRequest, synthetic
+from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
 
 TARGET, DRAFTER = (typed({1: ms, 512: ms}, on_gpu=False) for ms in (100, 10))
-RIG = Rig(Replica(TARGET), Replica(DRAFTER), host=Host(0, 0, 0, 0))
+RIG = PairSpec(ReplicaSpec(TARGET), ReplicaSpec(DRAFTER), host=Host(0, 0, 0, 0))
 
 
 def run(policy, acceptance, rig=RIG, requests=1, tokens=101, **options) -> Rehearsal:
@@ -45,7 +46,7 @@ def test_a_look_ahead_is_free_only_on_a_device_of_its_own(shares_cores, round_s)
 
 @pytest.mark.parametrize(("on_gpu", "waits"), [(False, 4), (True, 1)])
 def test_a_drafter_pays_the_host_for_each_step_on_a_cpu_and_each_chain_on_a_gpu(on_gpu, waits):
-    drafter = Replica(typed({1: 2, 512: 2}, on_gpu=on_gpu))
+    drafter = ReplicaSpec(typed({1: 2, 512: 2}, on_gpu=on_gpu))
     rig = replace(RIG, drafter=drafter, drafter_host=Host(0.005, 0, 0, 0))
     speed = run(Policy.ORDINARY, 1, rig).summary.decode_tokens_per_s
     assert speed == pytest.approx(5 / (0.1 + 4 * 0.002 + waits * 0.005), rel=0.01)
@@ -62,7 +63,7 @@ def test_no_guess_after_a_wrong_one_is_accepted():
 
 def test_only_auto_drafts_on_the_int8_copy():
     copy = typed({1: 1, 512: 1}, on_gpu=False).exact
-    rig = replace(RIG, drafter=Replica(structs.replace(DRAFTER, int8=copy)))
+    rig = replace(RIG, drafter=ReplicaSpec(structs.replace(DRAFTER, int8=copy)))
     assert run(Policy.ORDINARY, 0.8, rig) == run(Policy.ORDINARY, 0.8)
     assert (
         run(Policy.AUTO, 0.8, rig).drafter_busy_share < run(Policy.AUTO, 0.8).drafter_busy_share / 3
@@ -78,7 +79,7 @@ def test_synthetic_text_has_its_acceptance_a_spread_of_confidence_and_nothing_to
 
 def test_repeated_text_is_copied_with_no_drafter_and_an_end_token_ends_it():
     answer = [5, 6, 7, 8] * 10 + [2]
-    transcript = Transcript([5, 6, 7, 8], answer, answer, [1.0] * 41, max_tokens=500)
+    transcript = ScriptedRequest([5, 6, 7, 8], answer, answer, [1.0] * 41, max_tokens=500)
     result = rehearse([transcript], replace(RIG, drafter=None), Borrowing())
     assert (result.summary.completion_tokens, result.replies[0].finish_reason) == (41, "stop")
     assert result.summary.copied_accepted > 30
@@ -95,11 +96,11 @@ def test_a_wave_waits_for_its_longest_answer_and_a_steady_load_does_not():
 
 def test_a_request_that_could_never_be_admitted_is_refused():
     with pytest.raises(CostError, match="121 tokens, and the target has room for 64"):
-        run(Policy.OFF, 1, Rig(Replica(TARGET, kv_tokens=64)))
+        run(Policy.OFF, 1, PairSpec(ReplicaSpec(TARGET, kv_tokens=64)))
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_limits_are_the_fleet_configs(on_gpu):
-    limits = Replica(structs.replace(TARGET, on_gpu=on_gpu)).limits(100, 1)
+    limits = ReplicaSpec(structs.replace(TARGET, on_gpu=on_gpu)).limits(100, 1)
     expected = ModelConfig(name="m", source="m").batch_limits(on_gpu)
     assert (limits.max_running_requests, limits.max_batch_tokens) == expected

@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.emulation.costs import typed
-from spectre_ray.tools.bench.traffic import saved
-from spectre_ray.tools.sim.profile import Profile
-from spectre_ray.tools.sim.scenario.setup import Setup
+from spectre_ray.tools.costs import CostProfile
+from spectre_ray.tools.sim.scenario.loading import LoadedScenario
+from spectre_ray.tools.traffic.record import load_run
 
 SCENARIOS = Path(__file__).parents[3] / "scenarios"
 
@@ -63,7 +63,7 @@ def test_three_arms_earn_the_same_and_differ_in_gpus(write, tmp_path):
     assert "Economics (simulated)" in result.stdout
     assert (tmp_path / "traffic.svg").exists()
     for arm, gpus, speculates in [("none", 2, False), ("dedicated", 3, True), ("lending", 2, True)]:
-        run = saved.load(tmp_path / f"{arm}.json")
+        run = load_run(tmp_path / f"{arm}.json")
         heads = sum(request.model == "head" for request in run.requests)
         revenue = (heads * (50 * 3 + 10) + (len(run.requests) - heads) * 50 * 0.5) / 1e6
         economics = json.loads((tmp_path / f"{arm}.json").read_text())["economics"]
@@ -85,7 +85,7 @@ def test_the_search_finds_the_fewest_replicas_that_hold_and_charges_a_tail_that_
         "hold": True,
     }
     path = write({"models": [head, TAIL | {"replicas": 2}], "fleet": fleet})
-    arms = Setup.read(path).arms(trace)
+    arms = LoadedScenario.read(path).arms(trace)
     for arm, heads, awake in [("none", 5, 5), ("dedicated", 2, 4), ("lending", 2, 4)]:
         result = arms.hold(arms.run(arm))
         assert result.figures.held
@@ -97,7 +97,7 @@ def test_the_search_finds_the_fewest_replicas_that_hold_and_charges_a_tail_that_
 
 def test_the_search_keeps_only_its_best_run(write, monkeypatch):
     models = [HEAD | {"replicas": {"min": 4, "max": 4}}, TAIL]
-    arms = Setup.read(write({"models": models, "fleet": FLEET})).arms()
+    arms = LoadedScenario.read(write({"models": models, "fleet": FLEET})).arms()
     first, run, tried = arms.run("none"), arms.run, []
 
     def watched(*arguments):
@@ -119,7 +119,7 @@ def test_a_trace_replaces_poisson_traffic_and_may_name_the_models(write):
     trace = write(
         "time_s,prompt_tokens,answer_tokens,model\n0,5,7,tail\n2,6,8,head\n99,1,1,head\n", "t"
     )
-    run = Setup.read(write({"fleet": FLEET})).arms(trace).run("none").run
+    run = LoadedScenario.read(write({"fleet": FLEET})).arms(trace).run("none").run
     found = [(r.at_s, r.model, r.prompt_tokens, r.answer_tokens) for r in run.requests]
     assert found == [(0, "tail", 5, 7), (2, "head", 6, 8), (99, "head", 1, 1)]
     result = simulate(write({"fleet": FLEET, "models": [HEAD]}), "--trace", trace)
@@ -141,7 +141,7 @@ def test_a_trace_is_played_whole_unless_the_scenario_names_a_window(
     times = [*range(0, 20, 2), *(51 + n / 200 for n in range(2000))]
     trace = write("time_s,isl,osl\n" + "".join(f"{at_s},1,2\n" for at_s in times), "t")
     fleet = {"traffic": {"source": source}}
-    run = Setup.read(write({"fleet": fleet, "models": [HEAD]})).arms(trace).run("none").run
+    run = LoadedScenario.read(write({"fleet": fleet, "models": [HEAD]})).arms(trace).run("none").run
     assert (len(run.requests), run.duration_s) == (played, pytest.approx(duration_s))
 
 
@@ -164,7 +164,7 @@ def test_force_replaces_outputs_but_no_input(write, tmp_path):
 def test_an_entrys_name_stands_for_its_copies(write):
     models = [HEAD | {"speculation": {"drafters": ["tail"]}}, TAIL | {"copies": 2}]
     prices = {"tail-2": {"output": 2}, "tail": {"output": 1}}
-    setup = Setup.read(write({"models": models, "fleet": FLEET | {"prices": prices}}))
+    setup = LoadedScenario.read(write({"models": models, "fleet": FLEET | {"prices": prices}}))
     assert setup.models["head"].profile.drafters == {"tail-1", "tail-2"}
     prices = setup.arms().settings.prices
     assert {name: price.output for name, price in prices.items()} == {"tail-1": 1, "tail-2": 2}
@@ -173,11 +173,11 @@ def test_an_entrys_name_stands_for_its_copies(write):
 def test_a_profile_lies_beside_the_scenario_unless_the_command_names_one(write, tmp_path):
     for name, ms in (("near.json", 30), ("given.json", 40)):
         costs = typed({1: ms, 2: ms}, on_gpu=False)
-        (tmp_path / name).write_bytes(Profile(models={"a/b": costs}).encode())
+        (tmp_path / name).write_bytes(CostProfile(models={"a/b": costs}).encode())
     models = [{"name": "head", "source": "a/b"}, TAIL]
     path = write({"profile": "near.json", "models": models, "pair": PAIR})
     for given, ms in ((None, 30), (tmp_path / "given.json", 40)):
-        setup = Setup.read(path, given)
+        setup = LoadedScenario.read(path, given)
         assert setup.models["head"].costs.exact.points[0] == (1, ms / 1e3)
         assert setup.models["head"].gpus == 0
 
@@ -241,7 +241,7 @@ def test_an_error_names_the_key_and_the_way_out(write, document, message):
 
 
 def test_the_shipped_scenarios_are_what_their_names_say():
-    setups = {path.stem: Setup.read(path) for path in SCENARIOS.glob("*.yaml")}
+    setups = {path.stem: LoadedScenario.read(path) for path in SCENARIOS.glob("*.yaml")}
     billions = {
         name: model.profile.weight_bytes / 2e9
         for stem in ("paper-tp1", "paper-tp8")
@@ -254,7 +254,7 @@ def test_the_shipped_scenarios_are_what_their_names_say():
 
 
 def test_it_imports_neither_ray_nor_torch():
-    code = "import sys, spectre_ray.tools.sim.scenario.report;"
+    code = "import sys, spectre_ray.tools.sim.scenario.run;"
     code += "print({'ray', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

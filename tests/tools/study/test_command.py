@@ -103,7 +103,7 @@ def test_a_real_model_is_simulated_from_the_roofline_of_its_accelerator(study, t
 
 
 def test_an_interrupted_study_reports_on_its_whole_seeds(study, tmp_path, monkeypatch):
-    simulate, runs = simulated.simulate, []
+    simulate, runs = simulated.simulate_fleet, []
 
     def interrupted(*arguments, **options):
         if len(runs) == 7:
@@ -111,7 +111,7 @@ def test_an_interrupted_study_reports_on_its_whole_seeds(study, tmp_path, monkey
         runs.append(simulate(*arguments, **options))
         return runs[-1]
 
-    monkeypatch.setattr(simulated, "simulate", interrupted)
+    monkeypatch.setattr(simulated, "simulate_fleet", interrupted)
     assert study().exit_code == 130
     assert len(rows(tmp_path)) == 7
     assert "simulated, 2 seeds" in (tmp_path / "out/report.md").read_text()

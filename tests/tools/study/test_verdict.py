@@ -1,15 +1,15 @@
 import pytest
 
-from spectre_ray.tools.study.scores import Score
+from spectre_ray.tools.study.scores import ResultRow
 from spectre_ray.tools.study.verdict import Unit, best_of_each_arm, standings_of, verdict
 
-USUAL = dict.fromkeys(Score.__struct_fields__, 0) | {"setting": "", "group": "fleet"}
+USUAL = dict.fromkeys(ResultRow.__struct_fields__, 0) | {"setting": "", "group": "fleet"}
 
 
 def judged(**arms):
     """Each arm is a good share and GPU-hours for each seed."""
     scores = [
-        Score(**USUAL | {"arm": arm, "good_share": good, "gpu_hours": hours})
+        ResultRow(**USUAL | {"arm": arm, "good_share": good, "gpu_hours": hours})
         for arm, seeds in arms.items()
         for good, hours in seeds
     ]

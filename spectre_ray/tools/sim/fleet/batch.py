@@ -6,10 +6,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spectre_ray.tools.bench.stream import Speculation
-from spectre_ray.tools.bench.traffic.result import Outcome, Request
-from spectre_ray.tools.bench.traffic.schedule import Arrival
-from spectre_ray.tools.sim.fleet.model import Model
+from spectre_ray.tools.completions import DraftCounts
+from spectre_ray.tools.sim.specs import ModelSpec
+from spectre_ray.tools.traffic.record import Outcome, RequestRecord
+from spectre_ray.tools.traffic.schedule import Arrival
 
 _DONE = 1e-6  # tokens
 
@@ -35,10 +35,10 @@ class _Decoding:
         return self.last_token < other.last_token
 
 
-class Batch:
+class FluidBatch:
     """Every decoding row moves at one rate, so one counter serves them all."""
 
-    def __init__(self, model: Model, now: float) -> None:
+    def __init__(self, model: ModelSpec, now: float) -> None:
         self.rates = Rates()
         self.requests = 0  # running or waiting
         self.request_s = 0.0
@@ -82,7 +82,7 @@ class Batch:
             soonest = min(soonest, left / self.rates.tokens)
         return max(0.0, soonest)
 
-    def advance(self, now: float) -> list[Request]:
+    def advance(self, now: float) -> list[RequestRecord]:
         """To a time no later than the next event. Returns the requests that end there."""
         elapsed_s, self._at, rates = now - self._at, now, self.rates
         self.request_s += self.requests * elapsed_s
@@ -120,25 +120,23 @@ class Batch:
         last_token = self._progress + arrival.answer_tokens - 1
         heapq.heappush(self._decoding, _Decoding(arrival, now, counts, last_token))
 
-    def _end(self, row: _Decoding, now: float) -> Request:
+    def _end(self, row: _Decoding, now: float) -> RequestRecord:
         arrival = row.arrival
         length, later = arrival.prompt_tokens + arrival.answer_tokens, arrival.answer_tokens - 1
         self.requests -= 1
         self._free_tokens += length
         self._context_at_zero -= length - row.last_token
         rounds, drafted, accepted = row.counts
-        speculation = Speculation(
+        speculation = DraftCounts(
             drafted=round(self._drafted - drafted),
             accepted=round(self._accepted - accepted),
             rounds=round(self._rounds - rounds),
         )
-        return Request(
-            at_s=arrival.at_s,
-            model=arrival.model,
-            outcome=Outcome.OK,
-            prompt_tokens=arrival.prompt_tokens,
+        return RequestRecord.of(
+            arrival,
+            Outcome.OK,
+            now,
             answer_tokens=arrival.answer_tokens,
-            latency_s=now - arrival.at_s,
             first_token_s=row.first_token_at - arrival.at_s,
             per_token_s=(now - row.first_token_at) / later if later else None,
             speculation=speculation if speculation.rounds else None,

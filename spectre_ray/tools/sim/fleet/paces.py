@@ -11,12 +11,12 @@ from typing import NamedTuple
 from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.plan import Plan, Shape
 from spectre_ray.speculation.settings import Compression
-from spectre_ray.tools.sim.fleet.model import Model
-from spectre_ray.tools.sim.rehearsal import Rehearsal, Replica, Rig, rehearse
-from spectre_ray.tools.sim.transcripts import synthetic
+from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.sim.scripts import synthetic
+from spectre_ray.tools.sim.specs import ModelSpec, PairSpec, ReplicaSpec
 
 _MOST_TOKENS, _FEWEST_TOKENS = 256, 64  # of each request in a rehearsal
-_SPARE_TRANSCRIPTS = 32
+_SPARE_SCRIPTS = 32
 _PROMPT_TOKENS, _SHORTEST_CONTEXT = 2, 128
 _SETTLING_SHARE = 0.2
 _FASTEST, _SLOWEST = -7, 2  # a draft step over a plain round, as powers of two
@@ -33,7 +33,7 @@ class Pace(NamedTuple):
     drafter_share: float = 0.0  # of the time, in which a drafter works
 
 
-PLAIN = Pace()
+PLAIN_PACE = Pace()
 
 
 def step_seconds(
@@ -54,7 +54,7 @@ class Paces:
         self._blended: dict[tuple[object, ...], Pace] = {}
 
     def pace(
-        self, target: Model, acceptance: float, rows: int, context: float, step_cost: float
+        self, target: ModelSpec, acceptance: float, rows: int, context: float, step_cost: float
     ) -> Pace:
         """`context` is a row's, and `step_cost` a draft step's time over a plain round's."""
         matters = target.costs.exact.context_s or target.costs.exact.attention_s
@@ -72,7 +72,9 @@ class Paces:
             self._blended[key] = Pace(*map(sum, zip(*weighted, strict=True)))
         return self._blended[key]
 
-    def _at(self, target: Model, acceptance: float, rows: int, context: int, cost: float) -> Pace:
+    def _at(
+        self, target: ModelSpec, acceptance: float, rows: int, context: int, cost: float
+    ) -> Pace:
         key = target.kind, acceptance, rows, context, cost
         if key not in self._rehearsed:
             plain_s = step_seconds(target.costs.exact, self.host, rows, rows * context)
@@ -81,25 +83,25 @@ class Paces:
         return self._rehearsed[key]
 
     def _rehearse(
-        self, target: Model, acceptance: float, rows: int, context: int, step_s: float
+        self, target: ModelSpec, acceptance: float, rows: int, context: int, step_s: float
     ) -> Rehearsal:
         costs, host = target.costs, self.host
         in_context = _InContext(costs.exact, "", costs.on_gpu, context=context)
         step = Costs(PassCosts([(1, step_s), (2, step_s)]), "", on_gpu=True)
         budget = max(target.limits.max_batch_tokens, rows + 1)
-        rig = Rig(
-            Replica(in_context, max_running_requests=rows, max_batch_tokens=budget),
-            Replica(step),
+        pair = PairSpec(
+            ReplicaSpec(in_context, max_running_requests=rows, max_batch_tokens=budget),
+            ReplicaSpec(step),
             host=host,
             drafter_host=Host(0, 0, 0, 0),  # which is in `step_s`
         )
         # A few short answers may be far easier or harder than the mean, so take the typical ones.
         tokens = max(_FEWEST_TOKENS, round(_MOST_TOKENS / math.sqrt(rows)))
-        seeds = range(rows + _SPARE_TRANSCRIPTS)
-        transcripts = [synthetic(_PROMPT_TOKENS, tokens, acceptance, seed) for seed in seeds]
-        transcripts.sort(key=lambda each: abs(each.matches - acceptance * tokens))
+        seeds = range(rows + _SPARE_SCRIPTS)
+        scripts = [synthetic(_PROMPT_TOKENS, tokens, acceptance, seed) for seed in seeds]
+        scripts.sort(key=lambda each: abs(each.matches - acceptance * tokens))
         borrowing = replace(target.profile.borrowing, compression=Compression.OFF)
-        return rehearse(transcripts[:rows], rig, borrowing, rows)
+        return rehearse(scripts[:rows], pair, borrowing, rows)
 
 
 class _InContext(Costs, frozen=True):
@@ -128,7 +130,7 @@ def _pace_of(rehearsal: Rehearsal, plain_s: float) -> Pace:
     start_s = max(chunk.at_s for chunk in replies[0].chunks if chunk.at_s <= settled_s)
     chunks = [c for reply in replies for c in reply.chunks if start_s < c.at_s <= last_s]
     if not chunks or not summary.rounds:
-        return PLAIN
+        return PLAIN_PACE
     row_rounds = sum(len(reply.chunks) - 1 for reply in replies)
     return Pace(
         tokens=sum(chunk.tokens for chunk in chunks) / len(chunks),

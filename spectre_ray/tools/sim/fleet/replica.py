@@ -16,14 +16,14 @@ from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.slots import Reals
 from spectre_ray.router.meter import LoadMeter
 from spectre_ray.router.reports import Load
-from spectre_ray.tools.bench.traffic.result import Request
-from spectre_ray.tools.bench.traffic.schedule import Arrival
-from spectre_ray.tools.sim.fleet.batch import Batch, Rates
-from spectre_ray.tools.sim.fleet.model import Model
-from spectre_ray.tools.sim.fleet.paces import PLAIN, Pace, Paces, step_seconds
+from spectre_ray.tools.sim.fleet.batch import FluidBatch, Rates
+from spectre_ray.tools.sim.fleet.paces import PLAIN_PACE, Pace, Paces, step_seconds
+from spectre_ray.tools.sim.specs import ModelSpec
+from spectre_ray.tools.traffic.record import RequestRecord
+from spectre_ray.tools.traffic.schedule import Arrival
 
 
-class Supply(NamedTuple):
+class DraftSupply(NamedTuple):
     """What a target's drafters offer it."""
 
     step_s: float  # of the slowest
@@ -31,7 +31,7 @@ class Supply(NamedTuple):
     share: float = 1.0  # of its rows, that their own users leave room for
 
 
-class Burden(NamedTuple):
+class DraftLoad(NamedTuple):
     """What a drafter's targets take from it."""
 
     drafting: float = 0.0  # the share of its time in draft steps, in which own decodes ride
@@ -40,20 +40,20 @@ class Burden(NamedTuple):
     context: float = 0.0
 
 
-class Replica:
+class SimulatedReplica:
     def __init__(
         self,
         env: simpy.Environment,
-        model: Model,
+        model: ModelSpec,
         id_: str,
         paces: Paces,
-        finish: Callable[[Request], None],
+        finish: Callable[[RequestRecord], None],
     ) -> None:
         self.model = model
         self.profile = replace(model.profile, id=id_)
-        self.batch = Batch(model, env.now)
-        self.supply: Supply | None = None
-        self.burden = Burden()
+        self.batch = FluidBatch(model, env.now)
+        self.supply: DraftSupply | None = None
+        self.draft_load = DraftLoad()
         self.is_lent = False
         self.load = Load()
         self.drafter_share = 0.0  # of the time, that it keeps each of its drafters at work
@@ -75,10 +75,10 @@ class Replica:
         self.replan()
 
     def catch_up(self) -> None:
-        """Call `replan` after it, and after any change to `supply` or `burden`."""
+        """Call `replan` after it, and after any change to `supply` or `draft_load`."""
         batch, now = self.batch, self._env.now
         elapsed_s, self._at = now - self._at, now
-        lent_s = elapsed_s * (self.burden.drafting + self.burden.opening)
+        lent_s = elapsed_s * (self.draft_load.drafting + self.draft_load.opening)
         self._lent_s += lent_s
         if batch.requests:
             self._own_s += elapsed_s - lent_s
@@ -126,16 +126,16 @@ class Replica:
             self.replan()
 
     def _rates(self) -> Rates:
-        batch, burden, host = self.batch, self.burden, self._paces.host
+        batch, draft_load, host = self.batch, self.draft_load, self._paces.host
         costs, rows, context = self.model.costs.exact, batch.rows, batch.context
-        pace, round_s, chunk, chunk_s = PLAIN, 0.0, 0.0, 0.0
+        pace, round_s, chunk, chunk_s = PLAIN_PACE, 0.0, 0.0, 0.0
         if rows:
             round_s = step_seconds(costs, host, rows, context)
             if supply := self.supply:
                 cost = supply.step_s / round_s
                 pace = self._paces.pace(self.model, supply.acceptance, rows, context / rows, cost)
                 if (share := supply.share) < 1:
-                    blend = zip(pace, PLAIN, strict=True)
+                    blend = zip(pace, PLAIN_PACE, strict=True)
                     pace = Pace(*(share * ours + (1 - share) * plain for ours, plain in blend))
                 round_s *= pace.stretch
         if batch.prefilling:
@@ -145,12 +145,12 @@ class Replica:
             return Rates()
 
         # Own prefill gets what lending leaves, and at least the turn that fairness gives it.
-        left = 1 - burden.drafting - burden.opening
+        left = 1 - draft_load.drafting - draft_load.opening
         rounds = max(left, 1 / (1 + self.model.lending.fairness_steps)) / (round_s + chunk_s)
         tokens = rounds * pace.tokens
-        if rows and burden.rows:
-            step_s = step_seconds(costs, host, rows + burden.rows, context + burden.context)
-            tokens += burden.drafting / step_s
+        if rows and draft_load.rows:
+            step_s = step_seconds(costs, host, rows + draft_load.rows, context + draft_load.context)
+            tokens += draft_load.drafting / step_s
         self._prefill_part = rounds * chunk_s
         lone_s = costs.seconds(Shape(1))
         pass_s = costs.seconds(Shape(rows * pace.width, context, context * pace.width))

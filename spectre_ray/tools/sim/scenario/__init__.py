@@ -1,1 +1,1 @@
-"""What `spectre simulate` reads, the studies that it runs, and their tables."""
+"""`spectre simulate`: a scenario's keys, its pair and its fleet."""

@@ -1,7 +1,7 @@
 """Runs a fleet without speculation, with dedicated drafters and with lending, on one traffic."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -10,75 +10,72 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.reports import usual_requests
-from spectre_ray.tools.bench.traffic.economics import Economics, economics_of
-from spectre_ray.tools.bench.traffic.figures import Figures, figures_of
-from spectre_ray.tools.bench.traffic.result import Run, Settings
-from spectre_ray.tools.bench.traffic.schedule import Arrival
-from spectre_ray.tools.sim.fleet.model import Model
+from spectre_ray.terminal import announce
+from spectre_ray.tools.measurement import ratio
+from spectre_ray.tools.report import Table, fixed, percent, rows_of, significant
 from spectre_ray.tools.sim.fleet.paces import Paces
-from spectre_ray.tools.sim.fleet.run import simulate
-from spectre_ray.tools.sim.scenario.schema import Arm
+from spectre_ray.tools.sim.fleet.run import simulate_fleet
+from spectre_ray.tools.sim.scenario.schema import ArmName
+from spectre_ray.tools.sim.specs import ModelSpec
+from spectre_ray.tools.traffic.figures import (
+    ScoredRun,
+    service_of,
+)
+from spectre_ray.tools.traffic.record import RunSettings
+from spectre_ray.tools.traffic.schedule import Arrival
 
-TITLES: dict[Arm, str] = {
+_TITLES: dict[ArmName, str] = {
     "none": "No speculation",
     "dedicated": "Dedicated drafters",
     "lending": "Lending",
 }
-MOST_CAPACITY = 4.0  # the search runs from its inverse up to it
+_MOST_CAPACITY = 4.0  # the search runs from its inverse up to it
 _HALVINGS = 6
 
 
 @dataclass(frozen=True)
-class Result:
-    arm: Arm
+class ArmRun(ScoredRun):
+    arm: ArmName
     capacity: float  # of the heads, over the scenario's
-    run: Run
-    figures: Figures
-    economics: Economics
 
 
 class Arms:
     def __init__(
         self,
-        models: Mapping[str, Model],
+        models: Mapping[str, ModelSpec],
         arrivals: Sequence[Arrival],
-        settings: Settings,
+        settings: RunSettings,
         host: Host,
         period_s: float,
-        announce: Callable[[str], None] = lambda step: None,
     ) -> None:
-        self.drafters = dedicated_drafters(models)
+        self.drafters = _dedicated_drafters(models)
         """By head: a model that speculates, and that some other could draft for."""
         self._models, self._arrivals, self.settings = models, arrivals, settings
-        self._paces, self._period_s, self._announce = Paces(host), period_s, announce
+        self._paces, self._period_s = Paces(host), period_s
 
-    def run(self, arm: Arm, factor: float = 1.0) -> Result:
+    def run(self, arm: ArmName, factor: float = 1.0) -> ArmRun:
         """With the heads' replicas multiplied by `factor`, as nearly as whole ones can be."""
         heads = self._heads(factor)
         capacity = _capacity([self._models[name] for name in heads], factor)
-        self._announce(TITLES[arm] + f", heads × {capacity:.2f}" * (factor != 1))
+        announce(_TITLES[arm] + f", heads × {capacity:.2f}" * (factor != 1))
         models = [heads.get(name, model) for name, model in self._models.items()]
-        run = simulate(
+        run = simulate_fleet(
             [_plain(model) for model in models] if arm == "none" else models,
             self._arrivals,
-            structs.replace(self.settings, label=TITLES[arm]),
+            structs.replace(self.settings, label=_TITLES[arm]),
             self._paces,
             self._period_s,
             self.drafters if arm == "dedicated" else None,
         )
-        return Result(arm, capacity, run, figures_of(run), economics_of(run))
+        return ArmRun(f"{_TITLES[arm]} (simulated)", run, arm, capacity)
 
-    def run_all(self, arms: Iterable[Arm]) -> list[Result]:
+    def run_all(self, arms: Iterable[ArmName]) -> list[ArmRun]:
         """Each is charged until the slowest has given its last answer."""
         results = list(map(self.run, arms))
         elapsed_s = max(result.run.elapsed_s for result in results)
-        runs = (structs.replace(result.run, elapsed_s=elapsed_s) for result in results)
-        return [
-            Result(result.arm, result.capacity, run, figures_of(run), economics_of(run))
-            for result, run in zip(results, runs, strict=True)
-        ]
+        return [replace(r, run=structs.replace(r.run, elapsed_s=elapsed_s)) for r in results]
 
-    def hold(self, first: Result) -> Result:
+    def hold(self, first: ArmRun) -> ArmRun:
         """From an arm's run: the cheapest that holds the latency target, or the nearest miss."""
         # A run has a record of every request, so of all but the best only the verdict is kept.
         best, verdicts = first, {self._sizes(1.0): first.figures.held}
@@ -90,22 +87,67 @@ class Arms:
                 best, verdicts[sizes] = max(best, result, key=_merit), result.figures.held
             return verdicts[sizes]
 
-        low, high = (1 / MOST_CAPACITY, 1.0) if first.figures.held else (1.0, MOST_CAPACITY)
+        low, high = (1 / _MOST_CAPACITY, 1.0) if first.figures.held else (1.0, _MOST_CAPACITY)
         for _ in range(_HALVINGS - 1):
             middle = math.sqrt(low * high)
             low, high = (low, middle) if holds(middle) else (middle, high)
         if not best.figures.held:
-            holds(MOST_CAPACITY)
+            holds(_MOST_CAPACITY)
         return best
 
-    def _heads(self, factor: float) -> dict[str, Model]:
+    def _heads(self, factor: float) -> dict[str, ModelSpec]:
         return {name: _resized(self._models[name], factor) for name in self.drafters}
 
     def _sizes(self, factor: float) -> tuple[object, ...]:
         return tuple(head.replicas for head in self._heads(factor).values())
 
 
-def dedicated_drafters(models: Mapping[str, Model]) -> dict[str, Model]:
+def hold_table(results: Sequence[ArmRun], heads: Collection[str]) -> Table:
+    def good_of_heads(result: ArmRun) -> str:
+        run = result.run
+        requests = [request for request in run.requests if request.model in heads]
+        return percent(service_of(requests, run.settings.target, run.duration_s).good_share)
+
+    def head_replicas(result: ArmRun) -> str:
+        seconds = sum(result.figures.replica_seconds_by_model.get(head, 0) for head in heads)
+        return significant(seconds / result.run.elapsed_s)
+
+    def awake_hours(result: ArmRun) -> float:
+        return (result.economics.device_hours or 0) - (result.economics.idle_hours or 0)
+
+    first = results[0]
+    hours = "GPU-hours" if first.economics.on_gpus else "Device-hours"
+    base = awake_hours(first) if first.figures.held else None
+    columns: dict[str, Callable[[ArmRun], str]] = {
+        "": lambda r: _TITLES[r.arm],
+        "Held": lambda r: "yes" if r.figures.held else "no",
+        "Good": lambda r: percent(r.figures.fleet.good_share),
+        "Of heads": good_of_heads,
+        "Capacity": lambda r: fixed(r.capacity),
+        "Head replicas": head_replicas,
+        hours: lambda r: significant(r.economics.device_hours),
+        "Only drafting": lambda r: significant(r.economics.drafting_only_hours),
+        "Less idle": lambda r: significant(awake_hours(r)),
+        "Over the first": lambda r: fixed(ratio(awake_hours(r), base) if r.figures.held else None),
+    }
+    remarks = [
+        f"The cheapest run that held, in a search of the heads' capacity from "
+        f"{1 / _MOST_CAPACITY:g} to {_MOST_CAPACITY:g} times the scenario's, to within 5%. "
+        "Head replicas are a mean.",
+        "Less idle leaves out the time in which a model could have slept, with no request and no "
+        "target. A tail that is awake only to draft is still charged.",
+    ]
+    warnings = [
+        f"{_TITLES[result.arm]} never held the target, so its best run is shown."
+        for result in results
+        if not result.figures.held
+    ]
+    return Table(
+        "To hold the latency target (simulated)", rows_of(results, columns), remarks, warnings
+    )
+
+
+def _dedicated_drafters(models: Mapping[str, ModelSpec]) -> dict[str, ModelSpec]:
     """Each target would buy the smallest model that may draft for it."""
     by_size = sorted(models.values(), key=lambda model: model.profile.weight_bytes)
     found = {}
@@ -118,17 +160,17 @@ def dedicated_drafters(models: Mapping[str, Model]) -> dict[str, Model]:
     return found
 
 
-def _plain(model: Model) -> Model:
+def _plain(model: ModelSpec) -> ModelSpec:
     borrowing = replace(model.profile.borrowing, policy=Policy.OFF)
     return replace(model, profile=structs.replace(model.profile, borrowing=borrowing))
 
 
-def _merit(result: Result) -> tuple[bool, float]:
+def _merit(result: ArmRun) -> tuple[bool, float]:
     held = result.figures.held
     return held, -(result.economics.device_hours or 0) if held else result.figures.fleet.good
 
 
-def _capacity(heads: Sequence[Model], factor: float) -> float:
+def _capacity(heads: Sequence[ModelSpec], factor: float) -> float:
     """What `factor` comes to: a fixed count is rounded, and `target_requests` is not."""
     sizes = [
         (_times(size, factor), size) if isinstance(size, int) else (size.max * factor, size.max)
@@ -141,7 +183,7 @@ def _times(replicas: int, factor: float) -> int:
     return max(min(replicas, 1), round(replicas * factor))
 
 
-def _resized(model: Model, factor: float) -> Model:
+def _resized(model: ModelSpec, factor: float) -> ModelSpec:
     """That many times the replicas, at any load."""
     if isinstance(scaling := model.replicas, int):
         return replace(model, replicas=_times(scaling, factor))

@@ -1,10 +1,9 @@
 """A scenario's keys, which docs/simulate.md describes. Where a fleet config has one, it is that."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-import msgspec
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from spectre_ray.config.schema import (
     Chance,
@@ -21,82 +20,28 @@ from spectre_ray.config.schema import (
     Whole,
     Word,
     explain,
-    unknown_key,
 )
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.speculation.settings import Compression
-from spectre_ray.tools.bench.traffic.result import ANY_MODEL, Price, Target
-from spectre_ray.tools.bench.traffic.schedule import Poisson, Replay, Traffic
+from spectre_ray.tools.report import listed
+from spectre_ray.tools.sim.traffic_plan import HostKeys, Prices, SloKeys, TrafficKeys
+from spectre_ray.tools.traffic.record import ANY_MODEL, Slo
 
-MAX_MODELS, MAX_REPLICAS = 5000, 20_000
-MAX_CELL_TOKENS = {"prompt_tokens": 20_000_000, "answer_tokens": 2_000_000}
+_MAX_MODELS, _MAX_REPLICAS = 5000, 20_000
+_MAX_CELL_TOKENS = {"prompt_tokens": 20_000_000, "answer_tokens": 2_000_000}
 
-Arm = Literal["none", "dedicated", "lending"]
-ARMS: tuple[Arm, ...] = "none", "dedicated", "lending"
+ArmName = Literal["none", "dedicated", "lending"]
+ARMS: tuple[ArmName, ...] = "none", "dedicated", "lending"
 
-Tokens = Annotated[Whole, Field(ge=1, le=200_000)]
+_Tokens = Annotated[Whole, Field(ge=1, le=200_000)]
 _OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-
-
-def _struct(kind: Any) -> PlainValidator:
-    """For a section that `spectre bench` or a profile defines, in msgspec."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, dict) and (fault := unknown_key(value, kind.__struct_fields__)):
-            raise ValueError(fault)
-        if key := _not_finite(value):
-            raise ValueError(f"{key.lstrip('.')} is not finite; use a number")
-        try:
-            return msgspec.convert(value, kind, strict=False)
-        except msgspec.ValidationError as error:
-            cause, _, key = str(error).replace("`", "").partition(" - at $")
-            raise ValueError(f"{key.lstrip('.')}: {cause}" if key else cause) from None
-
-    return PlainValidator(convert)
-
-
-def _not_finite(value: Any, key: str = "", depth: int = 4) -> str | None:
-    """msgspec takes infinity for a positive number, and would read it from a word too."""
-    if not isinstance(value, dict | list):
-        return key if str(value).lower().lstrip("+-") in ("inf", "infinity", "nan") else None
-    if key == ".models":
-        return None
-    steps = value.items() if isinstance(value, dict) else enumerate(value)
-    found = (_not_finite(each, f"{key}.{step}", depth - 1) for step, each in steps if depth)
-    return next(filter(None, found), None)
-
-
-def _untagged_source(traffic: Any) -> Any:
-    """The source says by its keys which kind it is, and a trace's path comes from the command."""
-    if not (isinstance(traffic, dict) and isinstance(source := traffic.get("source"), dict)):
-        return traffic
-    if "trace" in source:
-        raise ValueError("source.trace is not a key; give the trace with --trace")
-    trace_keys = (key for key in Replay.__struct_fields__ if key not in Poisson.__struct_fields__)
-    if "rates" in source and (key := next((key for key in trace_keys if key in source), None)):
-        raise ValueError(
-            f"source has `rates`, for Poisson traffic, and `{key}`, for a trace; "
-            f"drop `{key}`, or keep only a trace's keys and give --trace"
-        )
-    poisson, replay = set(Poisson.__struct_fields__), set(Replay.__struct_fields__) - {"trace"}
-    if fault := unknown_key(source, sorted(poisson | replay)):
-        raise ValueError(f"source: {fault}")
-    is_poisson = source.keys() - replay
-    kind = {"type": "poisson"} if is_poisson else {"type": "replay", "trace": ""}
-    return traffic | {"source": kind | source}
-
-
-TrafficKeys = Annotated[Traffic, _struct(Traffic), BeforeValidator(_untagged_source)]
-TargetKeys = Annotated[Target, _struct(Target)]
-HostKeys = Annotated[Host, _struct(Host)]
-Prices = dict[str, Annotated[Price, _struct(Price)]]
 
 
 class ModelEntry(CostKeys):
     name: str = Field(min_length=1, max_length=64)
-    copies: Whole = Field(1, ge=1, le=MAX_MODELS)
+    copies: Whole = Field(1, ge=1, le=_MAX_MODELS)
     source: str | None = Field(None, min_length=1)
     tensor_parallel: Whole = Field(1, ge=1, le=64)
     num_gpus: Number = Field(1, ge=0, le=1)
@@ -145,12 +90,12 @@ class ModelEntry(CostKeys):
         return self
 
 
-class PairStudy(Section):
+class PairSection(Section):
     target: str
     drafter: str
     shares_cores: bool = False
-    prompt_tokens: Tokens
-    answer_tokens: Annotated[Tokens, Field(ge=2)]
+    prompt_tokens: _Tokens
+    answer_tokens: Annotated[_Tokens, Field(ge=2)]
     concurrency: Annotated[
         list[Annotated[Whole, Field(ge=1, le=1024)]], _OneOrMore, Field(min_length=1)
     ] = Field([1])
@@ -170,7 +115,7 @@ class PairStudy(Section):
         if self.drafter == self.target:
             raise ValueError("pair.drafter is the target; list the model again under another name")
         requests = max(map(self.requests_at, self.concurrency))
-        for key, most in MAX_CELL_TOKENS.items():
+        for key, most in _MAX_CELL_TOKENS.items():
             if (tokens := requests * getattr(self, key)) > most:
                 raise ValueError(
                     f"a cell has {tokens:,} {key} in all, and the limit is {most:,}; "
@@ -179,11 +124,13 @@ class PairStudy(Section):
         return self
 
 
-class FleetStudy(Section):
+class FleetSection(Section):
     traffic: TrafficKeys
-    latency_target: TargetKeys = Target()
+    latency_target: SloKeys = Slo()
     prices: Prices = Field({})
-    arms: Annotated[list[Annotated[Arm, Word]], _OneOrMore, Field(min_length=1)] = Field(list(ARMS))
+    arms: Annotated[list[Annotated[ArmName, Word]], _OneOrMore, Field(min_length=1)] = Field(
+        list(ARMS)
+    )
     hold: bool = False
     decision_period_s: Number = Field(1, ge=0.1, le=10)
 
@@ -193,9 +140,9 @@ class Scenario(Section):
     profile: str | None = None
     host: HostKeys = Host()
     acceptance: Chance
-    models: list[ModelEntry] = Field(min_length=1, max_length=MAX_MODELS)
-    pair: PairStudy | None = None
-    fleet: FleetStudy | None = None
+    models: list[ModelEntry] = Field(min_length=1, max_length=_MAX_MODELS)
+    pair: PairSection | None = None
+    fleet: FleetSection | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -206,10 +153,10 @@ class Scenario(Section):
             each.copies * (each.replicas if isinstance(each.replicas, int) else each.replicas.max)
             for each in self.models
         )
-        if models > MAX_MODELS or replicas > MAX_REPLICAS:
+        if models > _MAX_MODELS or replicas > _MAX_REPLICAS:
             raise ValueError(
                 f"there are {models:,} models with up to {replicas:,} replicas; "
-                f"the limits are {MAX_MODELS:,} and {MAX_REPLICAS:,}"
+                f"the limits are {_MAX_MODELS:,} and {_MAX_REPLICAS:,}"
             )
         names = Counter(name for entry in self.models for name in entry.names)
         name, count = names.most_common(1)[0]
@@ -218,8 +165,7 @@ class Scenario(Section):
         groups = {entry.name for entry in self.models}
         for key, name, may_be_group in self._references():
             if name not in names and not (may_be_group and name in groups):
-                known = ", ".join(list(names)[:8]) + ", ..." * (len(names) > 8)
-                raise ValueError(f"{key} names {name!r}, which is no model; use {known}")
+                raise ValueError(f"{key} names {name!r}, which is no model; use {listed(names)}")
         if self.pair:
             words = {name: entry.vocabulary for entry in self.models for name in entry.names}
             if words[self.pair.drafter] != words[self.pair.target]:

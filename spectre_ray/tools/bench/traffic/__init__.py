@@ -1,1 +1,0 @@
-"""Open-loop traffic over a whole fleet: schedules, the record of a run, and its reports."""

@@ -1,0 +1,71 @@
+"""What the tools read of a fleet's /fleet/status."""
+
+from msgspec import Struct
+
+
+class RoundTotals(Struct, frozen=True):
+    """A replica's cumulative counters over the rounds that speculated."""
+
+    rounds: int = 0
+    pass_s: float = 0.0
+    rows: int = 0
+    rollbacks: int = 0
+    drafted_rows: int = 0
+    accepted: int = 0
+    draft_steps: int = 0
+    draft_s: float = 0.0
+
+
+class _Load(Struct, frozen=True):
+    idle_s: float | None = None
+
+
+class ReplicaStatus(Struct, frozen=True):
+    id: str
+    model: str
+    pid: int  # of its engine
+    device: str
+    running: int
+    waiting: int
+    kv_blocks_used: int
+    draft_sessions: int
+    policy: str
+    gamma: int
+    verification: str
+    totals: RoundTotals
+    load: _Load
+
+
+class _Model(Struct, frozen=True):
+    name: str
+    running: int
+    starting: int
+    stopping: int
+    gpus: float  # of each replica
+
+
+class _Pairing(Struct, frozen=True):
+    target: str  # a replica's id
+    drafter: str
+
+
+class _Overrides(Struct, frozen=True):
+    paused: bool
+    paused_models: list[str]
+    policies: dict[str, str]
+
+
+class DecisionStatus(Struct, frozen=True):
+    number: int
+    age_s: float
+    kind: str
+    subject: str
+    reason: str
+
+
+class FleetStatus(Struct, frozen=True):
+    replicas: list[ReplicaStatus]
+    models: list[_Model]
+    pairings: list[_Pairing]
+    overrides: _Overrides
+    decisions: list[DecisionStatus]  # the latest few, newest first
