@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from hypothesis import example, given, settings
@@ -16,9 +18,9 @@ from spectre_ray.channel.messages import FrameError, Ready, decode, encode
 from spectre_ray.config.schema import ConfigError
 from spectre_ray.config.yaml_file import read_yaml
 from spectre_ray.engine.request import Sampling
+from spectre_ray.tools import ToolError
 from spectre_ray.tools.advise.logs import read_logs
-from spectre_ray.tools.bench.errors import BenchError
-from spectre_ray.tools.bench.traffic.trace import load_trace
+from spectre_ray.tools.traffic.trace import load_trace
 from tests.channel.frames import ask, contents, cutoff, ints, opening, reply
 
 thorough = settings(max_examples=120)
@@ -101,7 +103,40 @@ def test_a_tool_call(text, tool_format):
             assert isinstance(strict_json.decode(arguments), dict)
 
 
-HEADER = b"time,prompt_tokens,output_tokens\n"
+EVE = datetime(2024, 12, 31, 23, 58, tzinfo=UTC)
+TIMES = [
+    ("time_s", lambda ms: f"{ms / 1000:.4f}"),
+    ("Arrival (ms)", str),
+    ("created_at", lambda ms: str(1_700_000_000_000 + ms)),
+    ("TIMESTAMP", lambda ms: (EVE + timedelta(milliseconds=ms)).isoformat()),
+    ("Date", lambda ms: f"{EVE + timedelta(milliseconds=ms):%d %b %Y %I:%M:%S.%f %p}"),
+    ("time", lambda ms: f"{EVE + timedelta(hours=9, milliseconds=ms):%H:%M:%S.%f}"),
+]
+
+
+@thorough
+@given(
+    st.lists(st.tuples(*[st.integers(0, 999_999)] * 3), min_size=1, max_size=5),
+    st.sampled_from(TIMES),
+    st.sampled_from([",", ";", "\t", "|", "lines", "array"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_a_sound_trace_gives_its_requests(saved, requests, time, layout, line_end, encoding):
+    name, spell = time
+    records = [{name: spell(ms), "isl": str(a), "osl": str(b)} for ms, a, b in requests]
+    if layout in ("lines", "array"):
+        lines = map(json.dumps, records if layout == "lines" else [records])
+    else:
+        lines = map(layout.join, [records[0], *(each.values() for each in records)])
+
+    trace = load_trace(saved(line_end.join(lines).encode(encoding)))
+    first = min(ms for ms, _, _ in requests)
+    expected = [((ms - first) / 1000, a, b) for ms, a, b in sorted(requests, key=lambda r: r[0])]
+    assert [(each.at_s, each.prompt_tokens, each.answer_tokens) for each in trace] == expected
+
+
+HEADER = b"time_s,prompt_tokens,output_tokens\n"
 
 
 @thorough
@@ -109,36 +144,64 @@ HEADER = b"time,prompt_tokens,output_tokens\n"
     spliced(
         HEADER + b'0.5,"4,808",10\n1e3,110,27\n',
         HEADER + b"18:17:03.5,1,2\n18:19:00,3,4\n",
-        HEADER + b"01/02/2024 6:17 PM +01:00,1,2\n2024-02-13T18:17:03Z,3,4\n",
-        b'{"ts": 1, "isl": 2, "osl": 3}\n{"ts": 2, "usage": {"isl": 2, "osl": 3}}',
+        HEADER + b"13/02/2024 6:17 PM +01:00,1,2\n2024-02-13T18:17:03Z,3,4\n",
+        b'{"t_s": 1, "isl": 2, "osl": 3}\n{"t_s": 2, "usage": {"isl": 2, "osl": 3}}',
     )
 )
 @example(HEADER + b"9" * 400 + b":00:00,1,1")
 @example(HEADER + b"-1e308,1,1\n-1,1,1\n1e308,1,1")
-@example(HEADER.replace(b"time", b"time_s") + b"-1e308,1,1\n1e308,1,1")
-def test_a_trace(saved, content):
-    with suppress(BenchError):
-        for entry in load_trace(saved(content)):
-            assert 0 <= entry.at_s < math.inf
-            assert min(entry.prompt_tokens, entry.answer_tokens) >= 0
+@example(HEADER + b"-1e308,1,1\n1e308,1,1")
+def test_a_damaged_trace_is_sound_or_refused_by_its_line(saved, content):
+    try:
+        trace, refusal = load_trace(saved(content)), None
+    except ToolError as error:
+        refusal = str(error)
+    if refusal:
+        assert re.search(r"input: (line \d|there is no request)", refusal)
+        return
+    times = [each.at_s for each in trace]
+    assert 0 == times[0] <= times[-1] < math.inf
+    assert times == sorted(times)
+    assert all(min(each.prompt_tokens, each.answer_tokens) >= 0 for each in trace)
 
 
 PARTS = documents("messages", "choices", "message", "text", "body", "role", "content", "assistant")
 KEYS = ["messages", "prompt", "instruction", "request", "body", "response", "custom_id", "tags"]
+LOG_FORMS = [
+    lambda q, a: {
+        "messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]
+    },
+    lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
+    lambda q, a: {"request": {"prompt": q}, "response": {"choices": [{"text": a}]}},
+    lambda q, a: {"instruction": q, "output": a},
+]
+TEXTS = st.text(st.characters(codec="utf-8"), max_size=8).map("Say {}".format)
 
 
 @thorough
 @given(
+    st.lists(st.tuples(st.sampled_from(LOG_FORMS), TEXTS, TEXTS), min_size=2, max_size=2),
+    st.sampled_from([None, 2]),
     spliced(
         b'{"messages": [{"role": "user", "content": "a"}, {"from": "gpt", "value": "b"}]}\n' * 2,
         b'[\n {"prompt": "a",\n  "response": {"choices": [{"text": "b"}]}}\n]',
     )
-    | st.dictionaries(st.sampled_from(KEYS), PARTS, max_size=3).map(json.dumps).map(str.encode)
+    | st.dictionaries(st.sampled_from(KEYS), PARTS, max_size=3).map(json.dumps).map(str.encode),
 )
-def test_a_log(saved, content):
-    with suppress(BenchError):
-        for exchange in read_logs([saved(content)]).exchanges:
-            assert exchange.request.get("messages") or exchange.request["prompt"]
+def test_damage_in_a_log_spoils_no_record_around_it(saved, sound, indent, damage):
+    before, after = (
+        json.dumps(form(prompt, answer), indent=indent, ensure_ascii=False).encode()
+        for form, prompt, answer in sound
+    )
+    log = read_logs([saved(b"\n".join([before, damage, after]))])
+
+    prompts = [each.request.get("messages") or each.request["prompt"] for each in log.requests]
+    assert all(prompts)
+    assert len(log.requests) + len(log.skipped) > 2  # the damage is read or named, and not lost
+    for index, (_, prompt, answer) in zip((0, -1), sound, strict=True):
+        found = prompts[index]
+        assert (found if isinstance(found, str) else found[0]["content"]) == prompt
+        assert log.requests[index].answer["content"] == answer
 
 
 @given(spliced(b"a: &a {b: !!bool yes, c: [!!int 1]}\nd: {<<: *a, b: !!timestamp 2024-01-01}\n"))
