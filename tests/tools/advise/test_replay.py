@@ -109,10 +109,12 @@ def test_a_verdict_takes_several_answers_and_a_refusal_quotes_no_gain():
 
 
 def test_the_gain_ends_where_the_multipliers_bind_wherever_the_search_starts():
+    scripts = [synthetic(8, 24, 0.8, seed) for seed in range(MIN_ANSWERS)]
+    shared = Replay(None, 1)  # which rehearses plain decoding and copying once
     for likely_end in (None, 8):
-        found = finding(KNEE, 0.8, likely_end=likely_end)
+        found = shared.finding(scripts, KNEE, likely_end)
         assert (found.verdict, found.gain_ends_at) == (Verdict.USE, 4)
-    assert finding(FLAT, 0.8, likely_end=8).gain_ends_at is None
+    assert finding(FLAT, 0.8, answer=12, likely_end=8).gain_ends_at is None
 
 
 def test_long_prompts_with_short_answers_gain_little():
