@@ -16,6 +16,8 @@ _HEADER_WITHIN_LINES = 50
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")
 _OPENS_ARRAY = re.compile(r"\[\s*(?=\]|(\[\s*)?\{)")
 _OPENS_LINE = re.compile(r"\n([^\S\n]*+)[^\s\]}]")
+_FENCE = re.compile(r"^```\w*$", re.M)  # around text that was pasted from a chat
+_COMMENT = re.compile(r"^(#|//|```).*", re.M)
 _DECODER = json.JSONDecoder()
 
 Record = tuple[str, object]  # its place, which is a line or an entry of an array, and its value
@@ -31,6 +33,10 @@ class Skipped(Struct, frozen=True):
         return f"{self.place}: {self.reason}"
 
 
+def is_json(text: str) -> bool:
+    return bool(re.match(r"[\s\ufeff]*(\[\s*)?\{", _COMMENT.sub("", text)))
+
+
 def json_records(text: str) -> Iterator[Record]:
     """Of JSON Lines or a JSON array. Refuses the first that is broken."""
     for item in scan_json(text):
@@ -43,6 +49,7 @@ def scan_json(
     text: str, is_part: Callable[[object], bool] = lambda value: False
 ) -> Iterator[Record | Skipped]:
     """Goes on past broken records. An array whose first entry `is_part` of a record is one."""
+    text = _COMMENT.sub("", text)
     at, line, array, entries = 0, _Line(text), None, 0
     while found := _NEXT_VALUE.search(text, at):
         line.move_to(at := found.start())
@@ -145,7 +152,7 @@ def csv_rows(text: str, header_at: int, separator: str) -> Iterator[tuple[str, l
 
 
 def _lines(text: str) -> Iterator[str]:
-    bare = text.replace("\ufeff", "").replace("\x1a", "")
+    bare = _FENCE.sub("", text).replace("\ufeff", "").replace("\x1a", "")
     return (line[0] for line in re.finditer(r".+\n?|\n", bare))
 
 

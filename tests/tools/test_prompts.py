@@ -27,8 +27,13 @@ def load(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize(
     "text",
-    ["\n".join(LINES), "\r\n\r\n".join(LINES) + "\r\n", json.dumps(RECORDS, indent=2)],
-    ids=["lines", "crlf-and-blank-lines", "array"],
+    [
+        "\n".join(LINES),
+        "\r\n\r\n".join(LINES) + "\r\n",
+        json.dumps(RECORDS, indent=2),
+        "\n".join(["```jsonl", "// exported", *LINES, "# the end", "```"]),
+    ],
+    ids=["lines", "crlf-and-blank-lines", "array", "fence-and-comments"],
 )
 def test_every_layout_and_encoding_gives_the_same_prompts(load, text, encoding):
     prompts = load(text.encode(encoding))
@@ -44,7 +49,7 @@ def test_prompts_are_named_by_their_line(load):
     ("line", "cause"),
     [
         (b'{"prompt": "b"', "not valid JSON"),
-        (b"# note", "not valid JSON .* at '# note'"),
+        (b"a note", "not valid JSON .* at 'a note'"),
         (b'{"question": "b"}', 'expected an object with "turns"'),
         (b'{"prompt": " "}', '"prompt" must be a non-empty string'),
         (b'{"turns": "b"}', '"turns" must be a list'),

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from spectre_ray.tools.files import read_text, reading
-from spectre_ray.tools.records import csv_rows, find_header, json_records
+from spectre_ray.tools.records import csv_rows, find_header, is_json, json_records
 from spectre_ray.tools.traffic.schedule import Arrival
 from spectre_ray.tools.traffic.trace_columns import Column, read_counts, read_times
 
@@ -42,8 +42,6 @@ _NAMES = {
     ),
     _MODEL: re.compile("model(name|id)?"),
 }
-_FENCE = re.compile(r"^```\w*$", re.M)
-_COMMENT = re.compile(r"^(#|//).*", re.M)
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.I)
 _WANTED = "name the columns time_s, prompt_tokens, output_tokens and, if there is one, model"
 
@@ -74,11 +72,8 @@ def load_trace(path: Path, time_scale: float = 1.0) -> list[Arrival]:
 
 
 def _parse(text: str, time_scale: float) -> list[Arrival]:
-    text = _FENCE.sub("", text)
-    bare = _COMMENT.sub("", text)
-    is_json = re.match(r"[\s\ufeff]*(\[\s*)?\{", bare)
     headers = _Headers()
-    found = _json_rows(bare, headers) if is_json else _csv_rows(text, headers)
+    found = _json_rows(text, headers) if is_json(text) else _csv_rows(text, headers)
     rows = list(islice(found, MAX_ROWS + 1))
     if rows and _TOTAL.fullmatch(rows[-1][1].get(_TIME, "")):
         rows.pop()

@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
 _CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]\d(?:[.,]\d+)?)")
 _NUMERIC_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?(.*)")
+_TIMES = "plain numbers like 1234.5 in every row, or dates like 2024-01-31 18:17:03.5"
 _EPOCH_S = 1e9, 2.6e9  # the years 2001 to 2052
 
 
@@ -86,7 +87,7 @@ def _numbers(column: Column, points_may_group: bool) -> list[float]:
     """Programs write a decimal point, so 1.234 is a thousand only in a spreadsheet's file."""
     points = ".," if points_may_group or any("," in text for _, text in column) else "."
     readings = [[_number(text, point) for _, text in column] for point in points]
-    return _agreed(column, readings, "time", "a plain number in every row, like 1234.5")
+    return _agreed(column, readings, "time", _TIMES)
 
 
 def _in_seconds(
@@ -138,7 +139,7 @@ def _dates(column: Column) -> list[float]:
             if date and origin and (date.tzinfo is None) != (origin.tzinfo is None):
                 raise ValueError(f"{place}: {text!r}; give a time zone in every row or in none")
         readings.append([(d - origin).total_seconds() if d and origin else None for d in dates])
-    return _agreed(column, readings, "time", "dates like 2024-01-31 18:17:03.5 in every row")
+    return _agreed(column, readings, "time", _TIMES)
 
 
 def _date(text: str, day_first: bool) -> datetime | None:
