@@ -58,7 +58,7 @@ class ReportWriter:
         return ("\n\n".join(self._blocks) + "\n").encode()
 
 
-def rows_of(items: Iterable[_T], columns: Mapping[str, Callable[[_T], str]]) -> list[list[str]]:
+def tabulate(items: Iterable[_T], columns: Mapping[str, Callable[[_T], str]]) -> list[list[str]]:
     """The columns' names, and then a row for each item."""
     return [list(columns), *([entry(item) for entry in columns.values()] for item in items)]
 

@@ -12,7 +12,7 @@ from spectre_ray.terminal import printable, say
 from spectre_ray.tools.advise.result import AdviceReport, DrafterAdvice, Finding
 from spectre_ray.tools.advise.selection import counted, is_same_model
 from spectre_ray.tools.costs import CostProfile
-from spectre_ray.tools.report import ReportWriter, Table, fixed, rows_of
+from spectre_ray.tools.report import ReportWriter, Table, fixed, tabulate
 
 _SKIPPED_SHOWN = 10
 _FEW_TOKENS = 2000
@@ -112,7 +112,7 @@ def _table(drafter: DrafterAdvice, overall: Finding, concurrency: int) -> Table:
     sweep = ", ".join(f"{g:.2f}x at {n}" for n, g in overall.drafter_gain_by_concurrency.items())
     return Table(
         f"{drafter.drafter}, {concurrency} request(s) at a time (simulated)",
-        rows_of([overall, *drafter.tags], _COLUMNS),
+        tabulate([overall, *drafter.tags], _COLUMNS),
         [
             f"With no drafter, copying gives {copying.decode:.2f}x decode and "
             f"{copying.end_to_end:.2f}x end to end.",

@@ -41,7 +41,7 @@ from spectre_ray.tools.traffic.schedule import (
     schedule,
 )
 from spectre_ray.tools.traffic.tables import (
-    compare,
+    compare_runs,
     describe_run,
     economics_table,
     model_table,
@@ -60,7 +60,7 @@ def bench_traffic(options: BenchOptions, saved: TrafficRun | None) -> None:
         run = structs.replace(saved, settings=_judged(saved.settings, options))
     else:
         run = asyncio.run(_send_traffic(options))
-    columns, report = compare([*others, run]), ReportWriter()
+    columns, report = compare_runs([*others, run]), ReportWriter()
     try:
         if options.json:
             files.write(options.json, encode_run(run))

@@ -21,7 +21,7 @@ from spectre_ray.tools.study.verdict import Standing, Unit, standings_of
 from spectre_ray.tools.traffic.figures import encode_run
 from spectre_ray.tools.traffic.record import Origin, TrafficRun
 from spectre_ray.tools.traffic.tables import (
-    compare,
+    compare_runs,
     describe_target,
     describe_traffic,
     service_warnings,
@@ -60,7 +60,7 @@ class StudyResults:
         for each in (each for each in run.decisions if each.kind in _WORTH_A_WARNING):
             line = f"In {variant.title}, seed {seed}, {each.subject}: {each.reason}."
             self._warnings.setdefault((variant, each.kind), line)
-        if not run.settings.simulated and (lines := list(service_warnings(compare([run])))):
+        if not run.settings.simulated and (lines := list(service_warnings(compare_runs([run])))):
             self._warnings.setdefault((variant, "service"), " ".join(lines))
         hardware = {each.config.name: each.hardware for each in footprints}
         self._scores[variant, seed] = scores = scores_of(run, variant, design.groups, hardware)

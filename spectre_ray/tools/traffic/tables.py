@@ -8,7 +8,7 @@ from pathlib import PurePath
 from msgspec import structs
 
 from spectre_ray.tools.measurement import Percentiles, p90, percentiles, ratio
-from spectre_ray.tools.report import Table, fixed, listed, percent, rows_of, significant
+from spectre_ray.tools.report import Table, fixed, listed, percent, significant, tabulate
 from spectre_ray.tools.traffic.figures import ScoredRun
 from spectre_ray.tools.traffic.record import ANY_MODEL, Outcome, Slo, TrafficRun
 from spectre_ray.tools.traffic.schedule import Poisson, Traffic
@@ -27,7 +27,7 @@ _OUTCOMES = {
 _LATENCIES = {"First token": "first_token_s", "Per token": "per_token_s", "Whole": "latency_s"}
 
 
-def compare(runs: Sequence[TrafficRun]) -> list[ScoredRun]:
+def compare_runs(runs: Sequence[TrafficRun]) -> list[ScoredRun]:
     """Judge every run by the last one's target, and by the latest price given for each model."""
     target = runs[-1].settings.target
     prices = {model: price for run in runs for model, price in run.settings.prices.items()}
@@ -150,7 +150,7 @@ def model_table(column: ScoredRun) -> Table:
         entries["Revenue"] = lambda m: significant(column.economics.revenue_by_model.get(m, 0))
     left_out = len(models) - _MODELS_SHOWN
     remarks = [f"{left_out} more models are in the JSON file."] * (left_out > 0)
-    rows = rows_of(list(models)[:_MODELS_SHOWN], entries)
+    rows = tabulate(list(models)[:_MODELS_SHOWN], entries)
     return Table(f"By model: {column.name}", rows, remarks)
 
 

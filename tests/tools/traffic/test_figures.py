@@ -11,7 +11,7 @@ from spectre_ray.tools.traffic.record import (
     ReplicaCounts,
     TokenPrice,
 )
-from spectre_ray.tools.traffic.tables import compare, titled
+from spectre_ray.tools.traffic.tables import compare_runs, titled
 from tests.tools.bench.mock_server import fleet_status, model_status, replica_status
 from tests.tools.traffic.runs import request, run, three_ways
 
@@ -108,7 +108,7 @@ def test_a_run_is_labelled_emulated_if_its_fleets_status_was():
     emulated = run(
         [request(0)], [state(0, replicas=[replica_status("a", "big", device="emulated")])]
     )
-    columns = compare([emulated, run([request(0)], label="real")])
+    columns = compare_runs([emulated, run([request(0)], label="real")])
 
     assert [column.name for column in columns] == ["run (emulated)", "real"]
     assert titled("Cost", columns[:1]) == "Cost (emulated)"

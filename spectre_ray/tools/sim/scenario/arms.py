@@ -12,7 +12,7 @@ from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.reports import usual_requests
 from spectre_ray.terminal import announce
 from spectre_ray.tools.measurement import ratio
-from spectre_ray.tools.report import Table, fixed, percent, rows_of, significant
+from spectre_ray.tools.report import Table, fixed, percent, significant, tabulate
 from spectre_ray.tools.sim.fleet.paces import Paces
 from spectre_ray.tools.sim.fleet.run import simulate_fleet
 from spectre_ray.tools.sim.scenario.schema import ArmName
@@ -143,7 +143,7 @@ def hold_table(results: Sequence[ArmRun], heads: Collection[str]) -> Table:
         if not result.figures.held
     ]
     return Table(
-        "To hold the latency target (simulated)", rows_of(results, columns), remarks, warnings
+        "To hold the latency target (simulated)", tabulate(results, columns), remarks, warnings
     )
 
 
