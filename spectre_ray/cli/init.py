@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 STARTER = """\
-# A Ray Serve config. Only `name` and `source` are required: smaller models that have a larger
-# one's tokenizer draft for it. `spectre check` validates this file without starting anything.
+# A Ray Serve config. Only `name` and `source` are required: the smaller models draft for the
+# larger ones. `spectre check` validates this file without starting anything.
 http_options: {host: 127.0.0.1, port: 8000}
 applications:
   - name: fleet

@@ -415,6 +415,7 @@ def test_pods_run_as_the_images_user_and_can_write_where_it_caches():
 def test_the_build_context_is_exactly_what_the_image_copies():
     copies = re.findall(r"^COPY (.+)$", DOCKERFILE, re.MULTILINE)
     copied = {source for line in copies for source in shlex.split(line)[:-1]}
+    copied.add("integrations")  # for the vLLM image, which mounts the context
     rules = (ROOT / ".dockerignore").read_text().splitlines()
     assert "*" in rules
     assert copied == {rule[1:] for rule in rules if rule.startswith("!")}

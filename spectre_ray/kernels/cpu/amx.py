@@ -112,6 +112,7 @@ def _steps(tiles: int) -> tuple[Any, Any, Any]:
 _configure = primitive(types.void(types.int64), _emit_configure)
 _release = primitive(types.void(types.int64), lambda builder, _: _x86(builder, "tilerelease"))
 _prefetch = primitive(types.void(_WORDS, types.int64), partial(tile.prefetch, to_nearest=False))
+_prefetch_near = primitive(types.void(_WORDS, types.int64), tile.prefetch)
 _load_one, _add_one, _store_one = _steps(1)
 _load_two, _add_two, _store_two = _steps(2)
 
@@ -167,6 +168,9 @@ def _multiply_panel(
         for block in range(start, end):
             for _ in range(-(-_BLOCK_LINES // sweeps)):
                 _prefetch(at(weights, (panel, start)), line * _ROW_BYTES)
+                if sweeps == 1:  # and the next block moves up, or memory would wait for the unit
+                    near = line - _AHEAD_LINES + _BLOCK_LINES
+                    _prefetch_near(at(weights, (panel, start)), near * _ROW_BYTES)
                 line += 1
             if has_two:
                 _add_two(at(weights, (panel, block)), at(x, (top, block)), strides)
