@@ -244,7 +244,8 @@ class Registry:
         for id_ in [id_ for id_, at in self._heard_at.items() if now >= at + REPORT_TTL_S]:
             is_silent = self._heard_at.pop(id_) > -math.inf
             reason = "it has stopped reporting" if is_silent else "it has handed its leases back"
-            if self.reports.pop(id_, None):
+            if report := self.reports.pop(id_, None):
+                reason += ", or its key is being refused" if report.profile.outside else ""
                 self.journal.note(now, "left", f"{id_} has left", reason)
         self._pools = {n: entry for n, entry in self._pools.items() if now < entry[1] + _POOL_TTL_S}
         self._failures = {p: f for p, f in self._failures.items() if now < f[1] + _FAILURE_TTL_S}

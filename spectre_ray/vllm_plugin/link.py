@@ -125,7 +125,7 @@ class FleetLink:
             self._target.set_leases(assign.borrow)
         if assign.borrow != self._assign.borrow:
             drafters = ", ".join(lease.drafter for lease in assign.borrow)
-            logger.info("Now borrowing %s", drafters or "no drafter")
+            logger.info("Now borrowing %s", drafters or "no drafter; `spectre status` says why")
         self._assign = assign
 
 

@@ -101,6 +101,7 @@ def test_its_drafter_is_taken_back_for_its_own_users_and_when_it_falls_silent():
     fleet["135m"].requests = 0
     assert guest.run().leases
     assert not fleet.run(REPORT_TTL_S + 1)["135m"].orders.assign.lend
+    assert any("key is being refused" in each.reason for each in fleet.registry.journal.decisions)
 
 
 def test_it_keeps_its_lease_through_a_restart_of_the_router():
