@@ -1,8 +1,11 @@
 """Our decoder computes what transformers computes in fp32."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -117,7 +120,9 @@ def assert_computes_as_transformers(folder):
 
 @pytest.mark.weights
 def test_real_weights_give_the_greedy_tokens_of_transformers_alone_and_batched():
-    folder = Checkpoint.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True).folder
+    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    for name in [*files, "model.safetensors"]:  # by name, as a mirror may not list a commit's files
+        folder = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent
     tokenizer = AutoTokenizer.from_pretrained(folder)
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     requests, expected = [], {}
