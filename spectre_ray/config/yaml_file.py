@@ -41,7 +41,7 @@ def read_yaml(path: Path) -> object:
     # PyYAML lets the last two out of a value that does not suit its tag, such as `!!bool x`.
     except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
         if isinstance(error, yaml.scanner.ScannerError) and (mark := error.problem_mark):
-            found = str(mark.buffer)[mark.pointer]
+            found = str(mark.buffer)[mark.pointer or 0]
             if found in _STRAYS or re.match(_UNSEEN, found):
                 raise _mistyped(mark.line, found) from None
         hint = "\nPut quotes around text that begins with *." * ("an alias" in str(error))
