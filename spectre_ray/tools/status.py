@@ -23,7 +23,7 @@ class _Load(Struct, frozen=True):
 class ReplicaStatus(Struct, frozen=True):
     id: str
     model: str
-    pid: int  # of its engine
+    pid: int | None  # of its engine, unless that is outside the fleet
     device: str
     running: int
     waiting: int

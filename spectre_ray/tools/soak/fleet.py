@@ -84,10 +84,10 @@ class SoakFleet:
             await asyncio.sleep(1)
         raise ToolError(f"the fleet did not {what} within {timeout_s:g} s{trouble}")
 
-    def own(self, pid: int) -> psutil.Process:
+    def own(self, pid: int | None) -> psutil.Process:
         """So that no signal can reach a process that is not this fleet's."""
-        if (process := psutil.Process(pid)) not in self._family:
-            raise psutil.NoSuchProcess(pid)
+        if pid is None or (process := psutil.Process(pid)) not in self._family:
+            raise psutil.NoSuchProcess(pid or 0)
         return process
 
     def usage(self) -> dict[psutil.Process, ProcessUsage]:
