@@ -28,7 +28,7 @@ from spectre_ray.channel.messages import (
 )
 from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, MAX_RUN, Grades, Ints, Mask, Tokens
-from spectre_ray.models.checkpoint import Checkpoint
+from spectre_ray.models.tokenization import Tokenization
 from spectre_ray.models.turns import ChatFormat, Turn
 from spectre_ray.speculation.compression import compress
 
@@ -48,10 +48,9 @@ class Language:
         return cls(engine.compiler.vocabulary, engine.chat_format, engine.end_tokens)
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Language":
-        tokenization = checkpoint.tokenization
+    def read(cls, tokenization: Tokenization, ends: Collection[int]) -> "Language":
         vocabulary = LLTokenizer(tokenization.tokenizer_json, slices=[])
-        return cls(vocabulary, tokenization.chat_format, checkpoint.end_tokens)
+        return cls(vocabulary, tokenization.chat_format, ends)
 
     def prompt(self, turns: list[Turn]) -> list[int]:
         return self.encode(self.chat.join(turns)) or [0]

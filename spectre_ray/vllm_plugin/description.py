@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from llguidance import LLTokenizer
-
 from spectre_ray.channel.messages import PROTOCOL_VERSION
 from spectre_ray.controller.policy import Policy
 from spectre_ray.models.tokenization import tokenization_of
@@ -24,8 +22,7 @@ def describe(
     model, ranks, language = config.model_config, config.parallel_config, None
     tokenization = tokenization_of(tokenizer, tokenizer.backend_tokenizer.to_str())
     if tokenization.spells_bytes:
-        vocabulary = LLTokenizer(tokenization.tokenizer_json, slices=[])
-        language = Language(vocabulary, tokenization.chat_format, tokenization.turn_ends)
+        language = Language.read(tokenization, tokenization.turn_ends)
     parameters = _parameters(model)
     description = Description(
         name=options.name_for(model.served_model_name),

@@ -179,7 +179,8 @@ def _guesser(
     if drafter.vocabulary_digest() == target.vocabulary_digest():
         return TeacherForcing(model, window, target.end_tokens).script
     guesser = TeacherForcing(model, window, drafter.end_tokens)
-    return partial(through_text, guesser, target=Language.read(target), own=Language.read(drafter))
+    theirs, own = (Language.read(each.tokenization, each.end_tokens) for each in (target, drafter))
+    return partial(through_text, guesser, target=theirs, own=own)
 
 
 def _replay(
