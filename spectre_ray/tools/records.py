@@ -1,16 +1,18 @@
 """Splits the text of a dataset, a trace or a log into records, each with its place in the file."""
 
-import _csv
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 
 from msgspec import Struct
 
-_HEADER_WITHIN_LINES = 50
+_HEADER_WITHIN_LINES, _HEADER_CHARS = 50, 1 << 16
+_SEPARATORS = "\t;|, "  # of those that a header holds, the first is the least likely in a name
+_NAME = re.compile(r'[^"\t;|,]+')
+_QUOTED = re.compile(r"\"[^\"]*\"|['\"]")
 
 # Joining files leaves byte-order marks between records, and DOS tools end a file with Ctrl-Z.
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")
@@ -21,6 +23,7 @@ _COMMENT = re.compile(r"^(#|//|```).*", re.M)
 _DECODER = json.JSONDecoder()
 
 Record = tuple[str, object]  # its place, which is a line or an entry of an array, and its value
+Row = tuple[str, list[str]]
 
 
 class Skipped(Struct, frozen=True):
@@ -31,6 +34,13 @@ class Skipped(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.place}: {self.reason}"
+
+
+class _Uncounted(str):
+    """`json` counts the lines before each fault, which is quadratic in a log with many."""
+
+    def count(self, *_: object) -> int:
+        return 0
 
 
 def is_json(text: str) -> bool:
@@ -49,95 +59,85 @@ def scan_json(
     text: str, is_part: Callable[[object], bool] = lambda value: False
 ) -> Iterator[Record | Skipped]:
     """Goes on past broken records. An array whose first entry `is_part` of a record is one."""
-    text = _COMMENT.sub("", text)
-    at, line, array, entries = 0, _Line(text), None, 0
-    while found := _NEXT_VALUE.search(text, at):
-        line.move_to(at := found.start())
+    text = _Uncounted(_COMMENT.sub("", text))
+    at, end, line, array, entries = 0, 0, 1, "", 0
+    while found := _NEXT_VALUE.search(text, end):
+        line += str.count(text, "\n", at, found.start())
+        at, end = found.span()
         if array and found[0] == "]":
-            at, array = at + 1, None
-        elif not array and _opens_records(line, at, is_part):
-            at, array, entries = at + 1, f"line {line.number}", 0
+            array = ""
+        elif not array and _opens_records(text, at, is_part):
+            array, entries = f"line {line}", 0
         else:
             entries += 1
-            place = f"{array}, entry {entries}" if array else f"line {line.number}"
+            place = f"{array}, entry {entries}" if array else f"line {line}"
             try:
-                value, at = line.decode(at)
+                value, end = _decode(text, at, line)
                 yield place, value
             except ValueError as error:
-                at, is_level = line.skip(at)
+                end, is_level = _skip(text, at)
                 is_lost = bool(array) and not is_level
-                array = None if is_lost else array
+                array = "" if is_lost else array
                 yield Skipped(place, f"{error}{'; the array is read no further' * is_lost}")
     if array:
         yield Skipped(f"{array}, entry {entries + 1}", "the array is cut off before it")
 
 
-def _opens_records(line: "_Line", at: int, is_part: Callable[[object], bool]) -> bool:
-    if opening := _OPENS_ARRAY.match(line.text, at):
+def _opens_records(text: str, at: int, is_part: Callable[[object], bool]) -> bool:
+    if opening := _OPENS_ARRAY.match(text, at):
         with suppress(ValueError):
-            return not is_part(line.decode(opening.end())[0])
+            return not is_part(_decode(text, opening.end())[0])
     return bool(opening)
 
 
-class _Line:
-    """A value is decoded within its line if it can be, as an error counts every line before it."""
-
-    def __init__(self, text: str) -> None:
-        self.text, self.number = text, 1
-        self._start, self._row = 0, ""
-
-    def move_to(self, at: int) -> None:
-        if at >= self._start + len(self._row):
-            start, end = self.text.rfind("\n", 0, at) + 1, self.text.find("\n", at)
-            self.number += self.text.count("\n", self._start, start)
-            self._start, self._row = start, self.text[start : end if end >= 0 else None]
-
-    def decode(self, at: int) -> tuple[object, int]:
-        """The value that starts there, and its end."""
-        for source, start, first in (self._row, self._start, self.number), (self.text, 0, 1):
-            try:
-                value, end = _DECODER.raw_decode(source, at - start)
-                return value, start + end
-            except json.JSONDecodeError as error:
-                near = source[error.pos : error.pos + 20].partition("\n")[0]
-                where = f"line {first + error.lineno - 1}, column {error.colno}, at {near!r}"
-                cause = f"{error.msg.removesuffix(' at')}: {where}"
-                if error.pos < len(source):
-                    break
-            except RecursionError:
-                raise ValueError("nested too deeply") from None
-            except ValueError:
-                raise ValueError("a number has too many digits") from None
-        raise ValueError(f"not valid JSON ({cause})")
-
-    def skip(self, at: int) -> tuple[int, bool]:
-        """Past this line and those indented under it. Says whether the next is level with `at`."""
-        indent = len(self._row) - len(self._row.lstrip())
-        for later in _OPENS_LINE.finditer(self.text, at):
-            if len(later[1]) <= indent:
-                return later.end(1), len(later[1]) == indent == at - self._start
-        return len(self.text), False
+def _decode(text: str, at: int, line: int = 1) -> tuple[object, int]:
+    """The value that starts there, and its end."""
+    try:
+        return _DECODER.raw_decode(text, at)
+    except json.JSONDecodeError as error:
+        line += str.count(text, "\n", at, error.pos)
+        near = text[error.pos : error.pos + 20].partition("\n")[0]
+        where = f"line {line}, column {error.colno}, at {near!r}"
+        raise ValueError(f"not valid JSON ({error.msg.removesuffix(' at')}: {where})") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    except ValueError:
+        raise ValueError("a number has too many digits") from None
 
 
-def find_header(text: str, score: Callable[[Sequence[str]], int]) -> tuple[int, str] | None:
-    """The index of the first line, and the separator, whose fields get the best score."""
-    best, found = 0, None
-    for index, line in enumerate(islice(_lines(text), _HEADER_WITHIN_LINES)):
-        for separator in ",;\t| ":
-            names = next(_split([line[: csv.field_size_limit()]], separator), [])
-            if (points := score(names)) > best:
-                best, found = points, (index, separator)
-    return found
+def _skip(text: str, at: int) -> tuple[int, bool]:
+    """Past this line and those indented under it. Says whether the next is level with `at`."""
+    before = text[text.rfind("\n", 0, at) + 1 : at]
+    indent = len(before) - len(before.lstrip())
+    for later in _OPENS_LINE.finditer(text, at):
+        if len(later[1]) <= indent:
+            return later.end(1), len(later[1]) == indent == len(before)
+    return len(text), False
 
 
-def csv_rows(text: str, header_at: int, separator: str) -> Iterator[tuple[str, list[str]]]:
+def csv_table(text: str, score: Callable[[Sequence[str]], int]) -> tuple[str, Iterator[Row]] | None:
+    """The separator, and the rows from the header on: the line whose names get the best score."""
+    bare = _FENCE.sub("", text).replace("\ufeff", "").replace("\x1a", "")
+    lines = (line[0] for line in re.finditer(r".+\n?|\n", bare))
+    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    samples = [line[:_HEADER_CHARS].strip() for line in top]
+    scores = [score(_NAME.findall(sample) + sample.split()) for sample in samples]
+    if not any(scores):
+        return None
+    at, sniffer = scores.index(max(scores)), csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    separator = sniffer.sniff(_QUOTED.sub("", samples[at]) + " ", _SEPARATORS).delimiter
+    return separator, _rows(chain([top[at].lstrip("#")], top[at + 1 :], lines), at, separator)
+
+
+def _rows(lines: Iterator[str], above: int, separator: str) -> Iterator[Row]:
     """The header, and then each row that is not blank, a rule, a comment or the header again."""
-    lines = islice(_lines(text), header_at, None)
-    rows = _split(chain([next(lines).lstrip("#")], lines), separator, strict=True)
-    header, line = list[str](), header_at + 1
+    lines = map(str.strip, lines) if separator == " " else lines
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    header, line = list[str](), above + 1
     try:
         for row in rows:
-            place, line = f"line {line}", header_at + rows.line_num + 1
+            place, line = f"line {line}", above + rows.line_num + 1
             header = header or row
             if row is not header and _is_filler(row, header):
                 continue
@@ -149,17 +149,6 @@ def csv_rows(text: str, header_at: int, separator: str) -> Iterator[tuple[str, l
             yield place, row
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}; check its quotes") from error
-
-
-def _lines(text: str) -> Iterator[str]:
-    bare = _FENCE.sub("", text).replace("\ufeff", "").replace("\x1a", "")
-    return (line[0] for line in re.finditer(r".+\n?|\n", bare))
-
-
-def _split(lines: Iterable[str], separator: str, strict: bool = False) -> "_csv.Reader":
-    if separator == " ":
-        lines = map(str.strip, lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _is_filler(row: list[str], header: list[str]) -> bool:

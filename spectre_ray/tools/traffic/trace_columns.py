@@ -4,10 +4,11 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import datetime
 from typing import TypeVar
 
-from dateutil import parser  # type: ignore[import-untyped]
+from pendulum.parsing import parse
 
 Column = Sequence[tuple[str, str]]  # each value's place in the file, and its text
 _Value = TypeVar("_Value", int, float)
@@ -17,9 +18,10 @@ _MAX_TOKENS = 10_000_000
 _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3})")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
-_CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):([0-5]\d(?:[.,]\d+)?)")
-_NUMERIC_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b,?(.*)")
-_TIMES = "plain numbers like 1234.5 in every row, or dates like 2024-01-31 18:17:03.5"
+_TIME_OF_DAY = re.compile(r"(?!\d+:[\d.,]+$).*(\d:\d\d|\dT\d{4})")  # 17:03 alone may be minutes
+_CLOCK_ALONE = re.compile(r"\d+:")
+_DAY_OR_MONTH = re.compile(r"(\d\d?)[-/.]\d\d?[-/.]")
+_TIMES = "numbers like 1234.5, or hours, minutes and seconds like 2024-01-31 18:17:03.5, throughout"
 _EPOCH_S = 1e9, 2.6e9  # the years 2001 to 2052
 
 
@@ -39,10 +41,7 @@ def read_times(
 
     A number counts the unit that its column names, or an epoch's, or that of the trace's format.
     """
-    first = column[0][1]
-    if _CLOCK.fullmatch(first):
-        times = _clock_times(column)
-    elif _NUMBER.fullmatch(_GROUPING.sub("", first)):
+    if _NUMBER.fullmatch(_GROUPING.sub("", column[0][1])):
         times = _in_seconds(column, _numbers(column, points_may_group), named_s, usual_s)
     else:
         times = _dates(column)
@@ -114,49 +113,36 @@ def _epoch_unit_s(time: float) -> float | None:
     return next((unit for unit in units_s if _EPOCH_S[0] <= time * unit < _EPOCH_S[1]), None)
 
 
-def _clock_times(column: Column) -> list[float]:
-    times: list[float] = []
-    for place, text in column:
-        if not (found := _CLOCK.fullmatch(text)) or not found[1]:
-            raise ValueError(
-                f"{place}: the time is {text[:60]!r}; "
-                "give hours, minutes and seconds in every row, like 18:17:03.5"
-            )
-        times.append(int(found[1]) * 3600 + int(found[2]) * 60 + float(found[3].replace(",", ".")))
-        if len(times) > 1 and times[-2] - times[-1] > 12 * 3600:
+def _dates(column: Column) -> list[float]:
+    """Only differences matter, so 01/02/2024 is ambiguous only beside another day."""
+    orders = (False, True) if any(_DAY_OR_MONTH.match(text) for _, text in column) else (False,)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):  # of an unknown zone
+        readings = [_since_the_first(column, day_first) for day_first in orders]
+    times = _agreed(column, readings, "time", _TIMES)
+    for (place, text), before, time in zip(column[1:], times, times[1:], strict=False):
+        if before - time > 12 * 3600 and _CLOCK_ALONE.match(text):
             raise ValueError(f"{place}: the time {text!r} may be past midnight; add the dates")
     return times
 
 
-def _dates(column: Column) -> list[float]:
-    """Only differences matter, so 01/02/2024 is ambiguous only beside another day."""
-    orders = (False, True) if any(_NUMERIC_DATE.match(text) for _, text in column) else (False,)
-    readings = []
-    for day_first in orders:
-        dates = [_date(text, day_first) for _, text in column]
-        origin = dates[0]
-        for (place, text), date in zip(column, dates, strict=True):
-            if date and origin and (date.tzinfo is None) != (origin.tzinfo is None):
-                raise ValueError(f"{place}: {text!r}; give a time zone in every row or in none")
-        readings.append([(d - origin).total_seconds() if d and origin else None for d in dates])
-    return _agreed(column, readings, "time", _TIMES)
+def _since_the_first(column: Column, day_first: bool) -> list[float | None]:
+    dates = [_date(text, day_first) for _, text in column]
+    origin, is_clock = dates[0], bool(_CLOCK_ALONE.match(column[0][1]))
+    for (place, text), date in zip(column, dates, strict=True):
+        if date and origin and (date.tzinfo is None) != (origin.tzinfo is None):
+            raise ValueError(f"{place}: {text!r}; give a time zone in every row or in none")
+        if date and bool(_CLOCK_ALONE.match(text)) != is_clock:
+            raise ValueError(f"{place}: {text!r}; give a date in every row or in none")
+    return [(date - origin).total_seconds() if date and origin else None for date in dates]
 
 
 def _date(text: str, day_first: bool) -> datetime | None:
-    if not re.search(r"\d:\d\d|\dT\d{4}", text):  # no time of day
-        return None
-    if found := _NUMERIC_DATE.match(text):
-        month, day = (found[2], found[1]) if day_first else (found[1], found[2])
-        text = f"{('20' + found[3])[-4:]}-{month:0>2}-{day:0>2}{found[4]}"
-    try:
-        return datetime.fromisoformat(text)
-    except ValueError:
-        pass
-    try:
-        with warnings.catch_warnings(action="error"):  # an unknown zone's name is only a warning
-            # Apache's logs join the year and the hour with a colon.
-            text = re.sub(r"(?<=/\d{4}):", " ", text)
-            date: datetime = parser.parse(text, default=datetime(2000, 1, 1), tzinfos={"UTC": UTC})
-            return date
-    except (ValueError, OverflowError, Warning):
-        return None
+    """None unless it has a time of day, and its day and month are in that order."""
+    first = _DAY_OR_MONTH.match(text)
+    with suppress(ValueError, TypeError, ArithmeticError, RuntimeWarning):
+        date = parse(text, strict=False, day_first=day_first and bool(first), year_first=False)
+        if isinstance(date, datetime) and _TIME_OF_DAY.match(text):
+            date.utcoffset()  # refuses a zone of a day or more
+            is_in_order = not first or int(first[1]) == (date.day if day_first else date.month)
+            return date if is_in_order else None
+    return None
