@@ -71,7 +71,8 @@ def read_saved(path: Path, formats: Formats[T], what: str, max_bytes: int = MAX_
 
 
 def as_json(content: object) -> bytes:
-    return msgspec.json.encode(content) + b"\n"
+    """A plain object, such as a set of figures, is written as its attributes."""
+    return msgspec.json.encode(content, enc_hook=vars) + b"\n"
 
 
 class OutputFiles:

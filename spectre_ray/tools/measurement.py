@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ TimedTokens = tuple[int, float]  # tokens, and the seconds they took
 
 _Array = NDArray[np.float64]
 _T = TypeVar("_T")
+_Key = TypeVar("_Key")
 _Counts = TypeVar("_Counts", bound=Struct)
 
 
@@ -43,6 +45,13 @@ def rotated(arms: Sequence[_T], turn: int) -> list[_T]:
     """Each goes first in its turn, so that drift in the machine favours none."""
     first = turn % len(arms)
     return [*arms[first:], *arms[:first]]
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], _Key]) -> defaultdict[_Key, list[_T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

@@ -48,5 +48,6 @@ def svg(figure: Figure) -> bytes:
 
 
 def label(name: str, most: int = LABEL_CHARS) -> str:
-    text = printable(name)
+    """A legend leaves out what starts with an underscore, so that gets a space before it."""
+    text = " " * name.startswith("_") + printable(name)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2 - 1) :]}"

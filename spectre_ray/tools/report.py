@@ -63,6 +63,13 @@ def tabulate(items: Iterable[_T], columns: Mapping[str, Callable[[_T], str]]) ->
     return [list(columns), *([entry(item) for entry in columns.values()] for item in items)]
 
 
+def side_by_side(columns: Mapping[str, Mapping[str, str]]) -> list[list[str]]:
+    """The columns' names, and then a row for each label that the first column has."""
+    labels = next(iter(columns.values()))
+    rows = ([label, *(column[label] for column in columns.values())] for label in labels)
+    return [["", *columns], *rows]
+
+
 def fixed(value: float | None, style: str = ".2f") -> str:
     return "-" if value is None else f"{value:{style}}"
 

@@ -2,18 +2,7 @@
 
 from msgspec import Struct
 
-
-class RoundTotals(Struct, frozen=True):
-    """A replica's cumulative counters over the rounds that speculated."""
-
-    rounds: int = 0
-    pass_s: float = 0.0
-    rows: int = 0
-    rollbacks: int = 0
-    drafted_rows: int = 0
-    accepted: int = 0
-    draft_steps: int = 0
-    draft_s: float = 0.0
+from spectre_ray.speculation.ledger import Totals
 
 
 class _Load(Struct, frozen=True):
@@ -32,7 +21,7 @@ class ReplicaStatus(Struct, frozen=True):
     policy: str
     gamma: int
     verification: str
-    totals: RoundTotals
+    totals: Totals
     load: _Load
 
 

@@ -1,125 +1,133 @@
 """What `spectre bench` does: runs a sweep or traffic, or opens a saved one, and reports on it."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
-from spectre_ray.controller.policy import Policy
-from spectre_ray.terminal import printable
+from msgspec import structs
+
+from spectre_ray.terminal import announce
 from spectre_ray.tools import ToolError
-from spectre_ray.tools.bench.figures import CellFigures, cell_figures, encode_sweep
-from spectre_ray.tools.bench.open_loop import bench_traffic
-from spectre_ray.tools.bench.options import MAX_TOKENS, BenchOptions, split_numbers, split_words
+from spectre_ray.tools.bench import settings
+from spectre_ray.tools.bench.figures import CellFigures
+from spectre_ray.tools.bench.options import BenchOptions
 from spectre_ray.tools.bench.plots import draw_sweep, plot_names
-from spectre_ray.tools.bench.record import SWEEP_FORMATS, Sweep, SweepSettings
+from spectre_ray.tools.bench.record import SWEEP_FORMATS, Sweep
 from spectre_ray.tools.bench.sweep import run_sweep
-from spectre_ray.tools.bench.tables import (
-    cell_table,
-    describe_mismatch,
-    sweep_heading,
-    sweep_tables,
-)
-from spectre_ray.tools.client import read_key, root_url
-from spectre_ray.tools.files import Formats, read_saved
-from spectre_ray.tools.prompts import BUILT_IN, load_dataset
+from spectre_ray.tools.bench.tables import cell_table, sweep_heading, sweep_tables
+from spectre_ray.tools.client import connect, read_key
+from spectre_ray.tools.files import Formats, OutputFiles, as_json, read_saved
+from spectre_ray.tools.prompts import BUILT_IN, Prompt, load_dataset
 from spectre_ray.tools.report import ReportWriter
-from spectre_ray.tools.traffic.record import (
-    RUN_FORMATS,
-    TrafficRun,
-)
+from spectre_ray.tools.traffic import tables
+from spectre_ray.tools.traffic.driver import OpenLoopDriver
+from spectre_ray.tools.traffic.figures import RunFigures, encode_run
+from spectre_ray.tools.traffic.plots import TRAFFIC_PLOT, draw_traffic
+from spectre_ray.tools.traffic.prompt_maker import PromptMaker
+from spectre_ray.tools.traffic.record import RUN_FORMATS, Outcome, TrafficRun, load_run
+from spectre_ray.tools.traffic.trace import load_trace
+
+_FORMATS: Formats[Sweep | TrafficRun] = {**SWEEP_FORMATS, **RUN_FORMATS}
 
 
 def run_bench(options: BenchOptions) -> None:
     options.check()
-    formats: Formats[Sweep | TrafficRun] = {**SWEEP_FORMATS, **RUN_FORMATS}
     what = "a file that --json wrote"
-    saved = read_saved(options.source, formats, what) if options.source else None
+    saved = read_saved(options.source, _FORMATS, what) if options.source else None
     if isinstance(saved, Sweep):
         options.allow_only(because="--from runs nothing and reports on a sweep")
         _bench_sweep(options, saved)
     elif saved or options.sends_traffic:
-        bench_traffic(options, saved)
+        _bench_traffic(options, saved)
     else:
         _bench_sweep(options, None)
 
 
 def _bench_sweep(options: BenchOptions, sweep: Sweep | None) -> None:
-    settings = sweep.settings if sweep else _sweep_settings(options)
-    files = options.claim_outputs(plot_names(sweep.keys if sweep else settings.grid).values())
+    wanted = sweep.settings if sweep else settings.sweep_settings(options)
+    keys = [cell.key for cell in sweep.cells] if sweep else wanted.grid
+    files = _claim_outputs(options, plot_names(keys).values())
     report, figures = ReportWriter(), list[CellFigures]()
 
     def keep(so_far: Sweep) -> None:
-        """Saves it, and shows the cells that are new."""
+        """Shows the cells that are new, and saves all, with their figures for other programs."""
         shown = len(figures)
-        figures.extend(map(cell_figures, so_far.cells[shown:]))
+        figures.extend(map(CellFigures, so_far.cells[shown:]))
         try:
             if options.json:
-                files.write(options.json, encode_sweep(so_far, figures))
+                files.write(options.json, as_json(structs.asdict(so_far) | {"figures": figures}))
         finally:
             report.say([] if shown else sweep_heading(so_far.settings), "bold")
-            report.show(*(cell_table(cell, settings) for cell in figures[shown:]))
+            report.show(*(cell_table(cell, so_far) for cell in figures[shown:]))
 
     if sweep:
         keep(sweep)
     else:
-        datasets = {
-            name: (load_dataset(path) if path else BUILT_IN)[: settings.limit]
-            for name, path in _dataset_paths(options).items()
-        }
-        sweep = asyncio.run(run_sweep(settings, datasets, read_key(options.api_key_env), keep))
-
-    for table in sweep_tables(figures, settings):
-        report.show(replace(table, title=table.title + " (emulated)" * sweep.emulated))
-    if (done := len(figures)) < (planned := len(settings.grid)):
-        report.say([f"The run was cut after {done} of {planned} cells."], "yellow")
+        datasets, key = _datasets(options), read_key(options.api_key_env)
+        sweep = asyncio.run(run_sweep(wanted, datasets, key, keep))
+    report.show(*sweep_tables(figures, sweep))
+    if len(figures) < len(wanted.grid):
+        report.say([f"The run was cut after {len(figures)} of {len(wanted.grid)} cells."], "yellow")
     if options.markdown:
         files.write(options.markdown, report.markdown())
     if options.plots:
-        for name, picture in draw_sweep(sweep, figures):
+        for name, picture in draw_sweep(sweep, figures).items():
             files.write(options.plots / name, picture)
-    _check_texts(figures)
-
-
-def _sweep_settings(options: BenchOptions) -> SweepSettings:
-    usable = [policy for policy in Policy if policy is not Policy.OFF]
-    for policy in split_words(options.policy):
-        if policy == Policy.OFF:
-            raise ToolError(
-                "--policy off would drop the model's leases; leave it out, "
-                'as the plain arm always runs, with "speculation": false'
-            )
-        if policy not in usable:
-            raise ToolError(f"--policy is {policy!r}; use any of {', '.join(usable)}")
-    return SweepSettings(
-        url=root_url(options.url, "--url"),
-        model=options.model,
-        peer_url=None if options.peer_url is None else root_url(options.peer_url, "--peer-url"),
-        peer_model=options.peer_model,
-        policies=split_words(options.policy),
-        datasets=list(_dataset_paths(options)),
-        temperatures=split_numbers("--temperature", options.temperature, float, 0.0),
-        concurrencies=split_numbers("--concurrency", options.concurrency, int, 1),
-        limit=options.limit,
-        waves=options.waves,
-        max_tokens=options.max_tokens or MAX_TOKENS,
-        seed=options.seed,
-        repeats=options.repeats,
-        timeout_s=options.timeout,
-    )
-
-
-def _dataset_paths(options: BenchOptions) -> dict[str | None, Path | None]:
-    """By their names in a sweep. None is the built-in prompts."""
-    return {printable(str(path)): path for path in options.dataset or []} or {None: None}
-
-
-def _check_texts(figures: Sequence[CellFigures]) -> None:
     for cell in figures:
         for arm in cell.must_match:
             if changed := cell.mismatches[arm]:
                 raise ToolError(
                     f"speculation changed {len(changed)} of {cell.arms[arm].requests} texts "
                     f"at temperature {cell.temperature:g} and concurrency {cell.concurrency}; "
-                    f"{describe_mismatch(arm, changed[0])}"
+                    f"{changed[0].describe(arm)}"
                 )
+
+
+def _bench_traffic(options: BenchOptions, saved: TrafficRun | None) -> None:
+    others = [load_run(path) for path in options.against or []]
+    files = _claim_outputs(options, [TRAFFIC_PLOT])
+    if saved:
+        models = {model: None for each in (saved, *others) for model in RunFigures(each).models}
+        settings.check_prices(options, models)
+        run = structs.replace(saved, settings=settings.judged(saved.settings, options))
+    else:
+        run = asyncio.run(_send_traffic(options))
+    columns, report = tables.compare_runs([*others, run]), ReportWriter()
+    try:
+        if options.json:
+            files.write(options.json, encode_run(run))
+    finally:
+        report.say(map(tables.describe_run, columns), "bold")
+        report.show(tables.service_table(columns), tables.economics_table(columns))
+        report.show(*map(tables.model_table, columns))
+        if options.markdown:
+            files.write(options.markdown, report.markdown())
+        if options.plots:
+            files.write(options.plots / TRAFFIC_PLOT, draw_traffic(columns))
+    if not saved and run.cut:
+        raise KeyboardInterrupt
+    if not (saved or any(request.outcome is Outcome.OK for request in run.requests)):
+        raise ToolError("no request was answered; see the failures above")
+
+
+async def _send_traffic(options: BenchOptions) -> TrafficRun:
+    wanted, key = settings.run_settings(options), read_key(options.api_key_env)
+    trace = load_trace(options.trace, options.time_scale) if options.trace else []
+    prompts = PromptMaker([p for own in _datasets(options).values() for p in own], options.seed)
+    async with connect(wanted.url or "", options.timeout, key) as server:
+        planned, arrivals = settings.plan(options, wanted, trace, await server.models())
+        announce(f"sending {len(arrivals)} requests, the last at {arrivals[-1].at_s:.4g} s")
+        return await OpenLoopDriver(server, planned, prompts).run(arrivals)
+
+
+def _datasets(options: BenchOptions) -> dict[str | None, Sequence[Prompt]]:
+    paths = settings.dataset_paths(options)
+    return {name: load_dataset(path) for name, path in paths.items()} or {None: BUILT_IN}
+
+
+def _claim_outputs(options: BenchOptions, plots: Iterable[str]) -> OutputFiles:
+    results, datasets = [options.source, *(options.against or [])], options.dataset or []
+    files = OutputFiles(options.force, result=results, dataset=datasets, trace=[options.trace])
+    files.claim_in("--plots", options.plots, plots)
+    files.claim("--json", options.json)
+    files.claim("--markdown", options.markdown)
+    return files

@@ -1,11 +1,13 @@
 """The throughput equations of a round, fed with a fleet's own counters."""
 
 from collections.abc import Sequence
+from operator import sub
 
 from msgspec import Struct, structs
 
-from spectre_ray.tools.measurement import ratio
-from spectre_ray.tools.status import ReplicaStatus, RoundTotals
+from spectre_ray.speculation.ledger import Totals
+from spectre_ray.tools.measurement import ratio, summed
+from spectre_ray.tools.status import ReplicaStatus
 
 
 class RoundCosts(Struct, frozen=True):
@@ -30,22 +32,17 @@ class Equation(Rounds, frozen=True):
 
 def totals_between(
     before: Sequence[ReplicaStatus], after: Sequence[ReplicaStatus]
-) -> RoundTotals | None:
+) -> Totals | None:
     """What the replicas counted between two readings; None if one left or restarted."""
-    start = {replica.id: replica.totals for replica in before}
-    if not start.keys() <= {replica.id for replica in after}:
-        return None
-    sums = structs.asdict(RoundTotals())
+    start, growths = {replica.id: replica.totals for replica in before}, []
     for replica in after:
-        for name, value in structs.asdict(replica.totals).items():
-            growth = value - getattr(start.get(replica.id, RoundTotals()), name)
-            if growth < 0:
-                return None
-            sums[name] += growth
-    return RoundTotals(**sums)
+        then = structs.astuple(start.pop(replica.id, Totals()))
+        growths.append(Totals(*map(sub, structs.astuple(replica.totals), then)))
+    has_fallen = any(min(structs.astuple(growth)) < 0 for growth in growths)
+    return None if start or has_fallen else summed(Totals, growths)
 
 
-def costs_of(totals: RoundTotals) -> RoundCosts | None:
+def costs_of(totals: Totals) -> RoundCosts | None:
     if not (totals.rounds and totals.rows and totals.drafted_rows and totals.draft_steps):
         return None
     return RoundCosts(
@@ -71,7 +68,7 @@ def predict(policy: str | None, gamma: int, costs: RoundCosts) -> float | None:
             return None
 
 
-def rounds_of(replicas: Sequence[ReplicaStatus], totals: RoundTotals) -> Rounds | None:
+def rounds_of(replicas: Sequence[ReplicaStatus], totals: Totals) -> Rounds | None:
     setups = {(replica.policy, replica.gamma) for replica in replicas}
     policy, gamma = setups.pop() if len(setups) == 1 else (None, None)
     costs = costs_of(totals)

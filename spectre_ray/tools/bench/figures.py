@@ -1,21 +1,20 @@
-"""Computes a cell's figures from its samples: summaries, comparisons, caveats and changed texts."""
+"""A cell's figures, from its samples. Their attributes are the JSON's keys."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os.path import commonprefix
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from spectre_ray.controller.policy import Policy
-from spectre_ray.tools.bench.equation import Equation, solve
-from spectre_ray.tools.bench.record import PEER, PLAIN, Sweep, SweepCell, Wave, requests_of
+from spectre_ray.tools.bench.equation import solve
+from spectre_ray.tools.bench.record import PEER, PLAIN, SweepCell, Wave, requests_of
 from spectre_ray.tools.completions import Summary, decode_work, summarise
-from spectre_ray.tools.files import as_json
-from spectre_ray.tools.measurement import TimedTokens, ratio, speed_up_interval
+from spectre_ray.tools.measurement import TimedTokens, grouped, ratio, speed_up_interval
+
+SPEEDS = {"end_to_end": "End-to-end", "decode": "Decode"}
 
 _EXCERPT_CHARS = 24
 _FIXED = (Policy.ORDINARY, Policy.PARALLEL, Policy.HYBRID)
-_NO_CATEGORY = "(none)"
 
 _Arms = Mapping[str, list[Wave]]
 
@@ -27,136 +26,99 @@ class Mismatch(Struct, frozen=True):
     expected: str
     got: str
 
+    def describe(self, arm: str) -> str:
+        where = f"prompt '{self.prompt}' differs at character {self.character}"
+        return f"{where}: plain {self.expected!r}, {arm} {self.got!r}"
+
 
 class Ratio(Struct, frozen=True):
-    value: float | None
-    interval_95: tuple[float, float] | None
+    value: float | None = None
+    interval_95: tuple[float, float] | None = None
 
 
-_WITHHELD = Ratio(None, None)
-
-
-class SpeedUps(Struct, frozen=True):
-    end_to_end: Ratio
-    decode: Ratio
-
-
-class Comparison(Struct, frozen=True, kw_only=True):
-    """Every arm over the same waves."""
+class Comparison:
+    """Every arm over the same waves. A task's is part of its `cell`'s."""
 
     arms: dict[str, Summary]
-    speed_ups: dict[str, dict[str, SpeedUps]]  # by the arm compared against, then by arm
+
+    def __init__(self, waves: _Arms, cell: "Comparison | None" = None) -> None:
+        self.arms = arms = {
+            arm: summarise(requests_of(own), sum(wave.wall_s for wave in own))
+            for arm, own in waves.items()
+        }
+        fixed = [arm for arm in arms if arm in _FIXED]
+        best = max(fixed, key=lambda arm: arms[arm].end_to_end_tokens_per_s or 0, default=None)
+        against = {base: [a for a in arms if a != base] for base in (PLAIN, PEER) if base in arms}
+        if best and Policy.AUTO in arms:
+            against[best] = [Policy.AUTO.value]
+        self.best_fixed = best
+        self.speed_ups = {
+            base: {arm: _speed_ups(waves, base, arm, (cell or self).arms) for arm in others}
+            for base, others in against.items()
+        }
+
+    def speed_up(self, base: str, arm: str, speed: str) -> Ratio:
+        return self.speed_ups[base].get(arm, {}).get(speed, Ratio())
 
 
-class CellFigures(Comparison, frozen=True, kw_only=True):
-    dataset: str | None
-    temperature: float
-    concurrency: int
-    best_fixed: str | None
-    tasks: dict[str, Comparison]
-    mismatches: dict[str, list[Mismatch]]
-    must_match: list[str]
-    equations: dict[str, Equation]
-    notes: list[str]
-
-
-def cell_figures(cell: SweepCell) -> CellFigures:
-    summaries = _summaries(cell.arms)
-    others = [arm for arm in cell.arms if arm != PLAIN]
-    ours = [arm for arm in others if arm != PEER]
-    against = {PLAIN: others}
-    if PEER in cell.arms:
-        against[PEER] = [PLAIN, *ours]
-    fixed = [arm for arm in ours if arm in _FIXED]
-    best = max(fixed, key=lambda arm: summaries[arm].end_to_end_tokens_per_s or 0, default=None)
-    if best and Policy.AUTO in ours:
-        against[best] = [Policy.AUTO.value]
-    return CellFigures(
-        dataset=cell.dataset,
-        temperature=cell.temperature,
-        concurrency=cell.concurrency,
-        arms=summaries,
-        speed_ups=_speed_ups(cell.arms, against, summaries),
-        best_fixed=best,
-        tasks={
-            task: Comparison(
-                arms=_summaries(arms), speed_ups=_speed_ups(arms, {PLAIN: others}, summaries)
-            )
-            for task, arms in _by_task(cell).items()
-        },
-        mismatches={arm: list(_mismatches(cell.arms[PLAIN], cell.arms[arm])) for arm in others},
-        must_match=[] if cell.samples_by_rejection or cell.on_gpu else ours,
-        equations={
-            arm: solve(cell.rounds[arm], cell.concurrency, summaries[arm].decode_tokens_per_s)
+class CellFigures(Comparison):
+    def __init__(self, cell: SweepCell) -> None:
+        super().__init__(cell.arms)
+        self.dataset, self.temperature, self.concurrency = cell.key
+        self.tasks = {task: Comparison(waves, self) for task, waves in _by_task(cell).items()}
+        self.mismatches = {arm: list(_mismatches(cell, arm)) for arm in cell.arms if arm != PLAIN}
+        ours = [arm for arm in self.mismatches if arm != PEER]
+        self.must_match = [] if cell.samples_by_rejection or cell.on_gpu else ours
+        self.equations = {
+            arm: solve(cell.rounds[arm], cell.concurrency, self.arms[arm].decode_tokens_per_s)
             for arm in ours
             if arm in cell.rounds
-        },
-        notes=[*_caveats(cell, summaries), *cell.notes],
-    )
+        }
+        self.notes = [*_caveats(cell, self.arms), *cell.notes]
 
 
-def encode_sweep(sweep: Sweep, figures: Sequence[CellFigures]) -> bytes:
-    """The figures are there for other programs; a sweep that is opened gets them anew."""
-    return as_json(structs.asdict(sweep) | {"figures": figures})
-
-
-def _summaries(arms: _Arms) -> dict[str, Summary]:
-    return {
-        arm: summarise(requests_of(waves), sum(wave.wall_s for wave in waves))
-        for arm, waves in arms.items()
-    }
-
-
-def _speed_ups(
-    arms: _Arms, against: Mapping[str, list[str]], cell: Mapping[str, Summary]
-) -> dict[str, dict[str, SpeedUps]]:
+def _speed_ups(waves: _Arms, base: str, arm: str, cell: Mapping[str, Summary]) -> dict[str, Ratio]:
     """A speed-up is withheld if the whole `cell` shows that it would not mean what it says."""
+    picked_from = sum(name in _FIXED for name in waves) if base in _FIXED else 1
 
-    def compare(base: str, arm: str, work: Callable[[list[Wave]], TimedTokens]) -> Ratio:
-        value = ratio(ratio(*work(arms[arm])), ratio(*work(arms[base])))
-        base_work, arm_work = ([work(each) for each in _samples(arms[a])] for a in (base, arm))
-        picked_from = sum(name in _FIXED for name in arms) if base in _FIXED else 1
-        return Ratio(value, speed_up_interval(base_work, arm_work, picked_from))
-
-    def speed_up(base: str, arm: str) -> SpeedUps:
+    def compare(speed: str) -> Ratio:
         if PLAIN in (base, arm) and (cell[PLAIN].drafted or cell[PLAIN].copied):
-            return SpeedUps(_WITHHELD, _WITHHELD)
-        was_cached = cell[base].cached_tokens or cell[arm].cached_tokens
-        end_to_end = _WITHHELD if was_cached else compare(base, arm, _whole_work)
-        return SpeedUps(end_to_end, compare(base, arm, _decode_work))
+            return Ratio()
+        if speed == "end_to_end" and (cell[base].cached_tokens or cell[arm].cached_tokens):
+            return Ratio()
+        value = ratio(ratio(*_work(waves[arm], speed)), ratio(*_work(waves[base], speed)))
+        theirs, own = ([_work(each, speed) for each in _samples(waves[a])] for a in (base, arm))
+        return Ratio(value, speed_up_interval(theirs, own, picked_from))
 
-    return {base: {arm: speed_up(base, arm) for arm in others} for base, others in against.items()}
+    return {speed: compare(speed) for speed in SPEEDS}
 
 
-def _whole_work(waves: list[Wave]) -> TimedTokens:
+def _work(waves: list[Wave], speed: str) -> TimedTokens:
+    if speed == "decode":
+        return decode_work(requests_of(waves))
     return sum(row.completion_tokens for row in requests_of(waves)), sum(w.wall_s for w in waves)
 
 
-def _decode_work(waves: list[Wave]) -> TimedTokens:
-    return decode_work(requests_of(waves))
-
-
-def _samples(waves: list[Wave]) -> list[list[Wave]]:
+def _samples(waves: list[Wave]) -> Sequence[list[Wave]]:
     """What an interval rests on: waves, but a lone prompt's repeats as one piece of evidence."""
-    groups = defaultdict(list)
-    for index, wave in enumerate(waves):
-        groups[wave.requests[0].prompt if len(wave.requests) == 1 else index].append(wave)
-    return list(groups.values())
+    if len(waves[0].requests) > 1:
+        return [[wave] for wave in waves]
+    return list(grouped(waves, lambda wave: wave.requests[0].prompt).values())
 
 
 def _by_task(cell: SweepCell) -> dict[str, _Arms]:
     """Only a wave of one request has a single task, and a wall time that is that task's."""
     if cell.concurrency > 1 or not any(row.category for row in requests_of(cell.arms[PLAIN])):
         return {}
-    tasks: dict[str, dict[str, list[Wave]]] = defaultdict(lambda: defaultdict(list))
-    for arm, waves in cell.arms.items():
-        for wave in waves:
-            tasks[wave.requests[0].category or _NO_CATEGORY][arm].append(wave)
-    return dict(tasks)
+    split = {
+        arm: grouped(waves, lambda wave: wave.requests[0].category or "(none)")
+        for arm, waves in cell.arms.items()
+    }
+    return {task: {arm: split[arm][task] for arm in split} for task in split[PLAIN]}
 
 
-def _mismatches(plain: list[Wave], other: list[Wave]) -> Iterator[Mismatch]:
-    for a, b in zip(requests_of(plain), requests_of(other), strict=True):
+def _mismatches(cell: SweepCell, arm: str) -> Iterator[Mismatch]:
+    for a, b in zip(requests_of(cell.arms[PLAIN]), requests_of(cell.arms[arm]), strict=True):
         if a.text != b.text:
             at = len(commonprefix([a.text, b.text]))  # noqa: RUF071 (these are no paths)
             excerpt = slice(at, at + _EXCERPT_CHARS)

@@ -1,17 +1,14 @@
 """Declares the options of `spectre bench`, and refuses those that cannot work together."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import typer
 from msgspec import Struct
 
 from spectre_ray.fleet_client import DEFAULT_URL
 from spectre_ray.tools import ToolError
-from spectre_ray.tools.files import OutputFiles
 
 # An option's panel in the help also says in which kinds of run it has an effect.
 _REQUESTS = "Server and requests"
@@ -28,14 +25,12 @@ _requests, _sweep, _poisson, _replay, _traffic, _judging, _report = (
 
 _SEVERAL = "Repeat it, or separate values with commas."
 _MAX_AGAINST = 3
-LARGEST, MAX_TOKENS = 1e9, 96
+LARGEST = 1e9
 _RANGES = {
     "a positive number": (math.ulp(0), LARGEST),
     "a number from 0 up": (0, LARGEST),
     "a share above 0 and up to 1": (math.ulp(0), 1),
 }
-
-_Number = TypeVar("_Number", int, float)
 
 
 class BenchOptions(Struct, frozen=True):
@@ -124,14 +119,6 @@ class BenchOptions(Struct, frozen=True):
     def sends_traffic(self) -> bool:
         return any(each is not None for each in (self.trace, self.rate, self.ramp))
 
-    def claim_outputs(self, plots: Iterable[str]) -> OutputFiles:
-        results, datasets = [self.source, *(self.against or [])], self.dataset or []
-        files = OutputFiles(self.force, result=results, dataset=datasets, trace=[self.trace])
-        files.claim_in("--plots", self.plots, plots)
-        files.claim("--json", self.json)
-        files.claim("--markdown", self.markdown)
-        return files
-
     def allow_only(self, *panels: str, because: str) -> None:
         for parameter in self.context.command.params:
             origin = self.context.get_parameter_source(parameter.name or "")
@@ -168,25 +155,3 @@ class BenchOptions(Struct, frozen=True):
         for name in names:
             if (value := getattr(self, name)) is not None and not least <= value <= most:
                 raise ToolError(f"--{name.replace('_', '-')} is {value:g}; use {wanted}")
-
-
-def split_words(values: Sequence[str] | None) -> list[str]:
-    """The values of a repeated, comma-separated option, each once."""
-    return list(dict.fromkeys(word.strip() for value in values or [] for word in value.split(",")))
-
-
-def split_numbers(
-    option: str, values: Sequence[str] | None, parse: Callable[[str], _Number], least: _Number
-) -> list[_Number]:
-    """The least value is also the default."""
-    wanted = f"use {'whole ' * (parse is int)}numbers from {least:g} up, separated by commas"
-    try:
-        numbers = list(dict.fromkeys(map(parse, split_words(values))))
-    except ValueError:
-        raise typer.BadParameter(f"{split_words(values)}; {wanted}", param_hint=option) from None
-    for number in numbers:
-        if number < least:
-            raise typer.BadParameter(f"{number}; {wanted}", param_hint=option)
-        if not number < math.inf:
-            raise ToolError(f"{option} is {number}; {wanted}")
-    return numbers or [least]

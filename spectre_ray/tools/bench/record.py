@@ -1,16 +1,15 @@
 """What a sweep measured: the raw samples from which every figure is computed."""
 
-from collections import defaultdict
 from itertools import product
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, convert, json
 
+from spectre_ray.speculation.ledger import Totals
 from spectre_ray.tools.bench.equation import Rounds
 from spectre_ray.tools.completions import Completion
 from spectre_ray.tools.files import Formats
-from spectre_ray.tools.measurement import Machine
-from spectre_ray.tools.status import RoundTotals
+from spectre_ray.tools.measurement import Machine, grouped
 
 # Every other arm is named after its policy.
 PLAIN, SPECULATIVE, PEER = "plain", "speculative", "peer"
@@ -53,7 +52,7 @@ class Wave(Struct, frozen=True, kw_only=True):
     """Requests sent together to one arm, and what the target counted for them if that was read."""
 
     wall_s: float
-    totals: RoundTotals | None = None
+    totals: Totals | None = None
     requests: Annotated[list[SweepRequest], Meta(min_length=1)]
 
 
@@ -78,6 +77,10 @@ class SweepCell(Struct, frozen=True, kw_only=True):
         if not self.arms.get(PLAIN) or len(self.arms) < 2 or len(sent) > 1:
             raise ValueError("a cell needs the plain arm and others, all with the same waves")
 
+    @property
+    def key(self) -> CellKey:
+        return self.dataset, self.temperature, self.concurrency
+
 
 class Sweep(Struct, frozen=True, kw_only=True):
     format_version: int = 2
@@ -89,10 +92,6 @@ class Sweep(Struct, frozen=True, kw_only=True):
     def emulated(self) -> bool:
         return any(cell.emulated for cell in self.cells)
 
-    @property
-    def keys(self) -> list[CellKey]:
-        return [(cell.dataset, cell.temperature, cell.concurrency) for cell in self.cells]
-
 
 def requests_of(waves: list[Wave]) -> list[SweepRequest]:
     return [row for wave in waves for row in wave.requests]
@@ -102,13 +101,8 @@ def _format_1(text: str) -> Sweep:
     """It holds one cell, with a wall time for each arm and none for each wave."""
     old: dict[str, Any] = json.decode(text)
     try:
-        settings, arms = old["settings"], {}
-        for arm, figures in old["arms"].items():
-            waves = defaultdict(list)
-            for row in old["requests"]:
-                if row["arm"] == arm:
-                    waves[row["wave"]].append(convert(row, SweepRequest))
-            arms[arm] = _sharing(figures["wall_s"], list(waves.values()))
+        settings, rows = old["settings"], grouped(old["requests"], lambda row: row["arm"])
+        arms = {arm: _waves(rows[arm], figures["wall_s"]) for arm, figures in old["arms"].items()}
         cell = settings | {
             "samples_by_rejection": not any(c["must_match"] for c in old["versus_plain"].values()),
             "rounds": {SPECULATIVE: old["equation"]} if old["equation"] else {},
@@ -127,8 +121,9 @@ def _format_1(text: str) -> Sweep:
         raise ValueError(f"format 1 has other keys ({error!r})") from error
 
 
-def _sharing(wall_s: float, waves: list[list[SweepRequest]]) -> list[Wave]:
-    """Shares the time among the waves, by how long their slowest requests took."""
+def _waves(rows: list[dict[str, Any]], wall_s: float) -> list[Wave]:
+    """Shares the time among them, by how long their slowest requests took."""
+    waves = convert([*grouped(rows, lambda row: row["wave"]).values()], list[list[SweepRequest]])
     spans = [max((r.ttft_s or 0) + r.decode_s for r in wave) for wave in waves]
     whole = sum(spans)
     return [

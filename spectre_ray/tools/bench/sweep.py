@@ -5,7 +5,6 @@ import math
 import os
 import shlex
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from itertools import count, islice, zip_longest
 from msgspec import structs
 
 from spectre_ray.fleet_client import ADMIN_KEY_ENV
+from spectre_ray.speculation.ledger import Totals
 from spectre_ray.terminal import announce
 from spectre_ray.tools import ToolError
 from spectre_ray.tools.bench.equation import Rounds, rounds_of, totals_between
@@ -29,9 +29,9 @@ from spectre_ray.tools.bench.record import (
     Wave,
 )
 from spectre_ray.tools.client import Server, connect, read_key
-from spectre_ray.tools.measurement import rotated, summed, this_machine
+from spectre_ray.tools.measurement import grouped, rotated, summed, this_machine
 from spectre_ray.tools.prompts import Prompt
-from spectre_ray.tools.status import ReplicaStatus, RoundTotals
+from spectre_ray.tools.status import ReplicaStatus
 
 STALE_S = 1.0
 _MAX_READS = 10
@@ -99,7 +99,8 @@ async def run_sweep(
         for number, key in enumerate(grid := settings.grid, start=1):
             if len(grid) > 1:
                 announce(f"cell {number} of {len(grid)}")
-            sweep.cells.append(await _measure(arms, settings, key, datasets[key[0]]))
+            prompts = datasets[key[0]][: settings.limit]
+            sweep.cells.append(await _measure(arms, settings, key, prompts))
             keep(sweep)
     return sweep
 
@@ -113,25 +114,20 @@ async def _measure(
         announce(f"warming up: {arm.name}")
         await arm.send([(prompts[0], 0)], max_tokens=min(max_tokens, _WARM_UP_TOKENS), **sampling)
     counters = _Counters(arms[0].server, arms[0].model)
-    await counters.growth()
+    await counters.read()
 
     # The policies share the target's counters, so with several each wave's part is read apart.
     reads_each_wave = len(settings.policies) > 1
     waves: dict[str, list[Wave]] = {arm.name: [] for arm in arms}
-    rounds: dict[str, Rounds | None] = {}
     plan = _plan_waves(prompts, settings.repeats, concurrency, settings.waves)
     for index, together in enumerate(plan):
         for arm in rotated(arms, index):
             announce(f"wave {index + 1} of {len(plan)}: {arm.name}")
             wave = await arm.send(together, max_tokens=max_tokens, **sampling)
-            waves[arm.name].append(wave)
-            if arm.admin and reads_each_wave:
-                waves[arm.name][-1] = structs.replace(wave, totals=await counters.growth())
-                counted = summed(RoundTotals, (wave.totals for wave in waves[arm.name]))
-                rounds[arm.name] = rounds_of(counters.replicas, counted)
+            totals = await counters.read(arm.name) if arm.admin and reads_each_wave else None
+            waves[arm.name].append(structs.replace(wave, totals=totals))
     if not reads_each_wave:
-        counted = await counters.growth() or RoundTotals()
-        rounds[arms[1].name] = rounds_of(counters.replicas, counted)
+        await counters.read(arms[1].name)
 
     by_rejection = any(replica.verification == "rejection" for replica in counters.replicas)
     return SweepCell(
@@ -141,7 +137,7 @@ async def _measure(
         samples_by_rejection=temperature > 0 and by_rejection,
         on_gpu=any(replica.device == "cuda" for replica in counters.replicas),
         emulated=any(replica.device == "emulated" for replica in counters.replicas),
-        rounds={arm: found for arm, found in rounds.items() if found and not counters.trouble},
+        rounds={} if counters.trouble else counters.rounds,
         notes=[f"No throughput equation: {counters.trouble}."] if counters.trouble else [],
         arms=waves,
     )
@@ -151,19 +147,12 @@ def _plan_waves(
     prompts: Sequence[Prompt], repeats: int, concurrency: int, most: int | None
 ) -> list[list[_Repeat]]:
     """Further repeats fill the last wave, so that each has the concurrency."""
-    if most is not None:
-        prompts = _categories_in_turn(prompts)
+    if most is not None:  # datasets come sorted by task, so their start would measure one task
+        tasks = grouped(prompts, lambda prompt: prompt.category).values()
+        prompts = [prompt for turn in zip_longest(*tasks) for prompt in turn if prompt]
     waves = math.ceil(len(prompts) * repeats / concurrency)
     repeated = ((prompt, repeat) for repeat in count() for prompt in prompts)
     return [list(islice(repeated, concurrency)) for _ in range(min(waves, most or waves))]
-
-
-def _categories_in_turn(prompts: Sequence[Prompt]) -> list[Prompt]:
-    """Datasets come sorted by task, so their first prompts alone would measure one task."""
-    groups = defaultdict(list)
-    for prompt in prompts:
-        groups[prompt.category].append(prompt)
-    return [prompt for turn in zip_longest(*groups.values()) for prompt in turn if prompt]
 
 
 @asynccontextmanager
@@ -198,41 +187,41 @@ async def _as_admin(server: Server, model: str) -> AsyncIterator[Server]:
 
 
 class _Counters:
-    """The growth of a model's counters from one reading to the next."""
+    """Credits the growth of a model's counters to the arm that ran since the last reading."""
 
     def __init__(self, server: Server, model: str) -> None:
-        self._server = server
-        self._model = model
+        self._server, self._model = server, model
+        self._totals: dict[str, Totals] = {}
+        self.rounds: dict[str, Rounds] = {}
         self.replicas: list[ReplicaStatus] = []  # as last seen
         self.trouble: str | None = None
 
-    async def growth(self) -> RoundTotals | None:
-        """None for a server with no such status, and from the first trouble on."""
+    async def read(self, arm: str = "") -> Totals | None:
+        """The growth; None for a server with no such status, and from the first trouble on."""
         if self.trouble:
             return None
         before, after = self.replicas, await self._settled()
         self.replicas = after or before
-        totals = totals_between(before, after)
-        if totals is None:
+        if (growth := totals_between(before, after)) is None:
             self.trouble = self.trouble or "a replica left or restarted during the run"
-        return totals if after and not self.trouble else None
+        if self.trouble or not (arm and after):
+            return None
+        self._totals[arm] = summed(Totals, [self._totals.get(arm), growth])
+        if rounds := rounds_of(after, self._totals[arm]):
+            self.rounds[arm] = rounds
+        return growth
 
     async def _settled(self) -> list[ReplicaStatus]:
-        replicas = await self._read()
-        for _ in range(_MAX_READS - 1):
-            if not replicas:
+        replicas: list[ReplicaStatus] = []
+        for _ in range(_MAX_READS):
+            await asyncio.sleep(STALE_S if replicas else 0)
+            try:
+                previous, status = replicas, await self._server.status()
+            except ToolError:
                 return []
-            await asyncio.sleep(STALE_S)
-            previous, replicas = replicas, await self._read()
-            is_still = totals_between(previous, replicas) == RoundTotals()
-            if is_still and not any(replica.running for replica in replicas):
+            replicas = [replica for replica in status.replicas if replica.model == self._model]
+            is_still = previous and totals_between(previous, replicas) == Totals()
+            if not replicas or (is_still and not any(replica.running for replica in replicas)):
                 return replicas
         self.trouble = "the model never went idle, so it has other users"
         return replicas
-
-    async def _read(self) -> list[ReplicaStatus]:
-        try:
-            replicas = (await self._server.status()).replicas
-        except ToolError:
-            return []
-        return [replica for replica in replicas if replica.model == self._model]

@@ -1,168 +1,98 @@
 """Lays out a sweep's figures as tables."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from spectre_ray.tools.bench.equation import Equation
-from spectre_ray.tools.bench.figures import CellFigures, Comparison, Mismatch, Ratio, SpeedUps
-from spectre_ray.tools.bench.record import PEER, PLAIN, SweepSettings
-from spectre_ray.tools.completions import Summary
-from spectre_ray.tools.report import Table, fixed
+from spectre_ray.tools.bench.figures import SPEEDS, CellFigures, Comparison, Ratio
+from spectre_ray.tools.bench.record import PEER, PLAIN, Sweep, SweepSettings
+from spectre_ray.tools.measurement import grouped
+from spectre_ray.tools.report import Table, fixed, side_by_side
 
 _MISMATCHES_SHOWN = 3
-
-_Entry = Callable[[Comparison, str], str]  # what a table shows for an arm
-
-
-_FIGURES: dict[str, Callable[[Summary], str]] = {
-    "End-to-end tokens/s": lambda s: fixed(s.end_to_end_tokens_per_s),
-    "Decode tokens/s": lambda s: fixed(s.decode_tokens_per_s),
-    "Prefill tokens/s": lambda s: fixed(s.prefill_tokens_per_s),
-    "First token p50, ms": lambda s: _ms(s.ttft_s.p50 if s.ttft_s else None),
-    "Inter-token p50, ms": lambda s: _ms(s.inter_token_s.p50 if s.inter_token_s else None),
-    "Inter-token p90, ms": lambda s: _ms(s.inter_token_s.p90 if s.inter_token_s else None),
-    "Inter-token p99, ms": lambda s: _ms(s.inter_token_s.p99 if s.inter_token_s else None),
-    "Longest gap, ms": lambda s: _ms(s.longest_gap_s),
-    "Tokens generated": lambda s: str(s.completion_tokens),
-    "Accepted length": lambda s: fixed(s.accepted_length),
-    "Copied share": lambda s: fixed(s.copied_share, ".0%"),
-}
-
-SPEEDS: dict[str, Callable[[SpeedUps], Ratio]] = {
-    "End-to-end": lambda speed_up: speed_up.end_to_end,
-    "Decode": lambda speed_up: speed_up.decode,
-}
+_BEST = "the best fixed policy"
+_DRAFTS = "Accepted length", "Copied share"
+_BY_CONCURRENCY = "End-to-end tokens/s", *(f"End-to-end over {b}" for b in (PLAIN, PEER, _BEST))
+_BY_TASK = "End-to-end over plain", "Decode over plain"
 
 
-@dataclass(frozen=True)
-class Series:
-    dataset: str | None
-    temperature: float
-    title: str
-    cells: list[CellFigures]  # by rising concurrency
-
-    @property
-    def arms(self) -> list[str]:
-        """The arms that every cell has."""
-        return [arm for arm in self.cells[0].arms if all(arm in c.arms for c in self.cells)]
-
-
-def _title_of(figures: CellFigures, datasets: Sequence[str | None]) -> str:
-    """Name a dataset by its file, with the folder only where that tells two apart."""
-    name = "Built-in prompts"
-    if figures.dataset:
-        name = PurePath(figures.dataset).name
-        if sum(PurePath(other).name == name for other in datasets if other) > 1:
-            name = figures.dataset
-    return f"{name}, temperature {figures.temperature:g}"
-
-
-def series_of(figures: Sequence[CellFigures], datasets: Sequence[str | None]) -> list[Series]:
-    groups = defaultdict(list)
-    for cell in figures:
-        groups[cell.dataset, cell.temperature].append(cell)
-    return [
-        Series(*key, _title_of(cells[0], datasets), sorted(cells, key=lambda c: c.concurrency))
-        for key, cells in groups.items()
-    ]
-
-
-def sweep_heading(settings: SweepSettings) -> list[str]:
-    lines = [f"{settings.model} at {settings.url}, max tokens {settings.max_tokens}"]
+def sweep_heading(settings: SweepSettings) -> Iterator[str]:
+    yield f"{settings.model} at {settings.url}, max tokens {settings.max_tokens}"
     if settings.peer_url:
-        lines.append(f"Peer: {settings.peer_model} at {settings.peer_url}")
-    return lines
+        yield f"Peer: {settings.peer_model} at {settings.peer_url}"
 
 
-def describe_mismatch(arm: str, mismatch: Mismatch) -> str:
-    return (
-        f"prompt '{mismatch.prompt}' differs at character {mismatch.character}: "
-        f"plain {mismatch.expected!r}, {arm} {mismatch.got!r}"
-    )
+def series_of(figures: Sequence[CellFigures], sweep: Sweep) -> dict[str, list[CellFigures]]:
+    """The cells of each dataset and temperature, by their title, in rising concurrency."""
+    rising = sorted(figures, key=lambda cell: cell.concurrency)
+    return grouped(rising, lambda cell: _title(cell, sweep) + " (emulated)" * sweep.emulated)
 
 
-def cell_table(cell: CellFigures, settings: SweepSettings) -> Table:
+def cell_table(cell: CellFigures, sweep: Sweep) -> Table:
     """Every figure of one cell, with an arm to a column."""
-    entries = {label: _figure(label) for label in _FIGURES} | {
-        f"{speed} over {base}": _speed_up(speed, base)
-        for base in cell.speed_ups
-        for speed in SPEEDS
-    }
-    rows = [[label, *(entry(cell, arm) for arm in cell.arms)] for label, entry in entries.items()]
-    rows.append(["Texts against plain", *(_verdict(cell.mismatches.get(a)) for a in cell.arms)])
+    columns = {arm: _entries(cell, arm) | {"Texts against plain": "-"} for arm in cell.arms}
     remarks = [_equation(arm, equation) for arm, equation in cell.equations.items()]
     warnings: list[str] = []
-    for arm, mismatches in cell.mismatches.items():
+    for arm, changed in cell.mismatches.items():
+        columns[arm]["Texts against plain"] = f"{len(changed)} differ" if changed else "identical"
         lines = warnings if arm in cell.must_match else remarks
-        lines += [describe_mismatch(arm, each) for each in mismatches[:_MISMATCHES_SHOWN]]
-    title = (
-        f"{_title_of(cell, settings.datasets)}, concurrency {cell.concurrency}, "
-        f"requests per arm {cell.arms[PLAIN].requests}"
-    )
-    return Table(title, [["", *cell.arms], *rows], remarks, warnings + cell.notes)
+        lines += [each.describe(arm) for each in changed[:_MISMATCHES_SHOWN]]
+    size = f"concurrency {cell.concurrency}, requests per arm {cell.arms[PLAIN].requests}"
+    title = f"{_title(cell, sweep)}, {size}"
+    return Table(title, side_by_side(columns), remarks, warnings + cell.notes)
 
 
-def sweep_tables(figures: Sequence[CellFigures], settings: SweepSettings) -> Iterator[Table]:
+def sweep_tables(figures: Sequence[CellFigures], sweep: Sweep) -> Iterator[Table]:
     """One figure to a table, by concurrency and by task, with an arm to a column."""
-    drafts = {label: _figure(label) for label in ("Accepted length", "Copied share")}
-    by_concurrency = {
-        "End-to-end tokens/s": _figure("End-to-end tokens/s"),
-        "End-to-end speed-up over plain": _speed_up("End-to-end", PLAIN),
-        "End-to-end speed-up over the peer": _speed_up("End-to-end", PEER),
-        "End-to-end speed-up over the best fixed policy": _over_best_fixed,
-        **drafts,
-    }
-    by_task = {f"{speed} speed-up over plain": _speed_up(speed, PLAIN) for speed in SPEEDS} | drafts
-    for series in series_of(figures, settings.datasets):
-        cells = {str(cell.concurrency): cell for cell in series.cells}
-        yield from _grids(series.title, "Concurrency", cells, series.arms, by_concurrency)
-        tasks, title = series.cells[0].tasks, f"{series.title}, concurrency 1"
-        yield from _grids(title, "Task", tasks, series.arms, by_task)
+    for title, cells in series_of(figures, sweep).items():
+        rows = {str(cell.concurrency): cell for cell in cells}
+        yield from _grids(title, "Concurrency", rows, _BY_CONCURRENCY + _DRAFTS)
+        yield from _grids(f"{title}, concurrency 1", "Task", cells[0].tasks, _BY_TASK + _DRAFTS)
 
 
 def _grids(
-    title: str,
-    axis: str,
-    rows: Mapping[str, Comparison],
-    arms: Sequence[str],
-    entries: Mapping[str, _Entry],
+    title: str, axis: str, rows: Mapping[str, Comparison], labels: Sequence[str]
 ) -> Iterator[Table]:
-    """Leave out what would say nothing: an empty column, or a single row."""
-    for label, entry in entries.items():
-        shown = [arm for arm in arms if any(entry(row, arm) != "-" for row in rows.values())]
-        if shown and len(rows) > 1:
+    """Leaves out what would say nothing: an empty column, or a single row."""
+    entries = {(name, arm): _entries(row, arm) for name, row in rows.items() for arm in row.arms}
+    for label in labels:
+        texts = {key: each[label] for key, each in entries.items() if each.get(label, "-") != "-"}
+        if len(rows) > 1 and (arms := dict.fromkeys(arm for _, arm in texts)):
             body = [
-                [name, str(row.arms[PLAIN].requests), *(entry(row, arm) for arm in shown)]
+                [name, str(row.arms[PLAIN].requests), *(texts.get((name, a), "-") for a in arms)]
                 for name, row in rows.items()
             ]
-            yield Table(f"{label} by {axis.lower()}: {title}", [[axis, "Requests", *shown], *body])
+            yield Table(f"{label} by {axis.lower()}: {title}", [[axis, "Requests", *arms], *body])
 
 
-def _figure(label: str) -> _Entry:
-    return lambda comparison, arm: _FIGURES[label](comparison.arms[arm])
+def _entries(figures: Comparison, arm: str) -> dict[str, str]:
+    """All that a table may show of an arm, by its label."""
+    summary, gaps = figures.arms[arm], figures.arms[arm].inter_token_s
+    entries = {
+        "End-to-end tokens/s": fixed(summary.end_to_end_tokens_per_s),
+        "Decode tokens/s": fixed(summary.decode_tokens_per_s),
+        "Prefill tokens/s": fixed(summary.prefill_tokens_per_s),
+        "First token p50, ms": _ms(summary.ttft_s.p50 if summary.ttft_s else None),
+        "Inter-token p50, ms": _ms(gaps.p50 if gaps else None),
+        "Inter-token p90, ms": _ms(gaps.p90 if gaps else None),
+        "Inter-token p99, ms": _ms(gaps.p99 if gaps else None),
+        "Longest gap, ms": _ms(summary.longest_gap_s),
+        "Tokens generated": str(summary.completion_tokens),
+        "Accepted length": fixed(summary.accepted_length),
+        "Copied share": fixed(summary.copied_share, ".0%"),
+    }
+    for base in figures.speed_ups:
+        over, which = (_BEST, f" over {base}") if base == figures.best_fixed else (base, "")
+        for speed, name in SPEEDS.items():
+            entries[f"{name} over {over}"] = _ratio(figures.speed_up(base, arm, speed), which)
+    return entries
 
 
-def _speed_up(speed: str, base: str) -> _Entry:
-    def entry(comparison: Comparison, arm: str) -> str:
-        speed_up = comparison.speed_ups.get(base, {}).get(arm)
-        return _ratio(SPEEDS[speed](speed_up)) if speed_up else "-"
-
-    return entry
-
-
-def _over_best_fixed(comparison: Comparison, arm: str) -> str:
-    for base, speed_ups in comparison.speed_ups.items():
-        if base not in (PLAIN, PEER) and arm in speed_ups:
-            return f"{_ratio(speed_ups[arm].end_to_end)} over {base}"
-    return "-"
-
-
-def _verdict(mismatches: list[Mismatch] | None) -> str:
-    if mismatches is None:
-        return "-"
-    return f"{len(mismatches)} differ" if mismatches else "identical"
+def _title(cell: CellFigures, sweep: Sweep) -> str:
+    """Names a dataset by its file, with the folder only where that tells two apart."""
+    name = PurePath(cell.dataset or "Built-in prompts").name
+    is_shared = sum(PurePath(each or "").name == name for each in sweep.settings.datasets) > 1
+    return f"{cell.dataset if is_shared else name}, temperature {cell.temperature:g}"
 
 
 def _equation(arm: str, equation: Equation) -> str:
@@ -180,11 +110,9 @@ def _equation(arm: str, equation: Equation) -> str:
     return line
 
 
-def _ratio(ratio: Ratio) -> str:
-    if ratio.value is None:
-        return "-"
+def _ratio(ratio: Ratio, remark: str) -> str:
     interval = " ({:.2f}-{:.2f})".format(*ratio.interval_95) if ratio.interval_95 else ""
-    return f"{ratio.value:.2f}x{interval}"
+    return "-" if ratio.value is None else f"{ratio.value:.2f}x{interval}{remark}"
 
 
 def _ms(seconds: float | None) -> str:

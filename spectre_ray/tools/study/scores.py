@@ -11,7 +11,7 @@ from spectre_ray.router.reports import Hardware
 from spectre_ray.terminal import printable
 from spectre_ray.tools.measurement import p90
 from spectre_ray.tools.study.variants import Variant
-from spectre_ray.tools.traffic.figures import HOUR_S, revenue_of, run_figures, service_of
+from spectre_ray.tools.traffic.figures import HOUR_S, RunFigures, ServiceLevel, revenue_of
 from spectre_ray.tools.traffic.record import TrafficRun
 
 
@@ -41,14 +41,14 @@ def scores_of(
     groups: Mapping[str, Collection[str]],
     hardware: Mapping[str, Hardware],
 ) -> list[ResultRow]:
-    seconds = run_figures(run).replica_seconds_by_model
+    seconds = RunFigures(run).replica_seconds_by_model
     hours = {model: seconds.get(model, 0) / HOUR_S for model in hardware}
     settings, gpu_prices, scores = run.settings, variant.fleet.gpu_prices, []
     fault = next((f"{d.subject}: {d.reason}" for d in run.decisions if d.kind == "failed"), None)
     for group, models in groups.items():
         members = set(models)
         requests = [request for request in run.requests if request.model in members]
-        service = service_of(requests, settings.target, run.duration_s)
+        service = ServiceLevel(requests, settings.target, run.duration_s)
         scores.append(
             ResultRow(
                 arm=variant.arm,

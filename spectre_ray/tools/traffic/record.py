@@ -1,6 +1,5 @@
 """The record of one run of traffic, measured or simulated, from which every figure is computed."""
 
-from collections import Counter
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +24,14 @@ class Slo(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     first_token_s: Positive = 2.0
     per_token_s: Positive = 0.2
     share: Annotated[float, Meta(gt=0, le=1)] = 0.9
+
+    def is_met_by(self, request: "RequestRecord") -> bool:
+        return (
+            request.outcome is Outcome.OK
+            and request.first_token_s is not None
+            and request.first_token_s <= self.first_token_s
+            and (request.per_token_s or 0) <= self.per_token_s
+        )
 
 
 class TokenPrice(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -81,7 +88,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return cls(outcome=outcome, latency_s=max(0.0, now_s - arrival.at_s), **fields)
 
 
-class ReplicaCounts(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ReplicaCounts(Struct, frozen=True, omit_defaults=True):
     running: _Count = 0
     starting: _Count = 0
     stopping: _Count = 0
@@ -146,11 +153,10 @@ class TrafficRun(Struct, frozen=True, kw_only=True):
     client: Machine | None = None
 
     @property
-    def models(self) -> list[str]:
-        """Every model that had a request or that the fleet listed, the most asked first."""
-        asked = Counter(request.model for request in self.requests)
-        known = (model for snapshot in self.snapshots for model in snapshot.models or {})
-        return list(dict.fromkeys([*(model for model, _ in asked.most_common()), *known]))
+    def gaps(self) -> list[tuple[float, float]]:
+        """From each failed poll to the next poll."""
+        edges = [*(min(each.at_s, self.elapsed_s) for each in self.snapshots), self.elapsed_s]
+        return [(edges[i], edges[i + 1]) for i, s in enumerate(self.snapshots) if s.models is None]
 
     @property
     def basis(self) -> str | None:

@@ -2,29 +2,28 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from pathlib import PurePath
 
 from msgspec import structs
 
 from spectre_ray.tools.measurement import Percentiles, p90, percentiles, ratio
-from spectre_ray.tools.report import Table, fixed, listed, percent, significant, tabulate
+from spectre_ray.tools.report import (
+    Table,
+    fixed,
+    listed,
+    percent,
+    side_by_side,
+    significant,
+    tabulate,
+)
 from spectre_ray.tools.traffic.figures import ScoredRun
-from spectre_ray.tools.traffic.record import ANY_MODEL, Outcome, Slo, TrafficRun
+from spectre_ray.tools.traffic.record import Outcome, Slo, TrafficRun
 from spectre_ray.tools.traffic.schedule import Poisson, Traffic
 
 _MODELS_SHOWN, _ERRORS_SHOWN = 12, 3
 _LATE_S = 0.1
 
-_OUTCOMES = {
-    Outcome.OK: "Answered",
-    Outcome.REFUSED: "Refused with 429",
-    Outcome.ERROR: "Errors",
-    Outcome.TIMEOUT: "Timed out",
-    Outcome.UNSENT: "Never sent",
-    Outcome.CUT: "Cut by the stop",
-}
-_LATENCIES = {"First token": "first_token_s", "Per token": "per_token_s", "Whole": "latency_s"}
+_Entries = dict[str, str | float | None]  # by row; a number is also shown as a multiple
 
 
 def compare_runs(runs: Sequence[TrafficRun]) -> list[ScoredRun]:
@@ -84,53 +83,59 @@ def describe_target(target: Slo) -> str:
 
 
 def service_table(columns: Sequence[ScoredRun]) -> Table:
-    levels = [column.figures.fleet for column in columns]
-    rows = [["", *(column.name for column in columns)]]
-    rows.append(["Requests", *(str(level.requests) for level in levels)])
-    for outcome, name in _OUTCOMES.items():
-        counts = [level.outcomes.get(outcome, 0) for level in levels]
-        if any(counts) or outcome is Outcome.OK:
-            rows.append([name, *map(str, counts)])
-    rows += [
-        ["Good", *(percent(level.good_share) for level in levels)],
-        _compared("Goodput, requests/s", columns, "figures.fleet.goodput_per_s"),
-        _compared("Goodput, tokens/s", columns, "figures.fleet.good_tokens_per_s"),
-    ]
-    for name, field in _LATENCIES.items():
-        rows.append([f"{name} p50 / p90 / p99, s", *(_spread(getattr(x, field)) for x in levels)])
-    rows.append(_row("Accepted length", columns, "figures.fleet.accepted_length"))
-    remarks = [describe_target(columns[-1].run.settings.target)]
+    seen = [each for each in Outcome if any(c.figures.fleet.outcomes[each] for c in columns)]
+
+    def entries(column: ScoredRun) -> _Entries:
+        level = column.figures.fleet
+        return {
+            "Requests": str(level.requests),
+            **{f"Of those, {outcome}": str(level.outcomes[outcome]) for outcome in seen},
+            "Good": percent(level.good_share),
+            "Goodput, requests/s": level.goodput_per_s,
+            "Goodput, tokens/s": level.good_tokens_per_s,
+            "First token p50 / p90 / p99, s": _spread(level.first_token_s),
+            "Per token p50 / p90 / p99, s": _spread(level.per_token_s),
+            "Whole p50 / p90 / p99, s": _spread(level.latency_s),
+            "Accepted length": significant(level.accepted_length),
+        }
+
+    rows, remarks = _compared(columns, entries), [describe_target(columns[-1].run.settings.target)]
     return Table(titled("Service", columns), rows, remarks, list(service_warnings(columns)))
 
 
 def economics_table(columns: Sequence[ScoredRun]) -> Table:
-    on_gpus = any(column.economics.on_gpus for column in columns) and not _mixes_devices(columns)
+    prices, is_mixed = columns[-1].run.settings.prices, _mixes_devices(columns)
+    on_gpus = any(column.economics.on_gpus for column in columns) and not is_mixed
     device, hours = ("GPU", "GPU-hours") if on_gpus else ("device", "Device-hours")
-    rows = [
-        ["", *(column.name for column in columns)],
-        ["Held the target", *map(_verdict, columns)],
-        _row("Seconds charged", columns, "run.elapsed_s"),
-        _compared("Replica-seconds", columns, "figures.replica_seconds"),
-        _row("Pairing-seconds", columns, "figures.pairing_seconds"),
-        _compared(hours, columns, "economics.device_hours"),
-        _row("Of those, only drafting", columns, "economics.drafting_only_hours"),
-        _row("Of those, idle", columns, "economics.idle_hours"),
-    ]
+
+    def by_device(value: float | None) -> str | float | None:
+        return significant(value) if is_mixed else value
+
+    def entries(column: ScoredRun) -> _Entries:
+        money = column.economics
+        revenues = {
+            "Revenue": money.revenue,
+            f"Revenue per {device} per 1,000 s": by_device(money.revenue_per_device_1000_s),
+            "The same, of good ones": by_device(money.good_revenue_per_device_1000_s),
+        }
+        return {
+            "Held the target": _verdict(column),
+            "Seconds charged": significant(column.run.elapsed_s),
+            "Replica-seconds": column.figures.replica_seconds,
+            "Pairing-seconds": significant(column.figures.pairing_seconds),
+            hours: by_device(money.device_hours),
+            "Of those, only drafting": significant(money.drafting_only_hours),
+            "Of those, idle": significant(money.idle_hours),
+            **(revenues if prices else {}),
+        }
+
     remarks = ["Every replica is charged, also one that starts, stops, idles or only drafts."]
     if not on_gpus:
         remarks.append("A device is a replica on CPUs.")
-    if prices := columns[-1].run.settings.prices:
-        revenues = {
-            "Revenue": "revenue",
-            f"Revenue per {device} per 1,000 s": "revenue_per_device_1000_s",
-            "The same, of good ones": "good_revenue_per_device_1000_s",
-        }
-        rows += [_compared(name, columns, f"economics.{field}") for name, field in revenues.items()]
-        each = (
-            f"{'any model' if model == ANY_MODEL else model} {price.input:g} / {price.output:g}"
-            for model, price in prices.items()
-        )
+    if prices:
+        each = (f"{model} {price.input:g} / {price.output:g}" for model, price in prices.items())
         remarks.append(f"A million tokens in / out: {listed(each, _MODELS_SHOWN)}.")
+    rows = _compared(columns, entries)
     return Table(titled("Economics", columns), rows, remarks, list(_cost_warnings(columns)))
 
 
@@ -162,7 +167,7 @@ def service_warnings(columns: Sequence[ScoredRun]) -> Iterator[str]:
             yield f"{name} was stopped after {run.elapsed_s:.1f} s."
         if _offered(run) != _offered(base.run):
             yield f"{name} got other requests than {base.name}, so it has no multiples of it."
-        if unsent := column.figures.fleet.outcomes.get(Outcome.UNSENT):
+        if unsent := column.figures.fleet.outcomes[Outcome.UNSENT]:
             yield f"{name}: {unsent} requests were never sent; raise --max-in-flight."
         late = percentiles(request.late_s for request in run.requests)
         if late and late.p99 > _LATE_S:
@@ -204,29 +209,32 @@ def _offered(run: TrafficRun) -> object:
     return arrivals, lengths, datasets, run.settings.traffic.seed
 
 
-def _row(name: str, columns: Sequence[ScoredRun], attribute: str) -> list[str]:
-    return [name, *(significant(attrgetter(attribute)(column)) for column in columns)]
-
-
 def _verdict(column: ScoredRun) -> str:
     """The fleet is not judged by what the client cut short or never sent."""
     if column.figures.held:
         return "yes"
     fleet, target = column.figures.fleet, column.run.settings.target
-    at_best = ratio(fleet.good + fleet.outcomes.get(Outcome.UNSENT, 0), fleet.requests) or 0
+    at_best = ratio(fleet.good + fleet.outcomes[Outcome.UNSENT], fleet.requests) or 0
     return "unknown" if column.run.cut or at_best >= target.share else "no"
 
 
-def _compared(name: str, columns: Sequence[ScoredRun], attribute: str) -> list[str]:
-    """Each later column also as a multiple of the first, if the two are on one footing."""
-    base, *others = map(attrgetter(attribute), columns)
-    same_unit = "device" not in attribute or not _mixes_devices(columns)
-    row = [name, significant(base)]
-    for column, value in zip(columns[1:], others, strict=True):
-        is_fair = same_unit and _offered(column.run) == _offered(columns[0].run)
-        times = ratio(value, base) if is_fair else None
-        row.append(significant(value) + ("" if times is None else f" ({times:.2f}×)"))
-    return row
+def _compared(
+    columns: Sequence[ScoredRun], entries: Callable[[ScoredRun], _Entries]
+) -> list[list[str]]:
+    """Each later column also as a multiple of the first, if the two got the same requests."""
+
+    def spell(value: str | float | None, base: str | float | None) -> str:
+        if isinstance(value, str):
+            return value
+        times = None if isinstance(base, str) else ratio(value, base)
+        return significant(value) + ("" if times is None else f" ({times:.2f}×)")
+
+    first, texts = columns[0], {}
+    for column in columns:
+        is_fair = column is not first and _offered(column.run) == _offered(first.run)
+        bases = entries(first) if is_fair else {}
+        texts[column.name] = {row: spell(v, bases.get(row)) for row, v in entries(column).items()}
+    return side_by_side(texts)
 
 
 def _spread(values: Percentiles | None) -> str:

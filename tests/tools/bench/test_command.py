@@ -79,8 +79,8 @@ def test_changed_text_on_a_gpu_is_shown_and_is_no_failure(server):
 @pytest.mark.parametrize("device", ["cpu", "emulated"])
 def test_an_emulated_fleets_tables_and_plots_say_so(server, tmp_path, device):
     server.replica["device"] = device
-    shown = invoke("--limit", 2, "--concurrency", "1,2", "--plots", tmp_path / "plots").stdout
-    drawn = next((tmp_path / "plots").glob("*concurrency.svg")).read_text()
+    shown = invoke("--limit", 2, "--concurrency", "2,3", "--plots", tmp_path).stdout
+    drawn = (tmp_path / "built-in-t0-concurrency.svg").read_text()
     labels = "figures are emulated" in shown, "(emulated)" in shown, "(emulated)" in drawn
     assert set(labels) == {device == "emulated"}
 

@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
+from spectre_ray.speculation.ledger import Totals
 from spectre_ray.tools.bench.equation import RoundCosts, Rounds, predict, solve, totals_between
-from spectre_ray.tools.status import ReplicaStatus, RoundTotals
+from spectre_ray.tools.status import ReplicaStatus
 from tests.tools.bench.mock_server import replica_status
 
 COSTS = RoundCosts(target_pass_s=0.5, draft_step_s=0.125, accepted_length=3, rollback_ratio=0.25)
@@ -27,7 +28,7 @@ def replicas(**rounds):
 
 
 def test_growth_is_summed_over_old_and_new_replicas():
-    assert totals_between(replicas(a=5), replicas(a=7, b=4)) == RoundTotals(rounds=6)
+    assert totals_between(replicas(a=5), replicas(a=7, b=4)) == Totals(rounds=6)
 
 
 @pytest.mark.parametrize("after", [replicas(a=4), replicas(b=9)])

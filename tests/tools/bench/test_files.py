@@ -1,6 +1,7 @@
 import pytest
 
 from spectre_ray.tools import ToolError
+from spectre_ray.tools.bench import plots
 from spectre_ray.tools.files import OutputFiles
 from tests.tools.bench.mock_server import invoke
 
@@ -16,7 +17,10 @@ SWEEP = ["--limit", 1, "--policy", "ordinary,parallel"]
         ("--plots", ".", "built-in-t0-rollback-c1.svg"),
     ],
 )
-def test_a_sweep_replaces_a_file_only_with_force(server, tmp_path, option, value, name):
+def test_a_sweep_replaces_a_file_only_with_force(
+    server, tmp_path, monkeypatch, option, value, name
+):
+    monkeypatch.setattr(plots, "svg", lambda figure: b"drawn")
     (tmp_path / name).write_text("measured")
     result = invoke(*SWEEP, option, tmp_path / value)
     assert (result.exit_code, server.keys) == (1, {})

@@ -1,11 +1,12 @@
 import json
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from msgspec import structs
 
-from spectre_ray.tools.bench.figures import Ratio, cell_figures
+from spectre_ray.tools.bench.figures import CellFigures, Ratio
 from spectre_ray.tools.bench.record import SweepCell, SweepRequest, Wave
 from spectre_ray.tools.completions import DraftCounts, read_completion
 from tests.tools.bench.mock_server import invoke
@@ -23,7 +24,7 @@ def figures(prompts="ab", **walls_s):
         arm: [Wave(wall_s=s, requests=[row]) for s, row in zip(seconds, rows, strict=True)]
         for arm, seconds in walls_s.items()
     }
-    return cell_figures(
+    return CellFigures(
         SweepCell(
             dataset=None,
             temperature=0,
@@ -39,7 +40,7 @@ def figures(prompts="ab", **walls_s):
 def test_auto_is_compared_wave_by_wave_with_plain_the_peer_and_the_best_fixed_policy():
     cell = figures(plain=[8, 64], ordinary=[6, 48], parallel=[2, 16], auto=[1, 8], peer=[4, 32])
     assert cell.best_fixed == "parallel"
-    assert {base: arms["auto"].end_to_end for base, arms in cell.speed_ups.items()} == {
+    assert {base: arms["auto"]["end_to_end"] for base, arms in cell.speed_ups.items()} == {
         "plain": Ratio(8, pytest.approx((8, 8))),
         "peer": Ratio(4, pytest.approx((4, 4))),
         "parallel": Ratio(2, pytest.approx((2, 2))),
@@ -48,7 +49,9 @@ def test_auto_is_compared_wave_by_wave_with_plain_the_peer_and_the_best_fixed_po
 
 def test_a_task_is_judged_by_its_own_waves_and_repeats_are_no_second_sample():
     tasks = figures("abab", plain=[4, 4, 4, 4], auto=[1, 8, 1, 8]).tasks
-    speed_ups = {name: task.speed_ups["plain"]["auto"].end_to_end for name, task in tasks.items()}
+    speed_ups = {
+        name: task.speed_ups["plain"]["auto"]["end_to_end"] for name, task in tasks.items()
+    }
     assert speed_ups == {"a": Ratio(4, None), "b": Ratio(0.5, None)}
 
 
@@ -68,12 +71,13 @@ def test_a_saved_result_gives_the_same_tables_without_a_request(server, tmp_path
     assert server.keys == {}
     for title in ("tokens/s by concurrency", "length by concurrency", "over plain by task"):
         assert title in live.stdout
+    assert re.search(r"best fixed policy by concurrency.*\n.*\n.*\n.* over hybrid", live.stdout)
 
 
 def test_the_interval_over_the_best_fixed_policy_allows_for_the_choice():
     walls_s = {"plain": [9, 9, 9], "parallel": [2, 3, 4], "auto": [2, 2, 2]}
     alone, picked = (
-        figures("abc", **walls_s, **more).speed_ups["parallel"]["auto"].end_to_end.interval_95
+        figures("abc", **walls_s, **more).speed_ups["parallel"]["auto"]["end_to_end"].interval_95
         for more in ({}, {"hybrid": [8, 8, 8]})
     )
     assert picked[0] < alone[0] < alone[1] < picked[1]
@@ -87,7 +91,7 @@ def test_a_plain_arm_that_had_a_cache_or_drafts_is_no_base(monkeypatch, change, 
     for key, value in ({"decode_tokens": 4, "decode_s": 1.0} | change).items():
         monkeypatch.setitem(REPLY, key, value)
     speed_up = figures(plain=[8, 4], auto=[2, 2]).speed_ups["plain"]["auto"]
-    assert (speed_up.end_to_end.value, speed_up.decode.value == 1) == (None, has_decode)
+    assert (speed_up["end_to_end"].value, speed_up["decode"].value == 1) == (None, has_decode)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import httpx2
 import pytest
 from msgspec import structs
 
+from spectre_ray.tools.bench import command
 from spectre_ray.tools.traffic import driver
 from spectre_ray.tools.traffic.figures import encode_run
 from spectre_ray.tools.traffic.record import FleetState, ReplicaCounts, load_run
@@ -81,6 +82,7 @@ def test_an_arrival_waits_for_no_earlier_answer_and_the_limit_sheds_the_rest(fle
 
     async def answer_in_threes(arm):
         await barrier.wait()
+        await asyncio.sleep(0)  # the fourth arrives meanwhile
         return await answer(arm)
 
     fleet.answer = answer_in_threes
@@ -167,6 +169,7 @@ def test_only_changes_of_the_fleet_are_kept_and_a_failed_poll_is_a_gap(fleet):
     assert [s.models and s.models["big"].running for s in run.snapshots] == [1, None, 2]
     assert run.elapsed_s >= 0.1
     assert "/fleet/status failed for" in result.stdout
+    assert "0 of 1 done" in result.stderr
 
 
 def test_a_server_without_a_status_still_gets_goodput_and_a_plot(fleet):
@@ -231,7 +234,8 @@ def test_a_trace_is_sent_whole_or_for_a_duration_that_ends_with_it(
     ("option", "value", "name"),
     [("--json", "out", "out"), ("--markdown", "out", "out"), ("--plots", ".", "traffic.svg")],
 )
-def test_traffic_replaces_a_file_only_with_force(fleet, option, value, name):
+def test_traffic_replaces_a_file_only_with_force(fleet, monkeypatch, option, value, name):
+    monkeypatch.setattr(command, "draw_traffic", lambda runs: b"drawn")
     Path(name).write_text("measured")
     assert "add --force" in invoke(*BRIEF, option, value).stderr
     assert (fleet.chats, Path(name).read_text()) == ([], "measured")

@@ -13,7 +13,7 @@ from spectre_ray.tools.sim.scenario.loading import models_of
 from spectre_ray.tools.sim.scenario.schema import Scenario
 from spectre_ray.tools.sim.scripts import synthetic
 from spectre_ray.tools.sim.specs import ClusterSpec, PairSpec
-from spectre_ray.tools.traffic.figures import run_figures
+from spectre_ray.tools.traffic.figures import RunFigures
 from spectre_ray.tools.traffic.record import Outcome, RunSettings, TrafficRun
 from spectre_ray.tools.traffic.schedule import Arrival, Poisson, Traffic, schedule
 
@@ -144,7 +144,7 @@ def test_a_drafters_users_and_its_target_cost_each_other_time():
     head_request, own_request = Arrival(0, "head", 1, 2001), Arrival(0, "tail", 1, 2001)
     alone = play(models, [head_request])
     assert per_token_s(alone, "head") == pytest.approx((0.08 + 4 * 0.01) / 5, rel=0.02)
-    assert run_figures(alone).fleet.accepted_length == pytest.approx(5, rel=0.03)
+    assert RunFigures(alone).fleet.accepted_length == pytest.approx(5, rel=0.03)
 
     # In a round the drafter takes four steps of two rows, and then eight of its own.
     together = play(models, [head_request, own_request])
@@ -173,7 +173,7 @@ def test_a_sleeping_model_wakes_at_once_takes_time_to_start_and_sleeps_again():
     run = play(models, [Arrival(9.5, "head", 1, 10)], duration_s=200)
     assert run.requests[0].first_token_s == pytest.approx(0.5 + 20 + 0.08)
     # Its request ends at 31 s, and is in the look-back for ten more.
-    assert run_figures(run).replica_seconds == pytest.approx(31 + 10 + 50 - 10, abs=1.5)
+    assert RunFigures(run).replica_seconds == pytest.approx(31 + 10 + 50 - 10, abs=1.5)
 
 
 def test_it_scales_up_after_the_delay_and_drains_a_replica_that_it_removes():

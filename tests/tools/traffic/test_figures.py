@@ -3,7 +3,7 @@ import pytest
 
 from spectre_ray.tools.status import DecisionStatus, FleetStatus
 from spectre_ray.tools.traffic.driver import DecisionLog, state_of
-from spectre_ray.tools.traffic.figures import economics_of, over_time, run_figures
+from spectre_ray.tools.traffic.figures import Economics, RunFigures, over_time
 from spectre_ray.tools.traffic.record import (
     FleetState,
     Outcome,
@@ -25,7 +25,7 @@ def test_a_good_request_is_answered_and_meets_both_times():
         request(4, outcome=Outcome.REFUSED),
         request(5, outcome=Outcome.CUT),
     ]
-    figures = run_figures(run(requests))
+    figures = RunFigures(run(requests))
     assert (figures.fleet.good, figures.fleet.good_share, figures.held) == (2, 0.4, False)
     assert (figures.fleet.goodput_per_s, figures.fleet.good_tokens_per_s) == (2 / 80, 1000 / 80)
     assert figures.fleet.first_token_s.p50 == 0.75
@@ -42,21 +42,21 @@ def test_replicas_cost_in_every_state_and_through_a_gap():
         FleetState(60, {"big": ReplicaCounts(stopping=1), "small": ReplicaCounts(running=1)}),
     ]
     record = run([request(10), request(49, first_token_s=2), request(50)], snapshots)
-    figures = run_figures(record)
+    figures = RunFigures(record)
     assert figures.replica_seconds_by_model == {"big": 30 + 3 * 30 + 40, "small": 40}
     assert (figures.replica_seconds, figures.pairing_seconds, figures.unobserved_s) == (200, 60, 20)
     assert figures.peak_replicas == {"big": 3, "small": 1}
     first, second = over_time(record, 50)
     assert (first.arrivals_per_s, first.service.goodput_per_s) == (2 / 50, 1 / 50)
     assert (first.replica_seconds, second.replica_seconds) == (
-        {"big": 90},
+        {"big": 90, "small": 0},
         {"big": 70, "small": 40},
     )
 
 
 def test_the_tail_earns_and_is_charged_while_it_stays_awake():
     revenue = 3 * (1000 * 1 + 500 * 4) / 1e6 + 500 * 2 / 1e6
-    plain, dedicated, lending = map(economics_of, three_ways())
+    plain, dedicated, lending = map(Economics, three_ways())
     for economics, gpu_s, drafting_s, idle_s in [
         (plain, 420, 0, 4 * 70 + 10),
         (dedicated, 520, 100, 4 * 70 + 10),
@@ -68,11 +68,11 @@ def test_the_tail_earns_and_is_charged_while_it_stays_awake():
         assert economics.idle_hours == pytest.approx(idle_s / 3600)
         assert economics.revenue_per_device_1000_s == pytest.approx(revenue / gpu_s * 1000)
     assert plain.good_revenue == pytest.approx(0.004)
-    assert [run_figures(each).held for each in three_ways()] == [False, True, True]
+    assert [RunFigures(each).held for each in three_ways()] == [False, True, True]
 
 
 def test_on_cpus_a_replica_is_a_device_and_overlapping_requests_count_once():
-    economics = economics_of(
+    economics = Economics(
         run([request(0), request(5)], [FleetState(0, {"big": ReplicaCounts(running=2)})])
     )
     assert not economics.on_gpus
@@ -82,11 +82,9 @@ def test_on_cpus_a_replica_is_a_device_and_overlapping_requests_count_once():
 
 def test_a_failed_or_unpriced_request_earns_nothing():
     requests = [request(0), request(1, outcome=Outcome.TIMEOUT), request(2, "small")]
-    named = economics_of(run(requests, prices={"big": TokenPrice(output=2)}))
+    named = Economics(run(requests, prices={"big": TokenPrice(output=2)}))
     assert (named.revenue, named.unpriced) == (0.001, ["small"])
-    rest = economics_of(
-        run(requests, prices={"big": TokenPrice(output=0), "*": TokenPrice(output=6)})
-    )
+    rest = Economics(run(requests, prices={"big": TokenPrice(output=0), "*": TokenPrice(output=6)}))
     assert (rest.revenue_by_model, rest.unpriced) == ({"big": 0, "small": 0.003}, [])
 
 

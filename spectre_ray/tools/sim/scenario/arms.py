@@ -19,7 +19,7 @@ from spectre_ray.tools.sim.scenario.schema import ArmName
 from spectre_ray.tools.sim.specs import ModelSpec
 from spectre_ray.tools.traffic.figures import (
     ScoredRun,
-    service_of,
+    ServiceLevel,
 )
 from spectre_ray.tools.traffic.record import RunSettings
 from spectre_ray.tools.traffic.schedule import Arrival
@@ -106,7 +106,7 @@ def hold_table(results: Sequence[ArmRun], heads: Collection[str]) -> Table:
     def good_of_heads(result: ArmRun) -> str:
         run = result.run
         requests = [request for request in run.requests if request.model in heads]
-        return percent(service_of(requests, run.settings.target, run.duration_s).good_share)
+        return percent(ServiceLevel(requests, run.settings.target, run.duration_s).good_share)
 
     def head_replicas(result: ArmRun) -> str:
         seconds = sum(result.figures.replica_seconds_by_model.get(head, 0) for head in heads)
