@@ -1,1 +1,1 @@
-"""Experiments behind docs/performance.md. Each drives a running fleet; none is public API."""
+"""The experiments behind the manual's figures. None is public API."""

@@ -18,8 +18,7 @@ import torch
 import yaml
 from safetensors.torch import save_file
 
-from benchmarks.bare import Decoded, compare
-from benchmarks.driver import TAIL, TARGET, Driver
+from benchmarks.driver import TAIL, TARGET, Decoded, Driver, compare
 from spectre_ray.models.adapter import CONFIG, WEIGHTS, projections
 from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.tensors import read_tensor

@@ -1,13 +1,13 @@
-"""Asks a local fleet for answers and for its status."""
+"""Asks a local fleet for answers and for its status, and compares their speeds."""
 
 import asyncio
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from spectre_ray.tools.client import Server, open_http
 from spectre_ray.tools.completions import Completion, decode_work
-from spectre_ray.tools.measurement import this_machine
+from spectre_ray.tools.measurement import speed_up_interval, spell, this_machine
 from spectre_ray.tools.prompts import Prompt
 
 URL = "http://127.0.0.1:8000"
@@ -59,3 +59,17 @@ def drafters(status: Status, model: str) -> set[str]:
 def decode_speed(replies: Sequence[Completion]) -> float:
     tokens, seconds = decode_work(replies)
     return tokens / seconds
+
+
+class Decoded(NamedTuple):
+    """The tokens after the first, and their time."""
+
+    tokens: int
+    seconds: float
+
+
+def compare(base: Sequence[Decoded], other: Sequence[Decoded]) -> str:
+    """`other`'s speed, and its ratio to `base`'s with a 95% interval."""
+    slow, fast = (sum(d.tokens for d in arm) / sum(d.seconds for d in arm) for arm in (base, other))
+    interval = spell(speed_up_interval(base, other), ".3f")
+    return f"{fast:.2f} tokens/s, {fast / slow:.3f} {interval}"

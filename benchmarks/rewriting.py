@@ -11,8 +11,7 @@ import secrets
 import sys
 from collections import defaultdict
 
-from benchmarks.bare import Decoded, compare
-from benchmarks.driver import TARGET, Driver
+from benchmarks.driver import TARGET, Decoded, Driver, compare
 from spectre_ray.tools.measurement import rotated
 from spectre_ray.tools.prompts import Prompt
 

@@ -26,7 +26,7 @@ from spectre_ray.controller.policy import Policy, rollback_threshold
 from spectre_ray.deployments.serve_file import ServeFile
 from spectre_ray.speculation.compression import compressed_length
 from spectre_ray.speculation.settings import Compression
-from spectre_ray.tools.measurement import speed_up_interval, spell
+from spectre_ray.tools.measurement import rotated, speed_up_interval, spell
 from spectre_ray.tools.plotting import styled, svg
 
 _SETTLE_S = 1.2  # for the status to have the last round
@@ -113,10 +113,7 @@ async def measure(options: argparse.Namespace) -> None:
         for rows in options.rows:
             case = new_case(pair, rows, context, options)
             for wave in range(options.waves):
-                order = [*case.arms][wave % len(case.arms) :] + [*case.arms][
-                    : wave % len(case.arms)
-                ]
-                seed = 1 + wave * rows
+                order, seed = rotated([*case.arms], wave), 1 + wave * rows
                 texts = [await run_wave(driver, case, each, seed, options.tokens) for each in order]
                 assert all(each == texts[0] for each in texts), "a policy changed an answer"
             print(report(case), flush=True)

@@ -9,8 +9,8 @@ from markdown_it import MarkdownIt
 
 _CHECKOUT = Path(__file__).parents[2]
 _DOCS = _CHECKOUT / "docs"
-_START = "operations.md"
-_ELSEWHERE = "# The manual\n\nIt is not installed here. Read `docs/operations.md` in the source."
+_START = "README.md"
+_ELSEWHERE = "# The manual\n\nIt is not installed here. Read `docs/README.md` in the source."
 _FRAME = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -33,11 +33,12 @@ def free_port():
 
 
 def eventually(condition, timeout_s=90):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout_s
+    """Returns the condition's first true value. Asking slows the fleet, so it asks ever less."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        waited_s = time.monotonic() - started
+        assert waited_s < timeout_s, "the condition never held"
+        time.sleep(min(0.05 + waited_s / 5, 0.5))
     return value
 
 

@@ -30,10 +30,12 @@ def keys_file(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def fleet(tmp_path_factory, steady, weightless, keys_file):
-    def target(name, drafters, **keys):
-        return emulated(name, weightless, 10, speculation=HYBRID | {"drafters": drafters}, **keys)
+    def target(name, pass_ms, drafters, **keys):
+        speculation = HYBRID | {"drafters": drafters}
+        return emulated(name, weightless, pass_ms, speculation=speculation, **keys)
 
     asleep = QUICK | {"min": 0, "max": 1}
+    growing = QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 10}
     models = [
         {
             "name": LARGE,
@@ -43,11 +45,9 @@ def fleet(tmp_path_factory, steady, weightless, keys_file):
             "adapters": [],
         },
         {"name": SMALL, "source": steady["drafter"], "threads": 1},
-        target(TARGET, [DRAFTER], max_running_requests=4, max_queued_requests=1),
+        target(TARGET, 10, [DRAFTER], max_running_requests=4, max_queued_requests=1),
         emulated(DRAFTER, weightless, 1, max_running_requests=32, drafting={"max_own_requests": 3}),
-        target(
-            HEAD, [OURS, STOCK], replicas=QUICK | {"max": 2, "target_requests": 2, "up_delay_s": 15}
-        ),
+        target(HEAD, 60, [OURS, STOCK], replicas=growing),  # slow, so its load takes little CPU
         emulated(OURS, weightless, 1, replicas=asleep, emulate={"gpu": "L4", "acceptance": 0.9}),
         emulated(STOCK, weightless, 1, replicas=asleep | {"policy": "stock"}),
     ]

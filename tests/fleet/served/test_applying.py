@@ -27,12 +27,12 @@ def test_a_model_is_added_updated_and_removed_with_no_failed_request(fleet, weig
         return {card["id"]: card for card in fleet.http.get("/v1/models").json()["data"]}
 
     before, gateway = engines(fleet), fleet.processes(":gateway")
-    guest = emulated("guest", weightless, 10, speculation={"drafters": []})
+    guest = emulated("guest", weightless, 40, speculation={"drafters": []})
     unpaired = [
         model | {"speculation": {"drafters": []}} if model["name"] == TARGET else model
         for model in fleet.models
     ]
-    with fleet.load(TARGET, 2, stream=True, max_tokens=200):
+    with fleet.load(TARGET, 1, stream=True, max_tokens=200):
         said = applied(fleet, [*unpaired, guest])
         assert f"~ model {TARGET} changes in place\n" in said
         assert "speculation.policy: hybrid -> auto\n" in said
@@ -40,17 +40,17 @@ def test_a_model_is_added_updated_and_removed_with_no_failed_request(fleet, weig
         eventually(lambda: fleet.replica(TARGET)["policy"] == "auto" and not fleet.drafters(TARGET))
 
         first = fleet.replica("guest")["id"]
-        with fleet.load("guest", 2, stream=True, max_tokens=200):
+        with fleet.load("guest", 2, stream=True, max_tokens=40):
             said = applied(fleet, [*fleet.models, guest | {"max_model_len": 1000}])
             eventually(lambda: first not in engines(fleet))
         assert "~ model guest restarts\n    max_model_len: default -> 1000\n" in said
         assert served()["guest"]["max_model_len"] == 1000
         assert fleet.drafters(TARGET) == {DRAFTER}
 
-        events = fleet.events("guest", max_tokens=900)
+        events = fleet.events("guest", max_tokens=200)
         next(events)
         assert "- model guest drains and stops\n" in applied(fleet, fleet.models)
-        assert list(events)[-1]["usage"]["completion_tokens"] == 900
+        assert list(events)[-1]["usage"]["completion_tokens"] == 200
 
     assert list(served()) == MODELS
     assert before.items() <= engines(fleet).items()
@@ -69,7 +69,7 @@ def test_a_replica_that_keeps_failing_starts_once_the_cause_has_passed(fleet, we
     done = fleet.apply([*fleet.models, emulated("late", source, 1, replicas=3)])
     assert done.returncode == 1
     assert "a replica cannot start: late: its tokenizer has no words" in done.stderr
-    eventually(lambda: retries() >= 7)
+    eventually(lambda: retries() >= 4)
     shutil.copytree(weightless, source, dirs_exist_ok=True)
 
     assert fleet.complete("late")["usage"]["completion_tokens"] == 64

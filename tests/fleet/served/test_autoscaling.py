@@ -30,16 +30,16 @@ def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet
     def drafters():
         return sorted(model_of(pairing["drafter"]) for pairing in fleet.pairings(HEAD))
 
-    sampled = {"max_tokens": 100, "temperature": 0.8, "seed": 3}
+    sampled = {"max_tokens": 20, "temperature": 0.8, "seed": 3}
     expected = fleet.text(HEAD, **sampled)  # plainly, as no drafter is awake
-    with fleet.load(HEAD, 1, max_tokens=200):
-        with fleet.load(HEAD, 2, max_tokens=200):
+    with fleet.load(HEAD, 1, max_tokens=40):
+        with fleet.load(HEAD, 2, max_tokens=40):
             eventually(lambda: drafters() == [OURS])
             lent, head = fleet.replica(OURS)["id"], census(fleet, HEAD)
             assert (head["running"], head["starting"]) == (1, 0)
 
             # Requests wake the other tail. It is lent too, which Serve's own policy does not see.
-            with fleet.load(STOCK, 1, max_tokens=2):
+            with fleet.load(STOCK, 1, max_tokens=200):
                 eventually(lambda: len(fleet.replicas(HEAD)) == 2 and STOCK in drafters())
             eventually(lambda: is_asleep(fleet, STOCK) and drafters() == [OURS, OURS])
             assert fleet.replica(OURS)["id"] == lent
@@ -55,7 +55,7 @@ def test_a_ramp_borrows_first_then_scales_up_and_down_and_no_request_fails(fleet
 
 
 def test_a_busy_target_wakes_one_tail_and_a_request_wakes_the_other(fleet):
-    with fleet.load(HEAD, 3, max_tokens=200):
+    with fleet.load(HEAD, 3, max_tokens=40):
         eventually(lambda: census(fleet, OURS)["starting"])
         assert fleet.complete(STOCK)["usage"]["completion_tokens"] == 64
         eventually(lambda: fleet.replicas(OURS))

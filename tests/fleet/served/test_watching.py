@@ -263,6 +263,7 @@ def test_the_page_shows_the_ledger_and_leads_to_the_manual_and_rays_dashboard(fl
     )
     with page.expect_popup() as opened:
         page.get_by_role("link", name="Docs").click()
+    opened.value.get_by_role("link", name="Operations").click()
     expect(opened.value.locator("#what-lending-saves")).to_be_visible()
 
 
