@@ -75,8 +75,8 @@ class Engine:
     @property
     def waiting(self) -> int:
         """The requests that wait for a slot, an adapter or a grammar."""
-        unseated = self._adapters.waiting if self._adapters else 0
-        return len(self.scheduler.waiting) + unseated + len(self._compiling)
+        for_adapters = self._adapters.waiting if self._adapters else 0
+        return len(self.scheduler.waiting) + for_adapters + len(self._compiling)
 
     def add(self, request: Request) -> None:
         generation = Generation(request, self._tokenizer, self.end_tokens)
@@ -92,10 +92,10 @@ class Engine:
         """Never during a pass."""
         if generation := self.generations.pop(request_id, None):
             self._outbox.outputs = [each for each in self._outbox.outputs if each.id != request_id]
-        was_unseated = generation and self._adapters and self._adapters.release(generation)
+        awaited_adapter = generation and self._adapters and self._adapters.release(generation)
         if compiling := self._compiling.pop(request_id, None):
             compiling.cancel()
-        elif generation and not was_unseated and not generation.finish_reason:
+        elif generation and not awaited_adapter and not generation.finish_reason:
             generation.finish_reason = "error"  # so that it has nothing more to say
             self.scheduler.remove(generation)
 

@@ -56,7 +56,7 @@ class Slots:
         self.computed = np.zeros(count, np.int64)  # tokens with KV; lowering it rejects a draft
         self.skipped = np.zeros(count, np.int64)  # of the target's tokens, by compression
         self.serial = np.zeros(count, np.int64)  # tells a slot's holders apart; 0 in a free one
-        self.adapter = np.zeros(count, np.int32)  # the seat of a request's; 0 is none
+        self.adapter = np.zeros(count, np.int32)  # a request's LoRA slot; 0 is none
         self.sampling = [Sampling()] * count
         self.logprobs: list[int | None] = [None] * count  # alternatives to report
         self.proposes = np.zeros(count, np.bool_)  # a draft comes with its distribution

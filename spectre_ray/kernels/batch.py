@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     tokens: Any  # [tokens]
     positions: Any  # [tokens]
     slots: Any  # [tokens], where each one's KV goes: block · BLOCK_TOKENS + offset
-    adapters: Any  # [tokens], the seat of each one's adapter; 0 is none
+    adapters: Any  # [tokens], the LoRA slot of each one's adapter; 0 is none
     starts: Any  # [sequences + 1], where each run begins in `tokens`
     scored: Any  # the tokens that the logits after are wanted for
     block_tables: Any  # [sequences, blocks]

@@ -101,9 +101,9 @@ class Heads:
 class LowRank(NamedTuple):
     """What each adapter adds to some columns of a product: x · aᵀ · b."""
 
-    a: Array  # [seats, rank, inputs], from `factors`
-    b: Array  # [seats, rank, columns]
-    ranks: NDArray[np.int32]  # by seat. The rows past a rank are zeros.
+    a: Array  # [LoRA slots, rank, inputs], from `factors`
+    b: Array  # [LoRA slots, rank, columns]
+    ranks: NDArray[np.int32]  # by LoRA slot. The rows past a rank are zeros.
     inputs: int
     columns: range
 
@@ -165,7 +165,7 @@ class Kernels(Protocol):
     def constant(self, values: "Tensor") -> Array:
         """Stores a small tensor as fp32."""
 
-    def factors(self, seats: int, rank: int, width: int) -> Array:
+    def factors(self, lora_slots: int, rank: int, width: int) -> Array:
         """Zeros of at least that shape, for a `LowRank`."""
 
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache: ...
@@ -173,7 +173,7 @@ class Kernels(Protocol):
     def stage(self, batch: Batch) -> Batch:
         """Puts a batch where the methods below can read it, unless it is there."""
 
-    def seating(self, batch: Batch, seats: int) -> Array | None:
+    def lora_mapping(self, batch: Batch, lora_slots: int) -> Array | None:
         """Which tokens have which adapter, once for all layers. It may be None if none has any."""
 
     def embed(self, table: Array, tokens: Array) -> Array:
@@ -185,11 +185,11 @@ class Kernels(Protocol):
         layer: Attention,
         cache: LayerCache,
         batch: Batch,
-        seating: Array | None = None,
+        lora_mapping: Array | None = None,
     ) -> Array:
         """Also writes the batch's keys and values to `cache`."""
 
-    def mlp(self, x: Array, layer: Mlp, seating: Array | None = None) -> Array: ...
+    def mlp(self, x: Array, layer: Mlp, lora_mapping: Array | None = None) -> Array: ...
 
     def experts(self, x: Array, layer: Experts) -> Array: ...
 

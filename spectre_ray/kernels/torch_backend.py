@@ -111,8 +111,8 @@ class TorchKernels:
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32, copy=True).contiguous()
 
-    def factors(self, seats: int, rank: int, width: int) -> Tensor:
-        return torch.zeros(seats, rank, width, device=self.device, dtype=self.dtype)
+    def factors(self, lora_slots: int, rank: int, width: int) -> Tensor:
+        return torch.zeros(lora_slots, rank, width, device=self.device, dtype=self.dtype)
 
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache:
         shape = 2, blocks * BLOCK_TOKENS, kv_heads, head_dim
@@ -124,8 +124,10 @@ class TorchKernels:
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
         return table.rows(tokens).to(self.dtype)
 
-    def seating(self, batch: Batch, seats: int) -> Tensor:
-        is_own: Tensor = batch.adapters[:, None] == torch.arange(1, seats + 1, device=self.device)
+    def lora_mapping(self, batch: Batch, lora_slots: int) -> Tensor:
+        is_own: Tensor = batch.adapters[:, None] == torch.arange(
+            1, lora_slots + 1, device=self.device
+        )
         return is_own
 
     def attention(
@@ -134,16 +136,18 @@ class TorchKernels:
         layer: Attention,
         cache: LayerCache,
         batch: Batch,
-        seating: Tensor | None = None,
+        lora_mapping: Tensor | None = None,
     ) -> Tensor:
         (first, second), x = layer.adapters, self.ops.normalise(x, layer.norm)
-        mixed = self.attend(self._adapted(x, layer.qkv, first, seating), layer.heads, cache, batch)
-        return self._adapted(mixed, layer.output, second, seating)
+        mixed = self.attend(
+            self._adapted(x, layer.qkv, first, lora_mapping), layer.heads, cache, batch
+        )
+        return self._adapted(mixed, layer.output, second, lora_mapping)
 
-    def mlp(self, x: Tensor, layer: Mlp, seating: Tensor | None = None) -> Tensor:
+    def mlp(self, x: Tensor, layer: Mlp, lora_mapping: Tensor | None = None) -> Tensor:
         (first, second), x = layer.adapters, self.ops.normalise(x, layer.norm)
-        hidden = self.ops.gate(self._adapted(x, layer.gate_up, first, seating))
-        return self._adapted(hidden, layer.down, second, seating)
+        hidden = self.ops.gate(self._adapted(x, layer.gate_up, first, lora_mapping))
+        return self._adapted(hidden, layer.down, second, lora_mapping)
 
     def experts(self, x: Tensor, layer: Experts) -> Tensor:
         x = self.ops.normalise(x, layer.norm)
@@ -161,14 +165,14 @@ class TorchKernels:
         return self.ops.attend(queries, heads.window, cache, batch)
 
     def _adapted(
-        self, x: Tensor, weight: Matrix, adapters: Iterable[LowRank], seating: Tensor | None
+        self, x: Tensor, weight: Matrix, adapters: Iterable[LowRank], lora_mapping: Tensor | None
     ) -> Tensor:
-        """Every token meets every seat, and keeps only its own. So one graph suits any batch."""
+        """Every token meets every slot, and keeps only its own. So one graph suits any batch."""
         product = self._linear(x, weight)
-        if seating is not None:
+        if lora_mapping is not None:
             for a, b, _, _, columns in adapters:
                 narrow = linear(x, a.flatten(0, 1)).view(len(x), *a.shape[:2])
-                own = torch.where(seating[..., None], narrow, 0).flatten(1)
+                own = torch.where(lora_mapping[..., None], narrow, 0).flatten(1)
                 product[:, columns.start : columns.stop].addmm_(own, b.flatten(0, 1))
         return product
 

@@ -74,12 +74,12 @@ class Decoder:
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
         kernels, all_reduce = self._kernels, self._ranks.all_reduce
         batch = kernels.stage(batch)
-        seating = kernels.seating(batch, self._lora_slots) if self._lora_slots else None
+        mapping = kernels.lora_mapping(batch, self._lora_slots) if self._lora_slots else None
         x = all_reduce(kernels.embed(self._embedding, self._table_rows(batch.tokens)))
         for (attention, mlp), layer_cache in zip(self._layers, cache, strict=True):
-            x += all_reduce(kernels.attention(x, attention, layer_cache, batch, seating))
+            x += all_reduce(kernels.attention(x, attention, layer_cache, batch, mapping))
             x += all_reduce(
-                kernels.mlp(x, mlp, seating) if isinstance(mlp, Mlp) else kernels.experts(x, mlp)
+                kernels.mlp(x, mlp, mapping) if isinstance(mlp, Mlp) else kernels.experts(x, mlp)
             )
         logits = kernels.logits(x, batch.scored, self._norm, self._head, self._table_height)
         if self._own_tokens < self._run:

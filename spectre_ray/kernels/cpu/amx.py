@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from spectre_ray.kernels.cpu import tile
-from spectre_ray.kernels.cpu.packing import Allocator
+from spectre_ray.kernels.cpu.packing import Allocator, in_parts
 from spectre_ray.kernels.cpu.simd import at, primitive
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.jit import kernel
@@ -35,7 +35,6 @@ _PARTS, _ROW_BYTES = 3, 4 * SIDE
 _BLOCK_LINES = 2 * SIDE
 _AHEAD_LINES = 128
 _CACHED_BYTES = 1200 << 10  # of the split rows, that the second-level cache keeps beside a panel
-_PACK_BYTES = 4 << 20
 _I8, _I64 = ir.IntType(8), ir.IntType(64)
 _WORDS, _HALVES, _FLOATS = map(types.CPointer, (types.uint32, types.uint16, types.float32))
 
@@ -47,12 +46,9 @@ def pack_tiled(weight: torch.Tensor, allocate: Allocator) -> Tiled:
     """Its inputs are whole blocks. Outputs are padded with zeros to whole panels."""
     outputs, blocks = len(weight), weight.shape[1] // BLOCK
     panels = allocate((-(-outputs // PANEL), blocks, 2, SIDE, SIDE), np.uint32)
-    stride = max(1, _PACK_BYTES // panels[0].nbytes)
-    for first in range(0, len(panels), stride):
-        rows = weight[first * PANEL : (first + stride) * PANEL]
-        rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % PANEL)).contiguous()
-        pairs = rows.view(torch.uint32).numpy().reshape(-1, 2, SIDE, blocks, SIDE)
-        panels[first : first + stride] = pairs.transpose(0, 3, 1, 4, 2)
+    for rows, part in in_parts(weight, panels, PANEL):
+        pairs = rows.view(torch.uint16).numpy().view(np.uint32).reshape(-1, 2, SIDE, blocks, SIDE)
+        part[:] = pairs.transpose(0, 3, 1, 4, 2)
     return panels
 
 
@@ -63,13 +59,11 @@ def unpack_tiled(panels: Tiled, rows: NDArray[np.int32]) -> Floats:
     return bits.view(np.float32)
 
 
-def _x86(builder: ir.IRBuilder, name: str, *arguments: Any) -> None:
+def _instruction(builder: ir.IRBuilder, name: str, *arguments: Any) -> None:
     """A whole number names a register."""
     values = [_I8(each) if isinstance(each, int) else each for each in arguments]
     values = [builder.bitcast(v, _I8.as_pointer()) if v.type.is_pointer else v for v in values]
-    signature = ir.FunctionType(ir.VoidType(), [each.type for each in values])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}")
-    builder.call(function, values)
+    tile.call_llvm(builder, f"x86.{name}", ir.VoidType(), *values)
 
 
 def _emit_configure(builder: ir.IRBuilder, height: ir.Value) -> None:
@@ -78,7 +72,7 @@ def _emit_configure(builder: ir.IRBuilder, height: ir.Value) -> None:
     shapes = octets([1, *[0] * 15, *[_ROW_BYTES, 0] * 8, *[0] * 16, *[SIDE] * 8, *[0] * 8])
     for register in (*_SUMS[0], *_SUMS[1], *_ROWS):
         shapes = builder.insert_element(shapes, builder.trunc(height, _I8), _I64(48 + register))
-    _x86(builder, "ldtilecfg", cgutils.alloca_once_value(builder, shapes))
+    _instruction(builder, "ldtilecfg", cgutils.alloca_once_value(builder, shapes))
 
 
 def _steps(tiles: int) -> tuple[Any, Any, Any]:
@@ -89,7 +83,7 @@ def _steps(tiles: int) -> tuple[Any, Any, Any]:
             for row, half in product(range(tiles), range(2)):
                 top = builder.mul(builder.mul(stride, height), _I64(row))
                 place = builder.gep(out, [builder.add(top, _I64(half * SIDE))])
-                _x86(builder, name, _SUMS[row][half], place, builder.mul(stride, _I64(4)))
+                _instruction(builder, name, _SUMS[row][half], place, builder.mul(stride, _I64(4)))
 
         return primitive(types.void(_FLOATS, types.int64, types.int64), emit)
 
@@ -97,20 +91,22 @@ def _steps(tiles: int) -> tuple[Any, Any, Any]:
         between_parts, between_tiles = cgutils.unpack_tuple(builder, strides)
         for half, register in enumerate(_COLUMNS):
             columns = builder.gep(weights, [_I64(half * SIDE * SIDE)])
-            _x86(builder, "tileloadd64", register, columns, _I64(_ROW_BYTES))
+            _instruction(builder, "tileloadd64", register, columns, _I64(_ROW_BYTES))
         for (part, row), register in zip(product(range(_PARTS), range(tiles)), cycle(_ROWS)):
             rows = builder.gep(x, [builder.mul(between_parts, _I64(part))])
             rows = builder.gep(rows, [builder.mul(between_tiles, _I64(row))])
-            _x86(builder, "tileloadd64", register, rows, _I64(_ROW_BYTES))
+            _instruction(builder, "tileloadd64", register, rows, _I64(_ROW_BYTES))
             for half in range(2):
-                _x86(builder, "tdpbf16ps", _SUMS[row][half], register, _COLUMNS[half])
+                _instruction(builder, "tdpbf16ps", _SUMS[row][half], register, _COLUMNS[half])
 
     adding = types.void(_WORDS, _HALVES, types.UniTuple(types.int64, 2))
     return move("tileloadd64"), primitive(adding, add), move("tilestored64")
 
 
 _configure = primitive(types.void(types.int64), _emit_configure)
-_release = primitive(types.void(types.int64), lambda builder, _: _x86(builder, "tilerelease"))
+_release = primitive(
+    types.void(types.int64), lambda builder, _: _instruction(builder, "tilerelease")
+)
 _prefetch = primitive(types.void(_WORDS, types.int64), partial(tile.prefetch, to_nearest=False))
 _prefetch_near = primitive(types.void(_WORDS, types.int64), tile.prefetch)
 _load_one, _add_one, _store_one = _steps(1)

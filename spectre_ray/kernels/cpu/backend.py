@@ -90,8 +90,8 @@ class CpuKernels:
     def constant(self, values: Tensor) -> Floats:
         return np.array(values.float().numpy(), order="C")
 
-    def factors(self, seats: int, rank: int, width: int) -> Floats:
-        return lazy_zeros((seats, rank + -rank % RANKS_AT_ONCE, width + -width % LANES))
+    def factors(self, lora_slots: int, rank: int, width: int) -> Floats:
+        return lazy_zeros((lora_slots, rank + -rank % RANKS_AT_ONCE, width + -width % LANES))
 
     def layer_cache(self, blocks: int, kv_heads: int, head_dim: int) -> LayerCache:
         value_panels = -(-head_dim // PANEL)
@@ -108,7 +108,7 @@ class CpuKernels:
             return unpack_quantized(table, tokens)
         return _UNPACKERS[table.ndim](table, tokens)
 
-    def seating(self, batch: Batch, seats: int) -> Ints | None:
+    def lora_mapping(self, batch: Batch, lora_slots: int) -> Ints | None:
         return tasks_for(batch.adapters) if batch.adapters.any() else None
 
     def attention(
@@ -117,13 +117,13 @@ class CpuKernels:
         layer: Attention,
         cache: LayerCache,
         batch: Batch,
-        seating: Ints | None = None,
+        lora_mapping: Ints | None = None,
     ) -> Floats:
-        if seating is not None:
+        if lora_mapping is not None:
             (first, second), norm, kv = layer.adapters, layer.norm, (cache.keys, cache.values)
-            qkv = self._adapted(normalise(x, norm.weight, norm.eps), layer.qkv, first, seating)
+            qkv = self._adapted(normalise(x, norm.weight, norm.eps), layer.qkv, first, lora_mapping)
             mixed = heads_block(qkv, _recipe(layer.heads), kv, _layout(batch), self._pool.board)
-            return self._adapted(mixed, layer.output, second, seating)[:, : x.shape[1]]
+            return self._adapted(mixed, layer.output, second, lora_mapping)[:, : x.shape[1]]
         return attention_block(
             x,
             layer.norm.weight,
@@ -136,12 +136,14 @@ class CpuKernels:
             self._pool.board,
         )
 
-    def mlp(self, x: Floats, layer: Mlp, seating: Ints | None = None) -> Floats:
+    def mlp(self, x: Floats, layer: Mlp, lora_mapping: Ints | None = None) -> Floats:
         (first, second), norm, down = layer.adapters, layer.norm, layer.down
-        if seating is None:
+        if lora_mapping is None:
             return mlp_block(x, norm.weight, norm.eps, layer.gate_up, down, self._pool.board)
-        gate_up = self._adapted(normalise(x, norm.weight, norm.eps), layer.gate_up, first, seating)
-        return self._adapted(gate(gate_up, down), down, second, seating)[:, : x.shape[1]]
+        gate_up = self._adapted(
+            normalise(x, norm.weight, norm.eps), layer.gate_up, first, lora_mapping
+        )
+        return self._adapted(gate(gate_up, down), down, second, lora_mapping)[:, : x.shape[1]]
 
     def experts(self, x: Floats, layer: Experts) -> Floats:
         down = layer.down

@@ -15,7 +15,7 @@ from spectre_ray.kernels.cpu.integer_tile import (
     SCALE_WORD,
     group_bytes,
 )
-from spectre_ray.kernels.cpu.packing import Allocator
+from spectre_ray.kernels.cpu.packing import Allocator, in_parts
 from spectre_ray.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -41,7 +41,6 @@ Rounded: TypeAlias = NDArray[np.int32]
 
 PANEL, _VECTOR = HOST.panel, HOST.lanes
 _ROWS_AT_ONCE = 96  # whose sums stay in the nearest cache
-_PACK_BYTES = 4 << 20
 # Where a group's largest weight may land, in steps past the last one. The least error wins.
 _REACHES = {8: np.array([0], np.float32), 4: np.array([0, -0.8, -0.4, 0.4, 0.8], np.float32)}
 
@@ -51,11 +50,8 @@ def pack_grouped(weight: torch.Tensor, allocate: Allocator, bits: int) -> Groupe
     _compile_packing()
     outputs, inputs = weight.shape
     panels = allocate((-(-outputs // PANEL), inputs // GROUP, group_bytes(bits), PANEL), np.uint8)
-    stride = max(1, _PACK_BYTES // (4 * PANEL * inputs))
-    for first in range(0, len(panels), stride):
-        rows = weight[first * PANEL : (first + stride) * PANEL].float()
-        rows = torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % PANEL)).contiguous()
-        _pack(rows.numpy(), panels[first : first + stride], _REACHES[bits])
+    for rows, part in in_parts(weight, panels):
+        _pack(rows.float().numpy(), part, _REACHES[bits])
     return panels
 
 

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from spectre_ray.kernels.cpu.tile import call, load_columns, prefetch, splat
+from spectre_ray.kernels.cpu.tile import call, call_llvm, load_columns, prefetch, splat
 from spectre_ray.kernels.isa import Dot, Isa
 
 GROUP = 32
@@ -191,8 +191,8 @@ def _emit_rows(
 
 
 def _dot_quads(builder: ir.IRBuilder, total: ir.Value, weights: ir.Value, x: ir.Value) -> ir.Value:
-    name = f"avx512.vpdpbusd.{32 * total.type.count}"
-    return _x86(builder, name, total.type, total, weights, x)
+    name = f"x86.avx512.vpdpbusd.{32 * total.type.count}"
+    return call_llvm(builder, name, total.type, total, weights, x)
 
 
 def _dot_pairs(
@@ -201,14 +201,14 @@ def _dot_pairs(
     """With weights of four bits a whole group fits in 16: 15 · 127 · 16 is below 2¹⁵."""
     words = quads[0].type
     octets, shorts = ir.VectorType(_I8, 4 * words.count), ir.VectorType(_I16, 2 * words.count)
-    names = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    names = ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
     if words.count == 16:
-        names = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        names = ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
     products = (
-        _x86(builder, names[0], shorts, builder.bitcast(w, octets), builder.bitcast(x, octets))
+        call_llvm(builder, names[0], shorts, builder.bitcast(w, octets), builder.bitcast(x, octets))
         for w, x in zip(weights, quads, strict=True)
     )
-    return _x86(
+    return call_llvm(
         builder, names[1], words, reduce(builder.add, products), shorts([factor] * shorts.count)
     )
 
@@ -224,9 +224,3 @@ def _dot_portably(
         signed = builder.ashr(builder.shl(x, constant(24 - shift)), constant(24))
         total = builder.add(total, builder.mul(unsigned, signed))
     return total
-
-
-def _x86(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result, [each.type for each in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}")
-    return builder.call(function, arguments)

@@ -39,15 +39,15 @@ def _add_some(
     out: Floats,
     task: int,
 ) -> None:
-    (lora_a, lora_b, ranks), (inputs, column, outputs), seat = factors, sizes, tasks[task, 0] - 1
+    (lora_a, lora_b, ranks), (inputs, column, outputs), slot = factors, sizes, tasks[task, 0] - 1
     padded, total = np.zeros(lora_a.shape[2], np.float32), np.empty(lora_b.shape[2], np.float32)
     for token in tasks[task, 1:]:
-        if token < 0 or not ranks[seat]:
+        if token < 0 or not ranks[slot]:
             return
         for i in range(inputs):
             padded[i] = x[token, i]
         total[:] = 0
-        _add_one(padded, lora_a[seat], lora_b[seat], ranks[seat], total)
+        _add_one(padded, lora_a[slot], lora_b[slot], ranks[slot], total)
         for i in range(outputs):
             out[token, column + i] += total[i]
 
@@ -68,11 +68,11 @@ def add_low_rank(
     run_all(board, _adding((x, factors, sizes, tasks, out)), len(tasks))
 
 
-def tasks_for(seats: Ints) -> Ints:
-    """From each token's seat. A task is a seat and some of its tokens, padded with −1."""
+def tasks_for(slots: Ints) -> Ints:
+    """From each token's LoRA slot. A task is a slot and some of its tokens, padded with −1."""
     tasks = []
-    for seat in np.unique(seats[seats > 0]):
-        tokens = (seats == seat).nonzero()[0]
+    for slot in np.unique(slots[slots > 0]):
+        tokens = (slots == slot).nonzero()[0]
         tokens = np.append(tokens, [-1] * (-len(tokens) % _TOKENS_IN_A_TASK))
-        tasks.append(np.insert(tokens.reshape(-1, _TOKENS_IN_A_TASK), 0, seat, axis=1))
+        tasks.append(np.insert(tokens.reshape(-1, _TOKENS_IN_A_TASK), 0, slot, axis=1))
     return np.concatenate(tasks).astype(np.int32)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,34 +50,38 @@ class Arena:
         return taken.view(dtype).reshape(shape)
 
 
+def in_parts(
+    weight: torch.Tensor, panels: Panels, columns: int = HOST.panel
+) -> Iterator[tuple[torch.Tensor, Panels]]:
+    """Yields a weight's rows, padded with zeros to whole panels, and the panels that they fill."""
+    stride = max(1, _PACK_BYTES // (4 * columns * weight.shape[1]))
+    for first in range(0, len(panels), stride):
+        rows = weight[first * columns : (first + stride) * columns]
+        if short := -len(rows) % columns:
+            rows = torch.nn.functional.pad(rows, (0, 0, 0, short))
+        yield rows.contiguous(), panels[first : first + stride]
+
+
 def pack(weight: torch.Tensor, allocate: Allocator) -> Panels:
     """Packs an [outputs, inputs] weight exactly. Outputs are padded with zeros to whole panels."""
     if weight.dtype == torch.float16 and not HOST.converts_fp16:
         weight = weight.float()
     outputs, inputs = weight.shape
-    values = (weight.view(torch.uint16) if weight.itemsize == 2 else weight).numpy()
-    panels = allocate((-(-outputs // HOST.panel), inputs, HOST.panel), values.dtype)
+    stored = np.uint16 if weight.itemsize == 2 else weight.numpy().dtype
+    panels = allocate((-(-outputs // HOST.panel), inputs, HOST.panel), stored)
     paired = weight.dtype == torch.bfloat16
     order = np.arange(HOST.panel).reshape(2, -1).T.ravel() if paired else np.arange(HOST.panel)
-
-    stride = max(1, _PACK_BYTES // panels[0].nbytes)
-    for first in range(0, len(panels), stride):
-        rows = values[first * HOST.panel : (first + stride) * HOST.panel]
-        if short := -len(rows) % HOST.panel:
-            rows = np.pad(rows, ((0, short), (0, 0)))
-        ordered = rows.reshape(-1, HOST.panel, inputs)[:, order]
-        panels[first : first + stride] = ordered.transpose(0, 2, 1)
+    for rows, part in in_parts(weight, panels):
+        values = (rows.view(torch.uint16) if rows.itemsize == 2 else rows).numpy()
+        part[:] = values.reshape(-1, HOST.panel, inputs)[:, order].transpose(0, 2, 1)
     return panels.view(np.uint32) if paired else panels
 
 
 def pack_int8(weight: torch.Tensor, allocate: Allocator) -> Panels:
     outputs, inputs = weight.shape
     panels = allocate((-(-outputs // HOST.panel), inputs + SCALE_ROWS, HOST.panel), np.int8)
-    stride = max(1, _PACK_BYTES // (4 * panels[0].nbytes))
-    for first in range(0, len(panels), stride):
-        rows = weight[first * HOST.panel : (first + stride) * HOST.panel]
-        steps, scales = to_int8(torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % HOST.panel)))
-        part = panels[first : first + stride]
+    for rows, part in in_parts(weight, panels):
+        steps, scales = to_int8(rows)
         part[:, :inputs] = steps.numpy().reshape(-1, HOST.panel, inputs).transpose(0, 2, 1)
         part[:, inputs:] = scales.numpy().view(np.int8).reshape(-1, SCALE_ROWS, HOST.panel)
     return panels

@@ -141,9 +141,8 @@ def prefetch(
 ) -> None:
     """Into the first-level cache, or else only into the second."""
     ahead = builder.gep(builder.bitcast(pointer, _I8.as_pointer()), [offset])
-    signature = ir.FunctionType(ir.VoidType(), [ahead.type, _I32, _I32, _I32])
-    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(prefetch, [ahead, _I32(0), _I32(2 + to_nearest), _I32(1)])  # read, how close, data
+    hints = _I32(0), _I32(2 + to_nearest), _I32(1)  # read, how close, data
+    call_llvm(builder, "prefetch.p0", ir.VoidType(), ahead, *hints)
 
 
 def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
@@ -155,6 +154,11 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value, lanes: int) -> ir.Value:
 def call(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
     """Calls one of LLVM's elementwise functions on fp32 vectors."""
     kind = vectors[0].type
-    signature = ir.FunctionType(kind, [kind] * len(vectors))
-    name = f"llvm.{name}.v{kind.count}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), vectors)
+    return call_llvm(builder, f"{name}.v{kind.count}f32", kind, *vectors)
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Calls one of LLVM's intrinsics."""
+    signature = ir.FunctionType(result, [each.type for each in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return builder.call(function, arguments)

@@ -121,7 +121,7 @@ def test_a_part_that_breaks_off_fails_the_trial_and_the_rest_still_run(monkeypat
     assert re.search("broke off: .*try --tiny.*## transformers.*Failed: the pair", report)
 
 
-def seating_only_in_fp32(kernels, batch, seats):
+def mapping_only_in_fp32(kernels, batch, lora_slots):
     """Which is the reference's dtype."""
     return (batch.adapters[:, None] > 0) & (kernels.dtype is torch.float32)
 
@@ -130,7 +130,7 @@ def seating_only_in_fp32(kernels, batch, seats):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "failed"),
     [
-        (TorchKernels, "seating", seating_only_in_fp32, 1),
+        (TorchKernels, "lora_mapping", mapping_only_in_fp32, 1),
         (GpuSampler, "_keys", lambda *_: np.uint64(1), 2),
         (GpuSampler, "feed", lambda *_: None, 3),
     ],
