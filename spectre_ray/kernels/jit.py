@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 
 import numba
 from filelock import FileLock
-from numba.extending import overload
 
 from spectre_ray.kernels.interface import KernelCacheError
 from spectre_ray.kernels.isa import HOST
@@ -38,28 +37,12 @@ _CACHE_FOLDER = _cache_folder()
 
 def kernel(function: Function) -> Function:
     # No fastmath: every sum keeps its written order, which is what makes answers exact.
-    jit = numba.njit(cache=True, nogil=True, error_model="numpy")
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     outer, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE_FOLDER)
     try:
         return cast(Function, jit(function))
     finally:
         numba.config.CACHE_DIR = outer
-
-
-def overloaded(for_arrays: Callable[..., Any], for_records: Callable[..., Any]) -> Any:
-    """One name for two kernels. The second is taken if an argument is a named tuple."""
-
-    def call(*arguments: Any) -> Any:
-        has_record = any(hasattr(each, "_fields") for each in arguments)
-        return (for_records if has_record else for_arrays)(*arguments)
-
-    def choose(*arguments: Any) -> Callable[..., Any]:
-        has_record = any(isinstance(each, numba.types.BaseNamedTuple) for each in arguments)
-        chosen = for_records if has_record else for_arrays
-        return lambda *arguments: chosen(*arguments)
-
-    overload(call, strict=False)(choose)  # the lambda has no annotations
-    return call
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import threading
 
+import numba
 import numpy as np
 import pytest
 import torch
 
 from spectre_ray.kernels.cpu.matmul import matmul
 from spectre_ray.kernels.cpu.packing import Arena, pack
-from spectre_ray.kernels.cpu.threads import ThreadPool
+from spectre_ray.kernels.cpu.threads import ThreadPool, job_of, run_all
 
 
 @pytest.mark.parametrize("threads", [2, 3])
@@ -38,3 +39,31 @@ def test_a_pools_threads_end_when_it_is_dropped(threads):
     del pool
 
     assert not any(thread.is_alive() for thread in started)
+
+
+@numba.njit
+def mark(marks, task):
+    marks[task] = 1
+
+
+marking = job_of(mark)
+
+
+@numba.njit(nogil=True)
+def mark_all(board, marks):
+    run_all(board, marking((marks,)), len(marks))
+
+
+def test_a_task_that_cannot_be_compiled_raises_its_error_and_is_tried_again(monkeypatch):
+    def fail(_):
+        raise OSError("the disk is full")
+
+    pool, marks = ThreadPool(2), np.zeros(50)
+    with monkeypatch.context() as patch:
+        patch.setattr(mark, "compile", fail)
+        with pytest.raises(OSError, match="the disk is full"):
+            mark_all(pool.board, marks)
+    assert not marks.any()
+
+    mark_all(pool.board, marks)
+    assert marks.all()

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from spectre_ray.kernels.cpu import tile
 from spectre_ray.kernels.cpu.packing import Allocator, in_parts
 from spectre_ray.kernels.cpu.simd import at, primitive
+from spectre_ray.kernels.cpu.threads import share_of
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.jit import kernel
 
@@ -133,9 +134,10 @@ def split_rows(x: Floats, blocks: int) -> Split:
 
 
 @kernel
-def multiply_tiled(x: Split, weights: Tiled, first: int, end: int, out: Floats) -> None:
+def multiply_tiled(x: Split, weights: Tiled, out: Floats, shares: int, task: int) -> None:
     """`out` has room for the rows of zeros too. Long rows go a stretch of blocks at a time."""
     tiles, blocks, _, height, _ = x.shape
+    first, end = share_of(len(weights), shares, task)
     for row in range(tiles * height):
         for column in range(first * PANEL, end * PANEL):
             out[row, column] = 0

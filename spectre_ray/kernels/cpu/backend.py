@@ -23,7 +23,7 @@ from spectre_ray.kernels.cpu.blocks import (
 from spectre_ray.kernels.cpu.integer_matmul import pack_grouped, unpack_grouped
 from spectre_ray.kernels.cpu.integer_tile import GROUP
 from spectre_ray.kernels.cpu.low_rank import RANKS_AT_ONCE, add_low_rank, tasks_for
-from spectre_ray.kernels.cpu.matmul import PANEL, Matrix, matmul
+from spectre_ray.kernels.cpu.matmul import PANEL, Matrix, inputs_of, matmul
 from spectre_ray.kernels.cpu.packing import (
     Allocator,
     Arena,
@@ -143,7 +143,8 @@ class CpuKernels:
         gate_up = self._adapted(
             normalise(x, norm.weight, norm.eps), layer.gate_up, first, lora_mapping
         )
-        return self._adapted(gate(gate_up, down), down, second, lora_mapping)[:, : x.shape[1]]
+        hidden = gate(gate_up, inputs_of(down))
+        return self._adapted(hidden, down, second, lora_mapping)[:, : x.shape[1]]
 
     def experts(self, x: Floats, layer: Experts) -> Floats:
         down = layer.down

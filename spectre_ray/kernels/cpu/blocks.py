@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from spectre_ray.kernels.cpu.attention import Cache, Layout, Recipe, attend, rotate_and_cache
+from spectre_ray.kernels.cpu.linking import by_address
 from spectre_ray.kernels.cpu.matmul import Matrix, expert_of, inputs_of, matmul, scratch
 from spectre_ray.kernels.cpu.simd import LANES, at, exp, lane_sum, load, splat, store
 from spectre_ray.kernels.cpu.threads import Board
@@ -32,9 +33,7 @@ def normalise(x: Floats, weight: Floats, eps: float) -> Floats:
 
 
 @kernel
-def gate(gate_up: Floats, down: Matrix) -> Floats:
-    """The input for `down`."""
-    width = inputs_of(down)
+def gate(gate_up: Floats, width: int) -> Floats:
     out = scratch(len(gate_up), width)
     for row in range(len(out)):
         for i in range(0, width, LANES):
@@ -54,6 +53,9 @@ def heads_block(qkv: Floats, recipe: Recipe, cache: Cache, layout: Layout, board
     return attend(rotate_and_cache(qkv, recipe, cache, layout), window, cache, layout, board)
 
 
+_heads_block = by_address(heads_block)
+
+
 @kernel
 def attention_block(
     x: Floats,
@@ -66,13 +68,13 @@ def attention_block(
     layout: Layout,
     board: Board,
 ) -> Floats:
-    mixed = heads_block(norm_and_project(x, norm, eps, qkv, board), recipe, cache, layout, board)
+    mixed = _heads_block((norm_and_project(x, norm, eps, qkv, board), recipe, cache, layout, board))
     return matmul(mixed, output, board)[:, : x.shape[1]]
 
 
 @kernel
 def _feed_forward(x: Floats, gate_up: Matrix, down: Matrix, board: Board) -> Floats:
-    return matmul(gate(matmul(x, gate_up, board), down), down, board)
+    return matmul(gate(matmul(x, gate_up, board), inputs_of(down)), down, board)
 
 
 @kernel

@@ -29,6 +29,7 @@ from spectre_ray.kernels.cpu.simd import (
     splat,
     store_bytes,
 )
+from spectre_ray.kernels.cpu.threads import share_of
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.isa import HOST
 from spectre_ray.kernels.jit import compile_lock, kernel
@@ -179,7 +180,8 @@ def round_rows(x: Floats, groups: int, offset: int) -> Rounded:
 
 
 @kernel
-def multiply_panels(x: Rounded, weights: Grouped, first: int, end: int, out: Floats) -> None:
+def multiply_panels(x: Rounded, weights: Grouped, out: Floats, shares: int, task: int) -> None:
+    first, end = share_of(len(weights), shares, task)
     for panel in range(first, end):
         multiply_panel(x, _bits_of(weights), at(weights, (panel,)), None, out, panel * PANEL)
 

@@ -8,6 +8,7 @@ import numpy as np
 from spectre_ray.kernels.cpu.amx import BLOCK, Split, multiply_tiled, split_rows
 from spectre_ray.kernels.cpu.integer_matmul import Rounded, multiply_panels, offset_of, round_rows
 from spectre_ray.kernels.cpu.integer_tile import GROUP
+from spectre_ray.kernels.cpu.linking import overloaded
 from spectre_ray.kernels.cpu.packing import SCALE_ROWS, Panels
 from spectre_ray.kernels.cpu.quantized_matmul import (
     QuantizedPanels,
@@ -17,10 +18,10 @@ from spectre_ray.kernels.cpu.quantized_matmul import (
     quantized_expert,
 )
 from spectre_ray.kernels.cpu.simd import LANES, Pointer, advance, at, run_tile
-from spectre_ray.kernels.cpu.threads import THREADS, Board, job_of, run_all
+from spectre_ray.kernels.cpu.threads import THREADS, Board, job_of, run_all, share_of
 from spectre_ray.kernels.interface import Floats
 from spectre_ray.kernels.isa import HOST
-from spectre_ray.kernels.jit import kernel, overloaded
+from spectre_ray.kernels.jit import kernel
 
 Matrix: TypeAlias = Panels | QuantizedPanels
 
@@ -92,15 +93,9 @@ def multiply(
 
 
 @kernel
-def _cut(panels: int, shares: int, share: int) -> int:
-    """Where a share begins. An even panel, so that no wide tile is left with a lone one."""
-    return panels if share == shares else share * panels // shares // 2 * 2
-
-
-@kernel
 def _multiply_share(x: Floats, weights: Panels, out: Floats, shares: int, task: int) -> None:
-    rows, depth = len(x), inputs_of(weights)
-    first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
+    rows, depth = len(x), _inputs_of(weights)
+    first, end = share_of(len(weights), shares, task)
     panel_bytes, k_bytes = weights.strides[:2]
     tiles = -(-rows // TILE_ROWS)
     if tiles == 0:
@@ -127,35 +122,9 @@ def _multiply_share(x: Floats, weights: Panels, out: Floats, shares: int, task: 
             )  # fmt: skip
 
 
-@kernel
-def _multiply_rounded_share(
-    x: Rounded, weights: Panels, out: Floats, shares: int, task: int
-) -> None:
-    first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
-    multiply_panels(x, weights, first, end, out)
-
-
-@kernel
-def _multiply_split_share(x: Split, weights: Panels, out: Floats, shares: int, task: int) -> None:
-    first, end = _cut(len(weights), shares, task), _cut(len(weights), shares, task + 1)
-    multiply_tiled(x, weights, first, end, out)
-
-
-@kernel
-def _multiply_quantized_share(
-    x: Floats, rounded: Rounded, weights: QuantizedPanels, out: Floats, shares: int, task: int
-) -> None:
-    first, end = _cut(len(weights.steps), shares, task), _cut(len(weights.steps), shares, task + 1)
-    if weights.rounds_rows:
-        multiply_rounded(rounded, weights, first, end, out)
-    else:
-        multiply_exactly(x, weights, first, end, out)
-
-
-_multiplying, _multiplying_rounded = job_of(_multiply_share), job_of(_multiply_rounded_share)
-_multiplying_split, _multiplying_quantized = map(
-    job_of, (_multiply_split_share, _multiply_quantized_share)
-)
+_multiplying, _multiplying_split = job_of(_multiply_share), job_of(multiply_tiled)
+_multiplying_rounded = job_of(multiply_panels)
+_quantized_exactly, _quantized_rounded = job_of(multiply_exactly), job_of(multiply_rounded)
 
 
 @kernel
@@ -179,7 +148,10 @@ def _run_split(x: Split, weights: Panels, board: Board) -> Floats:
 def _run_quantized(x: Floats, rounded: Rounded, weights: QuantizedPanels, board: Board) -> Floats:
     out = scratch(len(x), len(weights.steps) * PANEL)
     shares = _shares(len(x), weights.steps.nbytes, board)
-    run_all(board, _multiplying_quantized((x, rounded, weights, out, shares)), shares)
+    if weights.rounds_rows:
+        run_all(board, _quantized_rounded((rounded, weights, out, shares)), shares)
+    else:
+        run_all(board, _quantized_exactly((x, weights, out, shares)), shares)
     return out
 
 

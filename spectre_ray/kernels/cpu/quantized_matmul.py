@@ -15,6 +15,7 @@ from spectre_ray.kernels.cpu.integer_matmul import Rounded, multiply_panel
 from spectre_ray.kernels.cpu.integer_tile import GROUP, QUADS
 from spectre_ray.kernels.cpu.packing import Allocator, Panels, pack, unpack_rows
 from spectre_ray.kernels.cpu.simd import Pointer, at, run_quantized_tile, run_tile, widen
+from spectre_ray.kernels.cpu.threads import share_of
 from spectre_ray.kernels.interface import Floats, Quantized
 from spectre_ray.kernels.isa import HOST
 from spectre_ray.kernels.jit import kernel
@@ -143,8 +144,9 @@ def _strip(
 
 @kernel
 def multiply_rounded(
-    x: Rounded, weights: QuantizedPanels, first: int, end: int, out: Floats
+    x: Rounded, weights: QuantizedPanels, out: Floats, shares: int, task: int
 ) -> None:
+    first, end = share_of(len(weights.steps), shares, task)
     steps = weights.steps
     for panel in range(first, end):
         scaling = _scaling(weights, panel, 0)
@@ -153,8 +155,9 @@ def multiply_rounded(
 
 @kernel
 def multiply_exactly(
-    x: Floats, weights: QuantizedPanels, first: int, end: int, out: Floats
+    x: Floats, weights: QuantizedPanels, out: Floats, shares: int, task: int
 ) -> None:
+    first, end = share_of(len(weights.steps), shares, task)
     if len(x) > _TILE_ROWS:
         room = np.empty(_WIDENED_GROUPS * GROUP * PANEL + _CACHE_LINE // 4, np.float32)
         aligned = room[-np.int64(room.ctypes.data) % _CACHE_LINE // 4 :]

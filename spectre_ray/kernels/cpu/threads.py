@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from spectre_ray.kernels.cpu.linking import emit_address, emit_call
 from spectre_ray.kernels.cpu.simd import at, primitive
 from spectre_ray.kernels.jit import compile_lock, kernel
 
@@ -128,29 +129,36 @@ def run_all(board: Board, job: tuple[int, int], tasks: int) -> None:
         raise MemoryError("a kernel could not allocate its scratch")
 
 
+@kernel
+def share_of(panels: int, shares: int, task: int) -> tuple[int, int]:
+    """A task's first panel and its end. Cuts are even, so no wide tile is left with a lone one."""
+    end = panels if task + 1 == shares else (task + 1) * panels // shares // 2 * 2
+    return task * panels // shares // 2 * 2, end
+
+
 def job_of(task: Any) -> Callable[..., tuple[int, int]]:
     """Makes `bind(arguments)`, the job whose tasks are `task(*arguments, index)`.
 
+    `task` is a kernel that returns nothing. It is compiled or loaded when a job first needs it.
     The job does not keep arrays alive. Bind only the kernel's own arguments, and its result.
     """
 
-    def bind(typing_context: Any, arguments: Any) -> Any:
-        signature = typing_context.resolve_function_type(
-            types.Dispatcher(task), (*arguments, types.int64), {}
-        )
-        compiled = task.overloads[signature.args]
+    def bind(_: Any, arguments: Any) -> Any:
+        signature = types.void(*map(types.unliteral, arguments), types.int64)
 
         def lower(context: Any, builder: ir.IRBuilder, outer: Any, values: Any) -> ir.Value:
-            context.add_linking_libs([compiled.library])
-            stored = cgutils.alloca_once_value(builder, values[0])
+            # The poster finds the task, so that a helper never needs Python.
+            found = emit_address(context, builder, task, signature.args)
+            whole = cgutils.make_anonymous_struct(builder, [found, values[0]])
+            stored = cgutils.alloca_once_value(builder, whole)
             entry = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
             entry.linkage = "internal"
             inner = ir.IRBuilder(entry.append_basic_block())
             address, index = entry.args
-            unpacked = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, stored.type)))
-            status, _ = context.call_internal_no_propagate(
-                inner, compiled.fndesc, signature, [*unpacked, index]
-            )
+            job = inner.load(inner.inttoptr(address, stored.type))
+            function, fields = cgutils.unpack_tuple(inner, job)
+            unpacked = [*cgutils.unpack_tuple(inner, fields), index]
+            status, _ = emit_call(context, inner, function, signature, unpacked)
             inner.ret(inner.zext(status.is_error, _I64))
             addresses = [builder.ptrtoint(pointer, _I64) for pointer in (entry, stored)]
             return context.make_tuple(builder, outer.return_type, addresses)
