@@ -53,15 +53,22 @@ def logits_of(model, sequences, chunk=256, shuffle=0):
     return [np.concatenate(each) for each in parts]
 
 
-def sample_logits(folder):
-    """Of a warm replica, over passes of every height from 1 to beyond the tallest tile."""
+def warm_model(folder):
     model = load(folder, CpuKernels(threads=2))
     warm_up(CpuRunner(Passes(model, kv_blocks=1)))
+    return model
+
+
+def sample_logits(model):
+    """Over passes of every height from 1 to beyond the tallest tile."""
     sequences = random_tokens(70)
     return np.concatenate([logits_of(model, sequences, chunk)[0] for chunk in range(1, 15)])
 
 
 if __name__ == "__main__":
     with event.install_recorder("numba:compile") as compiles:
-        sample = sample_logits(Path(sys.argv[1]))
-    np.savez(sys.argv[2], logits=sample, isa=HOST.name, compiles=len(compiles.buffer))
+        warm = warm_model(Path(sys.argv[1]))
+    with event.install_recorder("numba:compiler_lock") as late:  # which loading takes too
+        sample = sample_logits(warm)
+    counts = {"compiles": len(compiles.buffer), "late": len(late.buffer)}
+    np.savez(sys.argv[2], logits=sample, isa=HOST.name, **counts)

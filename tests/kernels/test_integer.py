@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,24 +15,13 @@ from spectre_ray.kernels.cpu.matmul import matmul
 from spectre_ray.kernels.cpu.packing import Arena
 from spectre_ray.kernels.cpu.threads import ThreadPool
 from spectre_ray.kernels.interface import Quantization
-from spectre_ray.kernels.isa import HOST, Dot
+from spectre_ray.kernels.isa import HOST, ISAS
+from tests.kernels.integer_products import BITS, DOTS, OUTPUTS, operands, sample_products
 from tests.kernels.passes import ODD_SIZES, load, logits_of, random_tokens
 from tests.support.checkpoints import FAMILIES, write_checkpoint
 
 WHOLE_GROUPS = {"intermediate_size": 128, "moe_intermediate_size": 32}
 RAGGED = random_tokens(1, 33, 100, 7)
-
-
-def operands(rows, outputs=75, inputs=96):
-    """With sizes that differ from group to group, and the extremes that could overflow a sum."""
-    random = np.random.default_rng(0)
-    x, weight = (
-        random.standard_normal((count, inputs), np.float32)
-        * np.float32(10) ** random.integers(-2, 3, (count, inputs // 32)).repeat(32, 1).astype("f")
-        for count in (rows, outputs)
-    )
-    x[0], weight[0], weight[1], weight[2], weight[1, ::32] = 5, 3, 3, 0, -3.001
-    return x, weight
 
 
 def packed(weight, bits):
@@ -41,7 +31,7 @@ def packed(weight, bits):
 
 def product(x, panels, threads=1):
     pool = ThreadPool(threads)
-    return matmul(x, panels, pool.board)[:, :75]
+    return matmul(x, panels, pool.board)[:, :OUTPUTS]
 
 
 def by_groups(values):
@@ -77,31 +67,30 @@ def test_rows_of_zeros_give_zeros_and_no_rows_give_none():
     panels, _ = packed(operands(1)[1], 4)
 
     assert not product(np.zeros((2, 96), np.float32), panels).any()
-    assert product(np.zeros((0, 96), np.float32), panels).shape == (0, 75)
+    assert product(np.zeros((0, 96), np.float32), panels).shape == (0, OUTPUTS)
 
 
-def sample_products():
+def our_products():
     x, weight = operands(7)
-    return np.stack([product(x, packed(weight, bits)[0]) for bits in (8, 4)])
+    return np.stack([product(x, packed(weight, bits)[0]) for bits in BITS])
 
 
-@pytest.mark.parametrize(
-    ("isa", "dot"),
-    [
-        (isa, dot)
-        for isa in ("avx512", "avx2")
-        for dot in list(Dot)[list(Dot).index(HOST.dot) :]
-        if (isa, dot) != (HOST.name, HOST.dot) and HOST.name in (isa, "avx512", "amx")
-    ],
-)
-def test_every_instruction_that_this_processor_has_gives_the_same_bits(
-    isa, dot, tmp_path, pytestconfig
-):
-    command = [sys.executable, "-m", "tests.kernels.test_integer", tmp_path / "out.npy"]
-    environment = os.environ | {"SPECTRE_CPU_ISA": isa, "SPECTRE_CPU_DOT": dot}
+@pytest.mark.parametrize("dot", DOTS)
+def test_every_instruction_that_this_processor_has_gives_the_same_bits(dot):
+    isa = replace(ISAS["avx512"] if HOST.has_amx else HOST, dot=dot)
+
+    np.testing.assert_array_equal(sample_products(isa), our_products())
+
+
+@pytest.mark.skipif(HOST.lanes < 16, reason="this processor has no narrower registers")
+def test_they_give_the_same_bits_in_narrower_registers(tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "tests.kernels.integer_products", tmp_path / "out.npz"]
+    environment = os.environ | {"SPECTRE_CPU_ISA": "avx2"}
     subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, check=True)
 
-    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), sample_products())
+    with np.load(tmp_path / "out.npz") as theirs:
+        for dot in DOTS:
+            np.testing.assert_array_equal(theirs[dot], our_products(), dot)
 
 
 @pytest.mark.parametrize("quantization", [Quantization.W8A8, Quantization.W4A8])
@@ -127,7 +116,3 @@ def test_sizes_that_are_not_whole_groups_are_served_as_int8(tmp_path):
     )
 
     np.testing.assert_array_equal(ours, int8)
-
-
-if __name__ == "__main__":
-    np.save(sys.argv[1], sample_products())
