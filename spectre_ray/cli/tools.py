@@ -53,7 +53,7 @@ def profile(
     threads: Annotated[int | None, Option(min=1, max=1024, show_default="the cores here")] = None,
 ) -> None:
     """Load models and time their passes on this machine's CPU, for `advise` and `simulate`."""
-    from spectre_ray.tools.advise.pricing import run_profile
+    from spectre_ray.tools.advise.profile import run_profile
 
     with _simulating():
         run_profile(models, threads, json, force)
@@ -73,11 +73,10 @@ def simulate(
     force: _Force = False,
 ) -> None:
     """Predict a pair's speed, or a fleet's latency and cost. Needs no weights, Ray or GPU."""
-    from spectre_ray.tools.sim.scenario.loading import LoadedScenario
     from spectre_ray.tools.sim.scenario.run import run_scenario
 
     with _simulating(scenario):
-        run_scenario(LoadedScenario.read(scenario, profile), trace, out, force)
+        run_scenario(scenario, trace, profile, out, force)
 
 
 def study(
@@ -108,6 +107,7 @@ def study(
     """Compare settings of a fleet over several seeds, in the simulator or on a running fleet."""
     from spectre_ray.deployments.applying import Cluster
     from spectre_ray.tools.client import read_key, root_url
+    from spectre_ray.tools.files import OutputFiles
     from spectre_ray.tools.study.design import Design
     from spectre_ray.tools.study.live import LiveFleet
     from spectre_ray.tools.study.run import StudyResults, run_study
@@ -118,8 +118,9 @@ def study(
             raise ToolError("--profile is for a simulation; drop it, or drop --live")
         if not live and (url or address or api_key_env):
             raise ToolError("--url, --address and --api-key-env need --live")
-        design = Design.read(file, trace)
-        results = StudyResults(design, out, profile, force)
+        design = Design(file, trace)
+        files = OutputFiles(force, input=[file, design.fleet_path, trace, profile])
+        results = StudyResults(design, out, files)
         stop_as_by_ctrl_c()  # so that an evicted pod or a closed terminal puts the fleet back
         if live:
             base, key = root_url(url or DEFAULT_URL, "--url"), read_key(api_key_env)

@@ -42,13 +42,12 @@ def read_profile(path: Path | None) -> CostProfile | None:
 
 def price_model(
     source: str,
+    revision: str | None,
     keys: CostKeys,
     profile: CostProfile | None,
-    *,
-    revision: str | None = None,
-    ranks: int = 1,
-    int8: bool = False,
-    gpu_share: float = 1.0,
+    ranks: int,
+    int8: bool,
+    gpu_share: float,
 ) -> Priced:
     """By its `keys` if they have timings or a GPU, and otherwise from the profile."""
 

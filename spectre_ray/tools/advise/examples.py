@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import takewhile
 
 from pydantic import ValidationError
 
@@ -31,13 +32,13 @@ def choose_examples(
     log: Log, target: Checkpoint, window: int, limit: int
 ) -> tuple[list[Example], list[Skipped]]:
     """A seeded random sample, in random order, and the requests that it had to pass over."""
-    tokeniser, examples, skipped = _Tokeniser(target, window), list[Example](), {}
+    encoder, examples, skipped = PromptEncoder(target, window), list[Example](), {}
     for index in random.Random(0).sample(range(len(log.requests)), len(log.requests)):
         if len(examples) == limit:
             break
         logged = log.requests[index]
         try:
-            examples.append(tokeniser.example(logged))
+            examples.append(_example(logged, encoder, window, target.end_tokens))
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the answer"
@@ -49,36 +50,28 @@ def choose_examples(
     return examples, [skipped[index] for index in sorted(skipped)]
 
 
-class _Tokeniser:
-    def __init__(self, target: Checkpoint, window: int) -> None:
-        self._encoder, self._window = PromptEncoder(target, window), window
-        self._end_tokens = target.end_tokens
+def _example(
+    logged: LoggedRequest, encoder: PromptEncoder, window: int, end_tokens: frozenset[int]
+) -> Example:
+    request = logged.request
+    prompt = encoder.encode(
+        Conversation.model_validate(request).chat() if "messages" in request else request["prompt"]
+    )
+    if not 0 < len(prompt) < window:
+        raise encoder.too_long(str(len(prompt)), "prompt")
+    message = Message.model_validate(logged.answer | {"role": "assistant"})
+    text = _as_written(message, encoder.dialect(prompt))
+    written = encoder.tokenizer.encode(text, add_special_tokens=False).ids
+    if not (answer := list(takewhile(lambda token: token not in end_tokens, written))):
+        raise ValueError("its answer is empty")
 
-    def example(self, logged: LoggedRequest) -> Example:
-        request, encoder = logged.request, self._encoder
-        is_chat = "messages" in request
-        prompt = encoder.encode(
-            Conversation.model_validate(request).chat() if is_chat else request["prompt"]
-        )
-        if not 0 < len(prompt) < self._window:
-            raise encoder.too_long(str(len(prompt)), "prompt")
-        message = Message.model_validate(logged.answer | {"role": "assistant"})
-        text = _as_written(message, encoder.dialect(prompt))
-        answer = encoder.tokenizer.encode(text, add_special_tokens=False).ids
-        end = next((i for i, token in enumerate(answer) if token in self._end_tokens), None)
-        if not (answer := answer[:end]):
-            raise ValueError("its answer is empty")
-
-        room = min(self._window - len(prompt), _MAX_ANSWER_TOKENS)
-        if logged.was_cut or len(answer) >= room or not self._end_tokens:
-            answer, max_tokens = answer[:room], min(len(answer), room)
-        else:
-            answer.append(min(self._end_tokens))  # a log does not say which it was
-            asked = request["max_tokens"] if isinstance(request["max_tokens"], int) else room
-            max_tokens = max(len(answer), min(asked, room))
-        temperature = request["temperature"]
-        was_sampled = isinstance(temperature, int | float) and temperature > 0
-        return Example(prompt, answer, max_tokens, logged.tags, was_sampled)
+    room = min(window - len(prompt), _MAX_ANSWER_TOKENS)
+    if logged.was_cut or len(answer) >= room or not end_tokens:
+        answer, max_tokens = answer[:room], min(len(answer), room)
+    else:
+        answer.append(min(end_tokens))  # a log does not say which it was
+        max_tokens = max(len(answer), min(logged.max_tokens or room, room))
+    return Example(prompt, answer, max_tokens, logged.tags, logged.was_sampled)
 
 
 def _as_written(message: Message, dialect: Dialect) -> str:

@@ -43,7 +43,9 @@ class LoggedRequest:
     place: str
     request: Json  # with "messages", or else a "prompt" that takes no chat template
     answer: Json  # an assistant's message
-    was_cut: bool  # by `max_tokens`
+    max_tokens: int | None
+    was_cut: bool  # by that
+    was_sampled: bool
     tags: tuple[str, ...]
     model: str | None  # that answered, if the log says
 
@@ -124,12 +126,15 @@ def _logged(place: str, record: Json) -> LoggedRequest:
         json.dumps([kept, answer], ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise ValueError("its text is not valid Unicode; save the file as UTF-8") from None
-    kept["temperature"] = _number(request.get("temperature"))
-    limit = _number(request.get("max_completion_tokens") or request.get("max_tokens"))
-    kept["max_tokens"] = None if limit is None else int(limit)
-    was_cut = finish_reason == "length"
     return LoggedRequest(
-        place, kept, answer, was_cut, _tags(record, request), _model(record, request)
+        place,
+        kept,
+        answer,
+        int(_number(request.get("max_completion_tokens") or request.get("max_tokens"))) or None,
+        was_cut=finish_reason == "length",
+        was_sampled=_number(request.get("temperature")) > 0,
+        tags=_tags(record, request),
+        model=_model(record, request),
     )
 
 
@@ -223,12 +228,12 @@ def _fields(value: object) -> Json:
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
 
 
-def _number(value: Any) -> float | None:
-    """Exports from tables may spell 12 as 12.0, or as text."""
+def _number(value: Any) -> float:
+    """Exports from tables may spell 12 as 12.0, or as text. Anything else counts as 0."""
     with suppress(TypeError, ValueError, OverflowError):
         if math.isfinite(number := float(value)):
             return number
-    return None
+    return 0
 
 
 def _parsed(value: object) -> Any:

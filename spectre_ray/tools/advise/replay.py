@@ -10,9 +10,8 @@ from spectre_ray.speculation.settings import Borrowing
 from spectre_ray.tools.advise.result import Finding, Gain, Verdict
 from spectre_ray.tools.completions import Summary
 from spectre_ray.tools.measurement import ratio
-from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.sim.rehearsal import PairSpec, Rehearsal, ReplicaSpec, rehearse
 from spectre_ray.tools.sim.scripts import ScriptedRequest
-from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
 
 _WORTH_IT, _NOTICEABLE = 1.2, 1.05
 MIN_ANSWERS = 5  # for a verdict
@@ -28,7 +27,7 @@ class Replay:
     """Of one set of examples. What needs no drafter is rehearsed once for them all."""
 
     def __init__(self, tag: str | None, concurrency: int) -> None:
-        self._tag, self._concurrency = tag, concurrency
+        self.tag, self._concurrency = tag, concurrency
         self._baselines: dict[int, tuple[Summary, Summary]] = {}
 
     def finding(
@@ -57,7 +56,7 @@ class Replay:
         own_decode = gain.decode / max(1.0, copying_gain.decode)
         verdict, reason = judge(gains[self._concurrency], own_decode, acceptance, len(scripts))
         return Finding(
-            tag=self._tag,
+            tag=self.tag,
             answers=len(scripts),
             acceptance=acceptance,
             accepted_length=drafted.summary.accepted_length,
@@ -83,19 +82,15 @@ class Replay:
         count = max(sum(end <= budget for end in ends), fewest)
         requests = list(islice(cycle(scripts), max(count, _TURNOVER * concurrency)))
 
-        def run(pair: PairSpec, policy: Policy) -> Rehearsal:
+        def run(drafter: ReplicaSpec | None, policy: Policy) -> Rehearsal:
+            spec, borrowing = replace(pair, drafter=drafter), Borrowing(policy)
             warm_up = scripts[-_WARM_UP_REQUESTS:]
-            return rehearse(
-                requests, pair, Borrowing(policy), concurrency, waves=False, warm_up=warm_up
-            )
+            return rehearse(requests, spec, borrowing, concurrency, waves=False, warm_up=warm_up)
 
         if concurrency not in self._baselines:
-            alone = replace(pair, drafter=None)
-            self._baselines[concurrency] = (
-                run(alone, Policy.OFF).summary,
-                run(alone, Policy.AUTO).summary,
-            )
-        return *self._baselines[concurrency], run(pair, Policy.AUTO)
+            plain, copying = (run(None, policy).summary for policy in (Policy.OFF, Policy.AUTO))
+            self._baselines[concurrency] = plain, copying
+        return *self._baselines[concurrency], run(pair.drafter, Policy.AUTO)
 
 
 def judge(end_to_end: float, decode: float, acceptance: float, answers: int) -> tuple[Verdict, str]:
@@ -118,7 +113,7 @@ def judge(end_to_end: float, decode: float, acceptance: float, answers: int) -> 
 
 def _max_concurrency(target: ReplicaSpec, scripts: Sequence[ScriptedRequest]) -> int:
     """What the batch has places for, and the KV has room for at the requests' mean length."""
-    most = target.limits(1, 1).max_running_requests
+    most = target.limits.max_running_requests
     if not target.kv_tokens:
         return most
     blocks = sum(blocks_for(len(s.prompt) + len(s.answer)) for s in scripts)

@@ -1,22 +1,13 @@
-"""Shows the advice on a terminal, and progress on the way to it."""
+"""Shows the advice on a terminal."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-from spectre_ray.engine.plan import Shape
-from spectre_ray.terminal import printable, say
 from spectre_ray.tools.advise.result import AdviceReport, DrafterAdvice, Finding
 from spectre_ray.tools.advise.selection import counted, is_same_model
-from spectre_ray.tools.costs import CostProfile
 from spectre_ray.tools.report import ReportWriter, Table, fixed, tabulate
 
 _SKIPPED_SHOWN = 10
 _FEW_TOKENS = 2000
-_PROFILE_TOKENS = (1, 4, 6, 8, 12, 24, 96)
 _COLUMNS: dict[str, Callable[[Finding], str]] = {
     "Tag": lambda f: "(all)" if f.tag is None else f.tag,
     "Answers": lambda f: str(f.answers),
@@ -28,29 +19,6 @@ _COLUMNS: dict[str, Callable[[Finding], str]] = {
     "Ends at": lambda f: _ends_at(f),
     "Verdict": lambda f: f.verdict,
 }
-
-Advance = Callable[[float], None]  # by a share of the whole
-Stage = Callable[[str], Advance]  # starts a progress bar
-
-
-@contextmanager
-def progress() -> Iterator[Stage]:
-    """Bars on a terminal, and a line for each stage anywhere else."""
-    console, text = Console(stderr=True), TextColumn("{task.description}", markup=False)
-    columns = text, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    bars = Progress(*columns, console=console, transient=True, refresh_per_second=2)
-
-    def stage(name: str) -> Advance:
-        if not console.is_terminal:
-            say(console, name)
-        return partial(bars.advance, bars.add_task(printable(name), total=1))
-
-    if console.is_terminal:
-        bars.start()
-    try:
-        yield stage
-    finally:
-        bars.live.stop()
 
 
 def show_advice(advice: AdviceReport) -> None:
@@ -66,20 +34,9 @@ def show_advice(advice: AdviceReport) -> None:
     report.show(*(_table(d, d.overall, advice.concurrency) for d in advice.drafters if d.overall))
     if advice.assumptions:
         report.say(["", *_notes(advice)], "dim")
-    report.say(
-        ["", *_warnings(advice)], "yellow"
-    )  # beside the verdicts, which may be all that is read
+    # Beside the verdicts, which may be all that is read.
+    report.say(["", *_warnings(advice)], "yellow")
     report.say((f"{d.drafter}: {d.verdict.upper()}: {d.reason}." for d in advice.drafters), "bold")
-
-
-def show_profile(profile: CostProfile) -> None:
-    rows = [["Model", *map(str, _PROFILE_TOKENS)]] + [
-        [label, *(f"{1e3 * passes.seconds(Shape(tokens)):.1f}" for tokens in _PROFILE_TOKENS)]
-        for name, costs in profile.models.items()
-        for label, passes in ((name, costs.exact), (f"{name}, int8 copy", costs.int8))
-        if passes
-    ]
-    ReportWriter().show(Table("A pass in ms, by its tokens", rows))
 
 
 def _warnings(advice: AdviceReport) -> Iterator[str]:

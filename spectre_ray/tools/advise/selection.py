@@ -5,10 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from spectre_ray.tools import ToolError
 from spectre_ray.tools.advise.logs import LoggedRequest
+from spectre_ray.tools.records import Skipped
 from spectre_ray.tools.report import listed
+from spectre_ray.tools.traffic.trace import load_trace
 
 _UNNAMED = "(no name)"
 
@@ -52,6 +55,27 @@ def check_varied(requests: Sequence[LoggedRequest]) -> None:
     raise ToolError(
         f"the logs' texts are alike: {fault}; "
         "give real traffic, without redaction and health checks"
+    )
+
+
+def refuse_unusable(skipped: Sequence[Skipped], paths: Sequence[Path] = ()) -> NoReturn:
+    """For logs with no usable answer. One of the `paths` may be meant for another command."""
+    for path in filter(Path.is_file, paths):  # a pipe cannot be read twice
+        try:
+            requests = len(load_trace(path))
+        except ToolError:
+            continue
+        # A log with usage reads as a trace too, and its records have a fault of their own.
+        cause = "" if path.suffix.lower() in (".csv", ".tsv") or not skipped else f" ({skipped[0]})"
+        raise ToolError(
+            f"{path} is a trace of {requests:,} requests, with times and lengths but no usable "
+            f"text{cause}; give logs of prompts and answers, or play it with "
+            f"`spectre simulate SCENARIO --trace {path}`"
+        )
+    first = f"; of {len(skipped)} skipped, {skipped[0]}" if skipped else ""
+    raise ToolError(
+        f"the logs have no usable answer{first}. Write one a line, as "
+        '{"messages": [..., {"role": "assistant", "content": "..."}]}'
     )
 
 

@@ -1,6 +1,8 @@
 """Runs a drafter over logged answers, for what it would have guessed at each position."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from math import prod
 
@@ -11,6 +13,7 @@ from spectre_ray.engine.runner import known_tokens
 from spectre_ray.engine.sampling import pick_with_confidence
 from spectre_ray.engine.slots import blocks_for
 from spectre_ray.kernels.batch import Batch, Run
+from spectre_ray.models.checkpoint import Checkpoint
 from spectre_ray.models.decoder import Model
 from spectre_ray.speculation.compression import compress
 from spectre_ray.speculation.translation import Language, overlaps
@@ -19,6 +22,15 @@ from spectre_ray.tools.sim.scripts import ScriptedRequest
 
 _CHUNK_TOKENS = 96
 _GREEDY = Sampling()
+
+
+def guesser(
+    model: Model, window: int, drafter: Checkpoint, target: Checkpoint
+) -> Callable[[Example], ScriptedRequest]:
+    if drafter.vocabulary_digest() == target.vocabulary_digest():
+        return TeacherForcing(model, window, target.end_tokens).script
+    theirs, own = (Language.read(each.tokenization, each.end_tokens) for each in (target, drafter))
+    return partial(_through_text, TeacherForcing(model, window, drafter.end_tokens), theirs, own)
 
 
 class TeacherForcing:
@@ -64,8 +76,8 @@ class TeacherForcing:
         return picks
 
 
-def through_text(
-    drafter: TeacherForcing, example: Example, target: Language, own: Language
+def _through_text(
+    drafter: TeacherForcing, target: Language, own: Language, example: Example
 ) -> ScriptedRequest:
     """One of the target's tokens counts as guessed if all of the drafter's that it touches were."""
     *words, last = example.answer

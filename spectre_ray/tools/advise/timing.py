@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from statistics import median
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from spectre_ray.config.machine import available_memory_bytes
 from spectre_ray.emulation.costs import PassCosts
@@ -23,6 +23,8 @@ from spectre_ray.kernels.interface import Array, Kernels, LayerCache
 from spectre_ray.models.architecture import Architecture, Outline
 from spectre_ray.models.decoder import Decoder, Model
 from spectre_ray.tools import ToolError
+from spectre_ray.tools.advise.progress import tracked
+from spectre_ray.tools.measurement import this_machine
 from spectre_ray.tools.trial.shapes import RandomWeights
 
 CONTEXT_TOKENS = 2048
@@ -67,17 +69,18 @@ def stand_in(outline: Outline, kernels: Kernels, dtype: Dtype) -> Subject:
 
 
 def measure(
-    subjects: Sequence[Subject],
-    advance: Callable[[float], None] = lambda share: None,
-    clock: Callable[[], float] = time.perf_counter,
+    subjects: Sequence[Subject], clock: Callable[[], float] = time.perf_counter
 ) -> list[PassCosts]:
     """The subjects take turns, so that a drift in the machine's speed leaves their ratios alone."""
     timers = [_Timer(subject, clock) for subject in subjects]
-    for turn in range(_TURNS):
+    for turn in tracked("Timing this machine", range(_TURNS)):
         for timer in timers:
             timer.take_turn(with_large=turn % 3 == 0)
-        advance(1 / _TURNS)
     return [timer.costs() for timer in timers]
+
+
+def on_this_machine(threads: int) -> str:
+    return f"with {threads} thread(s) of {this_machine().processor}"
 
 
 def lone_sequence(window: int) -> Slots:
@@ -99,30 +102,28 @@ class _Timer:
     def __init__(self, subject: Subject, clock: Callable[[], float]) -> None:
         self._subject, self._clock = subject, clock
         sizes = [size for size in _SIZES if size <= subject.context + _ATTENDING_TOKENS]
-        self._shapes = [(size, 0) for size in sizes]
-        self._shapes += [(1, subject.context), (_ATTENDING_TOKENS, subject.context)]
-        self._times: dict[tuple[int, int], list[float]] = {shape: [] for shape in self._shapes}
+        shapes = [(size, 0) for size in sizes]
+        shapes += [(1, subject.context), (_ATTENDING_TOKENS, subject.context)]
+        self._times: dict[tuple[int, int], list[float]] = {shape: [] for shape in shapes}
         window = subject.context + _ATTENDING_TOKENS
         self._runner = CpuRunner(Passes(_Written(subject.model), blocks_for(window)))
         self._slots = lone_sequence(window)
         warm_up(self._runner)
 
     def take_turn(self, with_large: bool) -> None:
-        for tokens, start in self._shapes:
+        for (tokens, start), times in self._times.items():
             if with_large or tokens <= _FEW_TOKENS:
                 plan = verifying(self._slots, tokens, start)
                 began = self._clock()
                 self._runner.launch(self._slots, plan)()
-                self._times[tokens, start].append(self._clock() - began)
+                times.append(self._clock() - began)
 
     def costs(self) -> PassCosts:
         subject, times = self._subject, {key: median(each) for key, each in self._times.items()}
-        sizes = [tokens for tokens, start in self._shapes if not start]
-        read, timed_read = (
-            partial(weights_read, each) for each in (subject.outline, subject.timed)
-        )
-        seconds = _rising([times[size, 0] * read(size) / timed_read(size) for size in sizes])
-        scale = subject.outline.layers / subject.timed.layers / subject.context
+        sizes, whole, timed = [n for n, start in times if not start], subject.outline, subject.timed
+        scaled = [times[n, 0] * weights_read(whole, n) / weights_read(timed, n) for n in sizes]
+        seconds = isotonic_regression(scaled).x.tolist()  # a larger pass is never quicker
+        scale = whole.layers / timed.layers / subject.context
         one_s, many_s = (
             scale * (times[tokens, subject.context] - times[tokens, 0])
             for tokens in (1, _ATTENDING_TOKENS)
@@ -132,7 +133,7 @@ class _Timer:
             list(zip(sizes, seconds, strict=True)),
             max(0.0, one_s - attention_s),
             attention_s,
-            head_share(subject.outline),
+            head_share(whole),
         )
 
 
@@ -150,13 +151,6 @@ class _Written:
 
     def forward(self, batch: Batch, cache: list[LayerCache]) -> Array:
         return self._model.forward(batch, cache)
-
-
-def _rising(seconds: list[float]) -> list[float]:
-    """A larger pass is never quicker, whatever the noise says."""
-    above, below = np.maximum.accumulate(seconds), np.minimum.accumulate(seconds[::-1])[::-1]
-    rising: list[float] = ((above + below) / 2).tolist()
-    return rising
 
 
 def _as_llama(outline: Outline) -> Architecture:

@@ -1,22 +1,61 @@
 """Runs scripted requests through a real target and drafter, timed as the benchmark times them."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-from spectre_ray.controller.policy import Policy
-from spectre_ray.emulation.costs import CostError
+from spectre_ray.controller.policy import MAX_GAMMA, Policy
+from spectre_ray.emulation.costs import CostError, Costs, Host
 from spectre_ray.emulation.runners import ScriptedRunner
-from spectre_ray.engine.engine import Engine
-from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Request, Sampling
-from spectre_ray.speculation.settings import Borrowing
+from spectre_ray.engine.engine import Engine, Limits
+from spectre_ray.engine.plan import Plan
+from spectre_ray.engine.request import SPECULATION_COUNTS, Output, Request
+from spectre_ray.engine.setup import batch_limits, free_tokens
+from spectre_ray.engine.slots import blocks_for
+from spectre_ray.speculation.settings import Borrowing, Lending
 from spectre_ray.tools.completions import Chunk, Completion, DraftCounts, Summary, summarise
 from spectre_ray.tools.sim.network import Network, Node
 from spectre_ray.tools.sim.scripts import RecordedScript, ScriptedRequest
-from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
+
+_Timing = Callable[[Plan], float]
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    """A limit that is left out is the fleet config's default, or for memory, ample."""
+
+    costs: Costs
+    window: int | None = None
+    kv_tokens: int | None = None
+    max_running_requests: int | None = None
+    max_batch_tokens: int | None = None
+
+    @cached_property
+    def limits(self) -> Limits:
+        """For those of its batch, which do not depend on the requests."""
+        return self.limits_for(1, 1)
+
+    def limits_for(self, longest: int, requests: int) -> Limits:
+        window = longest + 2 * MAX_GAMMA
+        blocks = blocks_for(self.kv_tokens) if self.kv_tokens else requests * blocks_for(window)
+        window = min(window, self.window or window, self.kv_tokens or window)
+        on_gpu = self.costs.on_gpu
+        running, tokens = batch_limits(on_gpu, self.max_running_requests, self.max_batch_tokens)
+        return Limits(window, blocks, running, tokens, free_tokens(on_gpu))
+
+
+@dataclass(frozen=True)
+class PairSpec:
+    target: ReplicaSpec
+    drafter: ReplicaSpec | None = None  # without one, `auto` still copies
+    shares_cores: bool = False  # or one GPU: the two take turns
+    host: Host = field(default_factory=Host)
+    lending: Lending = field(default_factory=Lending)
+    drafter_host: Host | None = None  # around a draft step, if that is not `host`
 
 
 @dataclass(frozen=True)
@@ -29,7 +68,7 @@ class Rehearsal:
 
 
 def rehearse(
-    requests: Sequence[ScriptedRequest],
+    scripts: Sequence[ScriptedRequest],
     pair: PairSpec,
     borrowing: Borrowing,
     concurrency: int = 1,
@@ -41,96 +80,56 @@ def rehearse(
 
     The controller learns from `warm_up` first, which is not counted. No prefix is found cached.
     """
-    workers = _Workers([*warm_up, *requests], pair, borrowing, concurrency)
-    workers.run(range(len(warm_up)), waves)
-    started, busy_s = workers.target.now, workers.drafter_busy_s
-    replies = workers.run(range(len(warm_up), len(warm_up) + len(requests)), waves)
-    wall_s, busy_s = workers.target.now - started, workers.drafter_busy_s - busy_s
+    script = RecordedScript([*warm_up, *scripts])
+    network = _workers(script, pair, borrowing, concurrency)
+    target = network.nodes["target"]
+
+    def clocks() -> tuple[float, float]:
+        return target.now, sum(node.worker.drafter.lent_s for node in network.nodes.values())
+
+    _play(network, script.requests[: len(warm_up)], concurrency, waves)
+    before = clocks()
+    replies = _play(network, script.requests[len(warm_up) :], concurrency, waves)
+    wall_s, busy_s = (now - then for now, then in zip(clocks(), before, strict=True))
     return Rehearsal(summarise(replies, wall_s), replies, busy_s / wall_s if wall_s else 0.0)
 
 
-class _Workers:
-    def __init__(
-        self,
-        requests: list[ScriptedRequest],
-        pair: PairSpec,
-        borrowing: Borrowing,
-        concurrency: int,
-    ) -> None:
-        self._requests, self._concurrency = requests, concurrency
-        self._runner = ScriptedRunner(RecordedScript(requests))
-        self._network = network = Network(pair.host.latency_s)
-        target, drafter, host = pair.target, pair.drafter, pair.host
-        engine = self._engine(target)
-        needed = max(len(scripted.prompt) + len(scripted.answer) for scripted in requests)
-        if needed > (window := engine.limits.max_model_len):
-            raise CostError(f"a request has {needed} tokens, and the target has room for {window}")
-        self.target = Node(
-            network,
-            "target",
-            engine,
-            target.costs.seconds,
-            borrowing,
-            pair.lending,
-            host.seconds,
-            is_async=target.costs.on_gpu,
+def _workers(script: RecordedScript, pair: PairSpec, borrowing: Borrowing, rows: int) -> Network:
+    network, runner = Network(pair.host.latency_s), ScriptedRunner(script)
+
+    def node(name: str, replica: ReplicaSpec, pass_s: _Timing, host_s: _Timing) -> Node:
+        limits = replica.limits_for(script.longest, min(rows, len(script.requests)) + 1)
+        engine = Engine(runner, Tokenizer(BPE()), script.end_tokens, limits)
+        is_async = replica.costs.on_gpu
+        return Node(network, name, engine, pass_s, borrowing, pair.lending, host_s, is_async)
+
+    target = node("target", pair.target, pair.target.costs.seconds, pair.host.seconds)
+    if (needed := script.longest) > (room := target.engine.limits.max_model_len):
+        raise CostError(f"a request has {needed} tokens, and the target has room for {room}")
+    if pair.drafter and borrowing.policy is not Policy.OFF:
+        costs, host = pair.drafter.costs, pair.drafter_host or pair.host
+        # Its host's time comes before its reply, and so is a part of its pass.
+        drafter = node(
+            "drafter", pair.drafter, lambda p: costs.seconds(p) + host.seconds(p), lambda p: 0.0
         )
-        if drafter and borrowing.policy is not Policy.OFF:
-            host = pair.drafter_host or host
-            node = Node(
-                network,
-                "drafter",
-                self._engine(drafter),
-                lambda plan: drafter.costs.seconds(plan) + host.seconds(plan),  # before its reply
-                borrowing,
-                pair.lending,
-                is_async=drafter.costs.on_gpu,
-            )
-            self.target.neighbour = node if pair.shares_cores else None
-            network.pair((self.target, node))
-
-    @property
-    def drafter_busy_s(self) -> float:
-        return sum(node.worker.drafter.lent_s for node in self._network.nodes.values())
-
-    def run(self, indices: range, waves: bool) -> list[Completion]:
-        network, running = self._network, self.target.engine.generations
-        queue, sent_at = deque(indices), {}
-        while queue or running:
-            if not (waves and running):
-                while queue and len(running) < self._concurrency:
-                    request = self._request(queue.popleft())
-                    sent_at[request.id] = self.target.now
-                    self.target.submit(request)
-            network.advance()
-        return [
-            _completion(
-                network.outputs.pop(key), [at - sent for at in network.output_times.pop(key)]
-            )
-            for key, sent in sent_at.items()
-        ]
-
-    def _request(self, index: int) -> Request:
-        scripted, name = self._requests[index], str(index)
-        return Request(
-            name,
-            list(scripted.prompt),
-            _max_tokens(scripted),
-            Sampling(seed=index),
-            ignore_eos=_max_tokens(scripted) == len(scripted.answer),
-            cache_salt=name.encode(),
-        )
-
-    def _engine(self, replica: ReplicaSpec) -> Engine:
-        requests = self._requests
-        ends = frozenset(s.answer[-1] for s in requests if _max_tokens(s) > len(s.answer))
-        longest = max(len(scripted.prompt) + len(scripted.answer) for scripted in requests)
-        limits = replica.limits(longest, min(self._concurrency, len(requests)) + 1)
-        return Engine(self._runner, Tokenizer(BPE()), ends, limits)
+        target.neighbour = drafter if pair.shares_cores else None
+        network.pair((target, drafter))
+    return network
 
 
-def _max_tokens(scripted: ScriptedRequest) -> int:
-    return max(scripted.max_tokens or 0, len(scripted.answer))
+def _play(network: Network, requests: list[Request], rows: int, waves: bool) -> list[Completion]:
+    target, queue, sent_at = network.nodes["target"], deque(requests), {}
+    running = target.engine.generations
+    while queue or running:
+        if not (waves and running):
+            while queue and len(running) < rows:
+                sent_at[queue[0].id] = target.now
+                target.submit(queue.popleft())
+        network.advance()
+    return [
+        _completion(network.outputs.pop(key), [at - sent for at in network.output_times.pop(key)])
+        for key, sent in sent_at.items()
+    ]
 
 
 def _completion(outputs: list[Output], times_s: list[float]) -> Completion:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from spectre_ray.emulation.script import RandomScript
-from spectre_ray.engine.request import Sampling
+from spectre_ray.engine.request import Request, Sampling
 from spectre_ray.engine.slots import Ints, Reals, Tokens
 
 _UNSAID = 1_000_000  # beyond any vocabulary
-_WRONG = _UNSAID // 2
+_WRONG = _UNSAID // 2  # and beyond the longest request of a scenario
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,28 @@ class ScriptedRequest:
     def matches(self) -> int:
         return sum(guess == token for guess, token in zip(self.guesses, self.answer, strict=True))
 
+    @property
+    def limit(self) -> int:
+        return self.max_tokens or len(self.answer)
+
+    def request(self, index: int) -> Request:
+        return Request(
+            str(index),
+            list(self.prompt),
+            self.limit,
+            Sampling(seed=index),
+            ignore_eos=self.limit == len(self.answer),
+            cache_salt=str(index).encode(),
+        )
+
 
 class RecordedScript:
     """A request's seed is the index of its script. Past an answer's end no guess is right."""
 
     def __init__(self, scripted: Sequence[ScriptedRequest]) -> None:
+        self.requests = [each.request(index) for index, each in enumerate(scripted)]
+        self.longest = max(len(t.prompt) + len(t.answer) for t in scripted)
+        self.end_tokens = frozenset(t.answer[-1] for t in scripted if t.limit > len(t.answer))
         self._answers = np.array([x for t in scripted for x in (*t.answer, _UNSAID)], np.int32)
         self._guesses = np.array([x for t in scripted for x in (*t.guesses, _WRONG)], np.int32)
         self._confidences = np.array(
@@ -59,13 +76,6 @@ def synthetic(
     prompt_tokens: int, answer_tokens: int, acceptance: float, seed: int
 ) -> ScriptedRequest:
     """Its guesses are right where an emulated drafter's are. No token recurs, so none is copied."""
-    if not 0 <= acceptance <= 1:
-        raise ValueError(f"acceptance is {acceptance}; use 0 to 1")
-    if min(prompt_tokens, answer_tokens) < 1 or prompt_tokens + answer_tokens >= _WRONG:
-        raise ValueError(
-            f"a request has {prompt_tokens} + {answer_tokens} tokens; "
-            f"each must be at least 1, and their sum under {_WRONG}"
-        )
     script = RandomScript(np.arange(2, dtype=np.int32), acceptance)
     request = [Sampling(fingerprint=zlib.crc32(str(seed).encode()))]
     answer = range(prompt_tokens, prompt_tokens + answer_tokens)

@@ -12,29 +12,25 @@ from typing import Any
 
 from msgspec import structs
 
-from spectre_ray.config.schema import ModelConfig
 from spectre_ray.config.survey import survey
 from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.applying import Cluster
 from spectre_ray.deployments.layout import Application
-from spectre_ray.deployments.names import (
-    GATEWAY_BUILDER,
-    MODEL_BUILDER,
-    model_of,
-    replica_id,
-)
+from spectre_ray.deployments.names import GATEWAY_BUILDER, MODEL_BUILDER, model_of, replica_id
 from spectre_ray.deployments.rollout import await_running, gateways_of
 from spectre_ray.deployments.serve_state import ServeState
 from spectre_ray.terminal import announce
 from spectre_ray.tools import ToolError
 from spectre_ray.tools.client import connect
 from spectre_ray.tools.prompts import BUILT_IN
+from spectre_ray.tools.sim.fleet.deployment import initial_replicas
 from spectre_ray.tools.status import ReplicaStatus
 from spectre_ray.tools.study.design import Design
 from spectre_ray.tools.study.variants import Variant
 from spectre_ray.tools.traffic.driver import OpenLoopDriver
 from spectre_ray.tools.traffic.prompt_maker import PromptMaker
-from spectre_ray.tools.traffic.record import TrafficRun
+from spectre_ray.tools.traffic.record import RunSettings, TrafficRun
+from spectre_ray.tools.traffic.schedule import Arrival
 
 _REQUEST_TIMEOUT_S, _STATUS_TIMEOUT_S, _REPORTING_S = 600.0, 10.0, 120
 _QUIET_S = 10
@@ -63,7 +59,7 @@ class LiveFleet:
             raise ConfigError(
                 f"the cluster at --address does not run the study's fleet: it differs in "
                 f"{min(theirs ^ ours or ours)!r}. A study restarts every model, so start one "
-                f"that serves nobody else, with `spectre serve {self._design.files[1]}`"
+                f"that serves nobody else, with `spectre serve {self._design.fleet_path}`"
             )
         self._check_idle(details)
         try:
@@ -72,16 +68,17 @@ class LiveFleet:
             self._cluster.deploy(config | {"applications": running})
             announce("The fleet is going back to the config that it had.")
 
-    def run(self, variant: Variant, seed: int) -> TrafficRun:
+    def run(self, variant: Variant, settings: RunSettings, arrivals: list[Arrival]) -> TrafficRun:
         config = self._laid_out(variant)
         applications = [_marked(each, secrets.token_hex(8)) for each in config["applications"]]
         # Never no application at all, which KubeRay would take for a fault and repair.
         without_models = [each for each in applications if each["import_path"] != MODEL_BUILDER]
         self._deploy(config | {"applications": without_models})
         self._deploy(config | {"applications": list(map(_held, applications))})
-        self._await_reports(Counter({m.name: _initial(m) for m in variant.fleet.models}))
+        initial = {model.name: initial_replicas(model.replicas) for model in variant.fleet.models}
+        self._await_reports(Counter(initial))
         self._deploy(config | {"applications": applications})
-        return asyncio.run(self._play(variant, seed))
+        return asyncio.run(self._play(settings, arrivals))
 
     def _laid_out(self, variant: Variant) -> dict[str, Any]:
         surveyed = dict.fromkeys(variant.file.fleets, self.footprints[variant])
@@ -129,13 +126,13 @@ class LiveFleet:
         async with connect(self._url, _STATUS_TIMEOUT_S, self._key) as server:
             return (await server.status()).replicas
 
-    async def _play(self, variant: Variant, seed: int) -> TrafficRun:
-        settings, arrivals = self._design.draw(variant, seed)
+    async def _play(self, settings: RunSettings, arrivals: list[Arrival]) -> TrafficRun:
+        prompts = PromptMaker(BUILT_IN, settings.traffic.seed)
         settings = structs.replace(
             settings, url=self._url, timeout_s=_REQUEST_TIMEOUT_S, max_in_flight=_MOST_IN_FLIGHT
         )
         async with connect(self._url, _REQUEST_TIMEOUT_S, self._key) as server:
-            return await OpenLoopDriver(server, settings, PromptMaker(BUILT_IN, seed)).run(arrivals)
+            return await OpenLoopDriver(server, settings, prompts).run(arrivals)
 
 
 def _marked(application: Application, mark: str) -> Application:
@@ -156,9 +153,3 @@ def _held(application: Application) -> Application:
                 initial = scaling.get("initial_replicas") or scaling.get("min_replicas", 1)
                 scaling |= {"min_replicas": initial, "max_replicas": max(1, initial)}
     return application
-
-
-def _initial(model: ModelConfig) -> int:
-    if isinstance(replicas := model.replicas, int):
-        return replicas
-    return replicas.min if replicas.initial is None else replicas.initial

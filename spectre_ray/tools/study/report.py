@@ -1,6 +1,6 @@
 """A study's findings as tables and a plot."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, cycle
 
 from matplotlib.figure import Figure
@@ -14,9 +14,10 @@ from spectre_ray.tools.study.verdict import Mean, Standing, best_of_each_arm, ve
 _MARKERS = "osD^v"
 
 
-def study_tables(standings: Sequence[Standing], warnings: list[str]) -> list[Table]:
-    first, unit = standings[0], standings[0].unit.name
-    groups, best = list(first.scores), best_of_each_arm(standings)
+def study_tables(
+    standings: Sequence[Standing], groups: Collection[str], warnings: list[str]
+) -> list[Table]:
+    first, unit, best = standings[0], standings[0].unit.name, best_of_each_arm(standings)
     every = [["Arm", "Holds", *(f"{g}: {figure}" for g in groups for figure in ("good", unit))]]
     for each in standings:
         pairs = ((each.good(g).spelt(as_share=True), each.cost(g).spelt()) for g in groups)
@@ -37,12 +38,12 @@ def study_tables(standings: Sequence[Standing], warnings: list[str]) -> list[Tab
 
 
 @styled()
-def draw_study(standings: Sequence[Standing]) -> bytes:
+def draw_study(standings: Sequence[Standing], groups: Collection[str]) -> bytes:
     """The good share against the cost, in a panel for each group. An arm's settings are joined."""
     first, arms = standings[0], dict.fromkeys(each.arm for each in standings)
-    figure = Figure(figsize=(max(6.0, 4.2 * len(first.scores)), 3.8))
-    panels = figure.subplots(1, len(first.scores), squeeze=False)[0]
-    for axes, group in zip(panels, first.scores, strict=True):
+    figure = Figure(figsize=(max(6.0, 4.2 * len(groups)), 3.8))
+    panels = figure.subplots(1, len(groups), squeeze=False)[0]
+    for axes, group in zip(panels, groups, strict=True):
         for arm, colour, marker in zip(arms, cycle(COLOURS), cycle(_MARKERS), strict=False):
             points = sorted((s.cost(group), s.good(group)) for s in standings if s.arm == arm)
             costs, shares = zip(*points, strict=True)
@@ -72,8 +73,8 @@ def _holds(standing: Standing) -> str:
 
 
 def _basis(standing: Standing) -> str:
-    scores = standing.scores[WHOLE_FLEET]
-    return f"{scores[0].basis}, {len(scores)} seed{'s' * (len(scores) > 1)}"
+    seeds = len(standing.costs())
+    return f"{standing.scores[0].basis}, {seeds} seed{'s' * (seeds > 1)}"
 
 
 def _reaches(means: Sequence[Mean]) -> list[list[float]]:

@@ -1,6 +1,7 @@
 """Runs every variant with every seed, and keeps what there is after each run."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from msgspec import structs
@@ -17,7 +18,7 @@ from spectre_ray.tools.study.report import draw_study, study_tables
 from spectre_ray.tools.study.scores import ResultRow, as_csv, scores_of
 from spectre_ray.tools.study.simulated import Simulation
 from spectre_ray.tools.study.variants import Variant
-from spectre_ray.tools.study.verdict import Standing, Unit, standings_of
+from spectre_ray.tools.study.verdict import Standing, Unit
 from spectre_ray.tools.traffic.figures import encode_run
 from spectre_ray.tools.traffic.record import Origin, TrafficRun
 from spectre_ray.tools.traffic.tables import (
@@ -35,11 +36,10 @@ _SIMULATOR_KEYS = {"gpus", "start_s", "host", "acceptance"}
 class StudyResults:
     """Claims its files at once, so that a study does not fail after its work."""
 
-    def __init__(self, design: Design, out: Path | None, profile: Path | None, force: bool) -> None:
-        self._design, self._out = design, out
+    def __init__(self, design: Design, out: Path | None, files: OutputFiles) -> None:
+        self._design, self._out, self._files = design, out, files
         self._scores: dict[tuple[Variant, int], list[ResultRow]] = {}
         self._warnings: dict[tuple[Variant, str], str] = {}  # the first of each kind
-        self._files = files = OutputFiles(force, input=[*design.files, profile])
         if out:
             names = [self._name(v, seed) for v in design.variants for seed in design.seeds]
             files.claim_in("--out", out, [_CSV, _PLOT, _REPORT])
@@ -72,28 +72,26 @@ class StudyResults:
             )
             content = encode_run(structs.replace(run, origin=origin))
             self._files.write(self._out / _RUNS / self._name(variant, seed), content)
-            every = (score for each in self._scores.values() for score in each)
-            self._files.write(self._out / _CSV, as_csv(every))
+            self._files.write(self._out / _CSV, as_csv(chain(*self._scores.values())))
         return scores[0]
 
     def report(self) -> None:
         """On the seeds that every variant has had."""
-        if not (standings := self._standings()):
+        design, report, variants = self._design, ReportWriter(), self._design.variants
+        if not (
+            seeds := [s for s in design.seeds if all((v, s) in self._scores for v in variants)]
+        ):
             return
-        design, report = self._design, ReportWriter()
-        traffic = describe_traffic(design.plan.traffic).rpartition(", seed ")[0]
-        report.say([f"Traffic: {traffic}.", describe_target(design.study.latency_target)])
-        report.show(*study_tables(standings, list(self._warnings.values())))
+        scores = {v: [row for seed in seeds for row in self._scores[v, seed]] for v in variants}
+        unit = Unit.of(list(chain(*scores.values())), bool(variants[0].fleet.gpu_prices))
+        target = design.study.latency_target
+        standings = [Standing(v.title, rows, unit, target.share) for v, rows in scores.items()]
+        traffic = describe_traffic(design.workload.traffic).rpartition(", seed ")[0]
+        report.say([f"Traffic: {traffic}.", describe_target(target)])
+        report.show(*study_tables(standings, design.groups, list(self._warnings.values())))
         if self._out:
             self._files.write(self._out / _REPORT, report.markdown())
-            self._files.write(self._out / _PLOT, draw_study(standings))
-
-    def _standings(self) -> list[Standing]:
-        design, variants = self._design, self._design.variants
-        whole = [s for s in design.seeds if all((v, s) in self._scores for v in variants)]
-        scores = [score for v in variants for seed in whole for score in self._scores[v, seed]]
-        unit = Unit.of(scores, has_prices=bool(variants[0].fleet.gpu_prices))
-        return standings_of(scores, unit, design.study.latency_target.share)
+            self._files.write(self._out / _PLOT, draw_study(standings, design.groups))
 
     def _name(self, variant: Variant, seed: int) -> str:
         """Numbered, since an arm's name may be any text."""
@@ -109,7 +107,7 @@ def run_study(design: Design, testbed: Simulation | LiveFleet, results: StudyRes
     ]
     try:
         for number, (variant, seed) in enumerate(runs, start=1):
-            if (run := testbed.run(variant, seed)).cut:
+            if (run := testbed.run(variant, *design.workload.draw(variant.title, seed))).cut:
                 raise KeyboardInterrupt
             row = results.add(variant, run, testbed.footprints[variant])
             fault = f"; {row.policy_fault}" * bool(row.policy_fault)

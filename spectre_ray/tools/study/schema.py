@@ -1,36 +1,20 @@
 """A study's keys, which docs/study.md describes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from spectre_ray.config.validation import (
-    Chance,
-    ConfigError,
-    Number,
-    Section,
-    Version,
-    Whole,
-    explain,
-)
-from spectre_ray.emulation.costs import Host
+from spectre_ray.config.validation import Chance, ConfigError, Number, Section, Whole
 from spectre_ray.tools.report import listed
-from spectre_ray.tools.sim.traffic_plan import HostKeys, Prices, SloKeys, TrafficKeys
-from spectre_ray.tools.traffic.record import ANY_MODEL, Slo
+from spectre_ray.tools.sim.documents import Document, WorkloadKeys
+from spectre_ray.tools.traffic.record import ANY_MODEL
 
 WHOLE_FLEET = "fleet"
-_USUAL_START_S = 60.0
 
+_T = TypeVar("_T")
 _Name = Annotated[str, Field(min_length=1, max_length=64)]
 _Seconds = Annotated[Number, Field(ge=0, le=3600)]
 _ForEveryModel = BeforeValidator(lambda v: v if isinstance(v, dict) else {ANY_MODEL: v})
@@ -60,24 +44,24 @@ class ArmConfig(Section):
         return changes
 
 
-class Study(Section):
-    version: Version = 1
+class Study(Document, WorkloadKeys):
     fleet: str = Field(min_length=1)
-    traffic: TrafficKeys
-    latency_target: SloKeys = Slo()
     seeds: Whole = Field(5, ge=1, le=100)
     arms: Annotated[list[ArmConfig], Field(min_length=1)] | None = None
     groups: dict[_Name, str] = Field({})
-    prices: Prices = Field({})
-    # The rest is for simulation.
+    # These and `host` are for simulation.
     gpus: Whole | None = Field(None, ge=1)
     start_s: Annotated[dict[str, _Seconds], _ForEveryModel] = Field({})
-    host: HostKeys = Host()
     acceptance: Chance | None = None
 
-    def start_s_of(self, model: str) -> float:
-        matching = [s for pattern, s in self.start_s.items() if fnmatchcase(model, pattern)]
-        return matching[-1] if matching else _USUAL_START_S
+    @model_validator(mode="before")
+    @classmethod
+    def _is_no_fleet(cls, document: dict[str, Any]) -> Any:
+        if "applications" in document:
+            raise ConfigError("this is a fleet's config; give a study that names it as its `fleet`")
+        if "gpu_prices" in document:
+            raise ConfigError("gpu_prices belongs in the fleet's config, under `args`")
+        return document
 
     @model_validator(mode="after")
     def _has_distinct_names(self) -> Self:
@@ -88,25 +72,19 @@ class Study(Section):
             raise ValueError(f"groups has {WHOLE_FLEET!r}, which means every model; rename it")
         return self
 
-    @classmethod
-    def parse(cls, document: object) -> Self:
-        if not isinstance(document, dict):
-            raise ConfigError("the file must be a mapping, with a `fleet` and `traffic`")
-        if "applications" in document:
-            raise ConfigError("this is a fleet's config; give a study that names it as its `fleet`")
-        if "gpu_prices" in document:
-            raise ConfigError("gpu_prices belongs in the fleet's config, under `args`")
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            raise ConfigError(explain(error, "the file")) from None
+
+def matching(patterns: Iterable[str], models: Sequence[str], key: str) -> list[str]:
+    """The models that they name. Each must name one."""
+    found = []
+    for pattern in patterns:
+        if not (names := [m for m in models if m == pattern or fnmatchcase(m, pattern)]):
+            raise ConfigError(
+                f"{key} has {pattern!r}, which matches no model; the fleet has {listed(models)}"
+            )
+        found += names
+    return found
 
 
-def matching(pattern: str, models: Iterable[str], key: str) -> list[str]:
-    """The models that a pattern names. There must be one."""
-    names = list(models)
-    if found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]:
-        return found
-    raise ConfigError(
-        f"{key} has {pattern!r}, which matches no model; the fleet has {listed(names)}"
-    )
+def by_model(values: Mapping[str, _T], models: Sequence[str], key: str) -> dict[str, _T]:
+    """Of two patterns that match, the later wins."""
+    return {name: values[each] for each in values for name in matching([each], models, key)}

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from spectre_ray.config.schema import FleetConfig
 from spectre_ray.config.validation import ConfigError
 from spectre_ray.deployments.serve_file import ServeFile
+from spectre_ray.tools.sim.documents import errors_under
 from spectre_ray.tools.study.schema import ArmConfig, matching
 from spectre_ray.tools.traffic.record import ANY_MODEL
 
@@ -31,16 +31,12 @@ class Variant:
 
     @property
     def title(self) -> str:
-        return title_of(self.arm, self.setting)
+        return f"{self.arm} ({self.setting})" if self.setting else self.arm
 
     @property
     def fleet(self) -> FleetConfig:
         (fleet,) = self.file.fleets.values()
         return fleet
-
-
-def title_of(arm: str, setting: str) -> str:
-    return f"{arm} ({setting})" if setting else arm
 
 
 def variants_of(file: ServeFile, arms: Sequence[ArmConfig] | None) -> list[Variant]:
@@ -67,15 +63,6 @@ def variants_of(file: ServeFile, arms: Sequence[ArmConfig] | None) -> list[Varia
     return list({(each.arm, each.setting): each for each in variants}.values())
 
 
-@contextmanager
-def errors_under(where: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        lines = (f"{where}: {line}" for line in str(error).splitlines())
-        raise ConfigError("\n".join(lines)) from None
-
-
 def _usual_arms(fleet: FleetConfig) -> Iterator[ArmConfig]:
     yield ArmConfig(name="baseline")
     if any(not isinstance(model.replicas, int) for model in fleet.models):
@@ -95,7 +82,8 @@ def _changed(file: ServeFile, arm: ArmConfig, swept: Sequence[_Change]) -> Serve
     for pattern, key, value in (*changes, *swept):
         if key == "name":
             raise ConfigError("an arm cannot change a model's name, since the traffic uses it")
-        if not [name for name in matching(pattern, models, "it") if _put(models[name], key, value)]:
+        names = matching([pattern], list(models), "it")
+        if not [name for name in names if _put(models[name], key, value)]:
             raise ConfigError(f"{key} changes nothing, as no model in {pattern!r} has a range")
     if arm.placement:
         args["placement"] = arm.placement

@@ -1,6 +1,6 @@
 """Sums scores up over their seeds, and says which arm holds the latency target for the least."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -9,7 +9,6 @@ from spectre_ray.tools.measurement import mean_interval, speed_up_interval
 from spectre_ray.tools.report import percent, significant
 from spectre_ray.tools.study.schema import WHOLE_FLEET
 from spectre_ray.tools.study.scores import ResultRow
-from spectre_ray.tools.study.variants import title_of
 
 
 class Mean(NamedTuple):
@@ -44,22 +43,21 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class Standing:
-    """One setting of one arm. Each group has a score for each seed, in order."""
+    """One setting of one arm. It has a score for each group and seed."""
 
-    arm: str
-    setting: str
-    scores: dict[str, list[ResultRow]]
+    title: str
+    scores: list[ResultRow]
     unit: Unit
     target_share: float
 
     @property
-    def title(self) -> str:
-        return title_of(self.arm, self.setting)
+    def arm(self) -> str:
+        return self.scores[0].arm
 
     @property
     def fault(self) -> str | None:
         """Of a policy. The figures are then those of a fleet that was left as it was."""
-        return next((s.policy_fault for s in self.scores[WHOLE_FLEET] if s.policy_fault), None)
+        return next((s.policy_fault for s in self.scores if s.policy_fault), None)
 
     @property
     def holds(self) -> bool:
@@ -72,11 +70,13 @@ class Standing:
         return bool(ends and ends[0] < self.target_share <= ends[1])
 
     def good(self, group: str = WHOLE_FLEET) -> Mean:
-        shares = [s.good_share for s in self.scores[group] if s.good_share is not None]
+        shares = [
+            s.good_share for s in self.scores if s.group == group and s.good_share is not None
+        ]
         return Mean.of(shares or [1.0], most=1)  # a group with no request has missed none
 
     def costs(self, group: str = WHOLE_FLEET) -> list[float]:
-        return [getattr(score, self.unit.field) for score in self.scores[group]]
+        return [getattr(score, self.unit.field) for score in self.scores if score.group == group]
 
     def cost(self, group: str = WHOLE_FLEET) -> Mean:
         return Mean.of(self.costs(group))
@@ -88,13 +88,6 @@ class Standing:
             return None
         ends = speed_up_interval([(1, cost) for cost in ours], [(1, cost) for cost in theirs])
         return Mean(sum(ours) / sum(theirs), ends)
-
-
-def standings_of(scores: Iterable[ResultRow], unit: Unit, target_share: float) -> list[Standing]:
-    found: dict[tuple[str, str], dict[str, list[ResultRow]]] = {}
-    for score in scores:
-        found.setdefault((score.arm, score.setting), {}).setdefault(score.group, []).append(score)
-    return [Standing(*key, groups, unit, target_share) for key, groups in found.items()]
 
 
 def best_of_each_arm(standings: Sequence[Standing]) -> list[Standing]:

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.kernels.interface import KernelCacheError
-from spectre_ray.tools.advise import pricing, run
+from spectre_ray.tools.advise import profile, run
 from spectre_ray.tools.costs import read_profile
 from tests.support.checkpoints import write_checkpoint
 from tests.support.twins import reversed_twin
@@ -227,7 +227,7 @@ def test_kernels_that_cannot_be_kept_are_one_line(advise, tiny, tmp_path, monkey
     def refuse(threads):
         raise KernelCacheError("no room")
 
-    for module, command in (run, advise), (pricing, ["profile", tiny]):
+    for module, command in (run, advise), (profile, ["profile", tiny]):
         monkeypatch.setattr(module, "CpuKernels", refuse)
         result = spectre(*command, "--json", tmp_path / "out.json")
         assert (result.exit_code, result.stderr) == (1, "error: no room\n")

@@ -173,7 +173,7 @@ def test_a_prompt_whose_text_was_dropped_is_skipped(read):
 
 def test_numbers_may_be_spelt_as_a_table_exports_them(read):
     (exchange,) = read(json.loads(GOOD) | {"temperature": "0.7", "max_tokens": 12.0}).requests
-    assert repr([exchange.request[key] for key in ("temperature", "max_tokens")]) == "[0.7, 12]"
+    assert repr([exchange.was_sampled, exchange.max_tokens]) == "[True, 12]"
 
 
 def test_a_file_over_the_limit_is_refused(read, monkeypatch):

@@ -15,9 +15,8 @@ from spectre_ray.tools.advise.examples import Example
 from spectre_ray.tools.advise.replay import MIN_ANSWERS, Replay, judge
 from spectre_ray.tools.advise.result import Verdict
 from spectre_ray.tools.advise.teacher_forcing import TeacherForcing
-from spectre_ray.tools.sim.rehearsal import rehearse
+from spectre_ray.tools.sim.rehearsal import PairSpec, ReplicaSpec, rehearse
 from spectre_ray.tools.sim.scripts import ScriptedRequest, synthetic
-from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
 from tests.support.memory_fleet import make_engine, make_request, paired, plain
 
 

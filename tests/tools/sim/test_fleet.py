@@ -1,3 +1,4 @@
+from dataclasses import replace
 from statistics import mean
 
 import pytest
@@ -7,12 +8,11 @@ from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
 from spectre_ray.router.snapshot import expected_length
 from spectre_ray.tools.sim.fleet.paces import Paces
-from spectre_ray.tools.sim.fleet.run import simulate_fleet
-from spectre_ray.tools.sim.rehearsal import rehearse
-from spectre_ray.tools.sim.scenario.loading import models_of
+from spectre_ray.tools.sim.fleet.run import FleetSpec, simulate_fleet
+from spectre_ray.tools.sim.rehearsal import PairSpec, rehearse
+from spectre_ray.tools.sim.scenario.models import models_of
 from spectre_ray.tools.sim.scenario.schema import Scenario
 from spectre_ray.tools.sim.scripts import synthetic
-from spectre_ray.tools.sim.specs import ClusterSpec, PairSpec
 from spectre_ray.tools.traffic.figures import run_figures
 from spectre_ray.tools.traffic.record import Outcome, RunSettings, TrafficRun
 from spectre_ray.tools.traffic.schedule import Arrival, Poisson, Traffic, schedule
@@ -30,13 +30,13 @@ def build(*entries, acceptance=1):
     return models_of(scenario, None)
 
 
-def play(models, arrivals, duration_s=1, period_s=1.0, host=NO_HOST, **options) -> TrafficRun:
+def play(models, arrivals, duration_s=1, host=NO_HOST, **options) -> TrafficRun:
     paces = PACES if host is NO_HOST else Paces(host)
     settings = RunSettings(
         label="", traffic=Traffic(source=Poisson(rates=[1], duration_s=duration_s))
     )
     arrivals = sorted(arrivals, key=lambda arrival: arrival.at_s)
-    return simulate_fleet(models.values(), arrivals, settings, paces, period_s, **options)
+    return simulate_fleet(FleetSpec(models.values(), paces, **options), settings, arrivals)
 
 
 def poisson(rate, duration_s, prompt_tokens, answer_tokens):
@@ -122,7 +122,7 @@ def test_the_fluid_agrees_with_the_real_workers(policy):
     run = play(models, [Arrival(0, "head", 400, 300)] * 4, host=Host())
 
     transcripts = [synthetic(400, 300, 0.75, seed) for seed in range(4)]
-    rig = PairSpec(models["head"].replica, models["tail"].replica)
+    rig = PairSpec(models["head"], models["tail"])
     replies = rehearse(transcripts, rig, models["head"].profile.borrowing, 4).replies
     expected_s = mean(reply.chunks[-1].at_s for reply in replies)
     assert mean(r.latency_s for r in run.requests) == pytest.approx(expected_s, rel=0.08)
@@ -207,7 +207,7 @@ def test_a_dedicated_drafter_is_charged_and_leaves_the_tail_alone():
     models = build(HEAD | {"replicas": 2, "tensor_parallel": 4}, TAIL | {"pass_ms": {1: 10, 2: 20}})
     arrivals = [Arrival(0, "head", 1, 2001), Arrival(0, "tail", 1, 2001)]
     half = build(TAIL | {"pass_ms": {1: 10, 2: 20}, "num_gpus": 0.5})["tail"]
-    run = play(models, arrivals, dedicated={"head": half})
+    run = play(models | {"head": replace(models["head"], own_drafter=half)}, arrivals)
     assert per_token_s(run, "head") == pytest.approx(0.12 / 5, rel=0.02)
     assert per_token_s(run, "tail") == pytest.approx(0.01)
     gpus = {name: each.total * each.gpus for name, each in run.snapshots[-1].models.items()}
@@ -231,21 +231,20 @@ def test_a_cluster_gives_out_no_more_gpus_than_it_has():
     head = HEAD | {"replicas": {"max": 9, "target_requests": 1, "up_delay_s": 0}, "start_s": 1}
     models = build(head, TAIL | {"replicas": {"min": 0, "max": 1, "policy": "stock"}})
     arrivals = [Arrival(0, "head", 1, 3000)] * 9 + [Arrival(10, "tail", 1, 10)]
-    run = play(models, arrivals, cluster=ClusterSpec(gpus=3))
+    run = play(models, arrivals, gpus=3)
     assert max(sum(m.total for m in each.models.values()) for each in run.snapshots) == 3
     assert "no GPU" in run.requests[-1].error
     with pytest.raises(ConfigError, match="starts with 1 GPUs"):
-        play(models, arrivals, cluster=ClusterSpec(gpus=0.5))
+        play(models, arrivals, gpus=0.5)
 
 
 def test_the_example_policies_steer_a_simulated_fleet_and_each_decision_is_recorded():
     scaling = {"max": 3, "up_delay_s": 2, "policy": "examples.policies:keep_a_spare"}
     models = build(HEAD | {"replicas": scaling, "start_s": 1}, TAIL)
-    cluster = ClusterSpec(placement="examples.policies:one_each")
-    run = play(models, [Arrival(0, "head", 1, 1000)] * 2, cluster=cluster)
+    run = play(models, [Arrival(0, "head", 1, 1000)] * 2, placement="examples.policies:one_each")
     assert [(each.subject, each.reason) for each in run.decisions[:2]] == [
         ("head goes from 1 to 2 replica(s)", "examples.policies:keep_a_spare chose 2"),
         ("tail#0 drafts for head#0", "chosen by examples.policies:one_each"),
     ]
     with pytest.raises(ConfigError, match="cannot be imported: ModuleNotFoundError"):
-        play(models, [Arrival(0, "head", 1, 10)], cluster=ClusterSpec(placement="nowhere:place"))
+        play(models, [Arrival(0, "head", 1, 10)], placement="nowhere:place")

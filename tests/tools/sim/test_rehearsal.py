@@ -8,9 +8,8 @@ from spectre_ray.config.schema import ModelConfig
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import CostError, Host, typed
 from spectre_ray.speculation.settings import Borrowing
-from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.sim.rehearsal import PairSpec, Rehearsal, ReplicaSpec, rehearse
 from spectre_ray.tools.sim.scripts import ScriptedRequest, synthetic
-from spectre_ray.tools.sim.specs import PairSpec, ReplicaSpec
 
 TARGET, DRAFTER = (typed({1: ms, 512: ms}, on_gpu=False) for ms in (100, 10))
 RIG = PairSpec(ReplicaSpec(TARGET), ReplicaSpec(DRAFTER), host=Host(0, 0, 0, 0))
@@ -101,6 +100,6 @@ def test_a_request_that_could_never_be_admitted_is_refused():
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_limits_are_the_fleet_configs(on_gpu):
-    limits = ReplicaSpec(structs.replace(TARGET, on_gpu=on_gpu)).limits(100, 1)
+    limits = ReplicaSpec(structs.replace(TARGET, on_gpu=on_gpu)).limits
     expected = ModelConfig(name="m", source="m").batch_limits(on_gpu)
     assert (limits.max_running_requests, limits.max_batch_tokens) == expected

@@ -10,8 +10,10 @@ from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.emulation.costs import typed
-from spectre_ray.tools.costs import CostProfile
-from spectre_ray.tools.sim.scenario.loading import LoadedScenario
+from spectre_ray.tools.costs import CostProfile, read_profile
+from spectre_ray.tools.sim.scenario.models import models_of
+from spectre_ray.tools.sim.scenario.run import arms_of
+from spectre_ray.tools.sim.scenario.schema import Scenario
 from spectre_ray.tools.traffic.record import load_run
 
 SCENARIOS = Path(__file__).parents[3] / "scenarios"
@@ -38,6 +40,15 @@ def write(tmp_path):
         return tmp_path / name
 
     return write
+
+
+def models_in(path):
+    scenario = Scenario.read(path)
+    return models_of(scenario, read_profile(scenario.profile and path.parent / scenario.profile))
+
+
+def arms_in(path, trace=None):
+    return arms_of(Scenario.read(path), models_in(path), trace)
 
 
 def simulate(*arguments):
@@ -85,7 +96,7 @@ def test_the_search_finds_the_fewest_replicas_that_hold_and_charges_a_tail_that_
         "hold": True,
     }
     path = write({"models": [head, TAIL | {"replicas": 2}], "fleet": fleet})
-    arms = LoadedScenario.read(path).arms(trace)
+    arms = arms_in(path, trace)
     for arm, heads, awake in [("none", 5, 5), ("dedicated", 2, 4), ("lending", 2, 4)]:
         result = arms.hold(arms.run(arm))
         assert result.figures.held
@@ -97,7 +108,7 @@ def test_the_search_finds_the_fewest_replicas_that_hold_and_charges_a_tail_that_
 
 def test_the_search_keeps_only_its_best_run(write, monkeypatch):
     models = [HEAD | {"replicas": {"min": 4, "max": 4}}, TAIL]
-    arms = LoadedScenario.read(write({"models": models, "fleet": FLEET})).arms()
+    arms = arms_in(write({"models": models, "fleet": FLEET}))
     first, run, tried = arms.run("none"), arms.run, []
 
     def watched(*arguments):
@@ -119,7 +130,7 @@ def test_a_trace_replaces_poisson_traffic_and_may_name_the_models(write):
     trace = write(
         "time_s,prompt_tokens,answer_tokens,model\n0,5,7,tail\n2,6,8,head\n99,1,1,head\n", "t"
     )
-    run = LoadedScenario.read(write({"fleet": FLEET})).arms(trace).run("none").run
+    run = arms_in(write({"fleet": FLEET}), trace).run("none").run
     found = [(r.at_s, r.model, r.prompt_tokens, r.answer_tokens) for r in run.requests]
     assert found == [(0, "tail", 5, 7), (2, "head", 6, 8), (99, "head", 1, 1)]
     result = simulate(write({"fleet": FLEET, "models": [HEAD]}), "--trace", trace)
@@ -141,7 +152,7 @@ def test_a_trace_is_played_whole_unless_the_scenario_names_a_window(
     times = [*range(0, 20, 2), *(51 + n / 200 for n in range(2000))]
     trace = write("time_s,isl,osl\n" + "".join(f"{at_s},1,2\n" for at_s in times), "t")
     fleet = {"traffic": {"source": source}}
-    run = LoadedScenario.read(write({"fleet": fleet, "models": [HEAD]})).arms(trace).run("none").run
+    run = arms_in(write({"fleet": fleet, "models": [HEAD]}), trace).run("none").run
     assert (len(run.requests), run.duration_s) == (played, pytest.approx(duration_s))
 
 
@@ -164,9 +175,9 @@ def test_force_replaces_outputs_but_no_input(write, tmp_path):
 def test_an_entrys_name_stands_for_its_copies(write):
     models = [HEAD | {"speculation": {"drafters": ["tail"]}}, TAIL | {"copies": 2}]
     prices = {"tail-2": {"output": 2}, "tail": {"output": 1}}
-    setup = LoadedScenario.read(write({"models": models, "fleet": FLEET | {"prices": prices}}))
-    assert setup.models["head"].profile.drafters == {"tail-1", "tail-2"}
-    prices = setup.arms().settings.prices
+    path = write({"models": models, "fleet": FLEET | {"prices": prices}})
+    assert models_in(path)["head"].profile.drafters == {"tail-1", "tail-2"}
+    prices = arms_in(path).workload.draw("", 0)[0].prices
     assert {name: price.output for name, price in prices.items()} == {"tail-1": 1, "tail-2": 2}
 
 
@@ -176,10 +187,12 @@ def test_a_profile_lies_beside_the_scenario_unless_the_command_names_one(write, 
         (tmp_path / name).write_bytes(CostProfile(models={"a/b": costs}).encode())
     models = [{"name": "head", "source": "a/b"}, TAIL]
     path = write({"profile": "near.json", "models": models, "pair": PAIR})
-    for given, ms in ((None, 30), (tmp_path / "given.json", 40)):
-        setup = LoadedScenario.read(path, given)
-        assert setup.models["head"].costs.exact.points[0] == (1, ms / 1e3)
-        assert setup.models["head"].gpus == 0
+    for flags, ms in (([], 30), (["--profile", tmp_path / "given.json"], 40)):
+        assert (
+            f"For head: typed timings of a pass by its tokens ({ms} ms"
+            in simulate(path, *flags).stdout
+        )
+    assert models_in(path)["head"].gpus == 0
 
 
 def with_head(**keys):
@@ -227,7 +240,12 @@ def with_source(**keys):
         (with_head(**QWEN | {"name": "head", "pass_ms": None, "gpu": "L4"}), "do not fit 1 × L4"),
         (with_head(**QWEN | {"name": "head", "pass_ms": None, "gpu": "Z1"}), "use one of A10"),
         (with_source(duration_s=0), "fleet.traffic: source.duration_s"),
-        (with_source(rates=[float("inf")]), "source.rates"),
+        (with_source(rates=[float("inf")]), "source.rates[0]: use a finite number"),
+        ({"fleet": FLEET | {"prices": {"head": {"output": "inf"}}}}, "output: use a finite number"),
+        (
+            with_head(speculation={"drafters": ["tial"]}),
+            "models[0]: speculation.drafters names 'tial'",
+        ),
         (with_source(rates=[0]), "no request arrives"),
         (with_source(trace="x.csv"), "give the trace with --trace"),
         ({"fleet": {"traffic": {"source": {"sample": 0.5}}}}, "or give --trace"),
@@ -241,15 +259,15 @@ def test_an_error_names_the_key_and_the_way_out(write, document, message):
 
 
 def test_the_shipped_scenarios_are_what_their_names_say():
-    setups = {path.stem: LoadedScenario.read(path) for path in SCENARIOS.glob("*.yaml")}
+    setups = {path.stem: models_in(path) for path in SCENARIOS.glob("*.yaml")}
     billions = {
         name: model.profile.weight_bytes / 2e9
         for stem in ("paper-tp1", "paper-tp8")
-        for name, model in setups[stem].models.items()
+        for name, model in setups[stem].items()
     }
     expected = {"qwen3-32b": 32.8, "qwen3-235b-a22b": 235, "qwen3-0.6b": 0.6}
     assert billions == pytest.approx(expected, rel=0.01)
-    counts = [model.replicas for model in setups["long-tail-1000"].models.values()]
+    counts = [model.replicas for model in setups["long-tail-1000"].values()]
     assert sum(count if isinstance(count, int) else count.min for count in counts) == 1000
 
 

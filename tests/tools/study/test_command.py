@@ -187,6 +187,8 @@ def arm(**keys):
         (arm(set={"replicas.max": 2}), "name the models and then the key"),
         (arm(sweep={"*": {"replicas": {"max": [2]}}}), "{replicas.max: [2, 4]}"),
         ({"gpu_prices": {"H100": 3}}, "belongs in the fleet's config"),
+        ({"applications": []}, "this is a fleet's config"),
+        ({"start_s": {"haed": 1}}, "start_s has 'haed', which matches no model"),
         (
             {"arms": [{"name": "a"}, {"name": "b", "placement": "no.such:function"}]},
             "the policy no.such:function",

@@ -17,7 +17,7 @@ STUDIES = [
 
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.name)
 def test_each_arm_of_a_shipped_study_is_another_valid_fleet(path):
-    study = Study.parse(yaml.safe_load(path.read_text()))
+    study = Study.read(path)
     variants = variants_of(ServeFile.read(path.parent / study.fleet), study.arms)
     assert len({each.fleet.model_dump_json() for each in variants}) == len(variants) > 1
 

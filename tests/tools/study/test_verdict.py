@@ -1,19 +1,20 @@
 import pytest
 
 from spectre_ray.tools.study.scores import ResultRow
-from spectre_ray.tools.study.verdict import Unit, best_of_each_arm, standings_of, verdict
+from spectre_ray.tools.study.verdict import Standing, Unit, best_of_each_arm, verdict
 
 USUAL = dict.fromkeys(ResultRow.__struct_fields__, 0) | {"setting": "", "group": "fleet"}
 
 
 def judged(**arms):
     """Each arm is a good share and GPU-hours for each seed."""
-    scores = [
-        ResultRow(**USUAL | {"arm": arm, "good_share": good, "gpu_hours": hours})
-        for arm, seeds in arms.items()
-        for good, hours in seeds
-    ]
-    return " ".join(verdict(best_of_each_arm(standings_of(scores, Unit.of(scores, False), 0.9))))
+    standings = []
+    for arm, seeds in arms.items():
+        rows = [
+            ResultRow(**USUAL | {"arm": arm, "good_share": g, "gpu_hours": h}) for g, h in seeds
+        ]
+        standings.append(Standing(arm, rows, Unit.of(rows, False), 0.9))
+    return " ".join(verdict(best_of_each_arm(standings)))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spectre_ray.tools.completions import DraftCounts
-from spectre_ray.tools.sim.specs import ModelSpec
+from spectre_ray.tools.sim.fleet.model import ModelSpec
 from spectre_ray.tools.traffic.record import Outcome, RequestRecord
 from spectre_ray.tools.traffic.schedule import Arrival
 
@@ -48,7 +48,7 @@ class FluidBatch:
         self._waiting: deque[Arrival] = deque()
         self._decoding: list[_Decoding] = []
         self._most_running = model.limits.max_running_requests
-        self._free_tokens = self._kv_tokens = model.replica.kv_tokens or math.inf
+        self._free_tokens = self._kv_tokens = model.kv_tokens or math.inf
         self._at = now
         self._prefilled = self._progress = self._context_at_zero = 0.0
         self._rounds = self._drafted = self._accepted = 0.0

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from spectre_ray.emulation.costs import Costs, Host, PassCosts
 from spectre_ray.engine.plan import Plan, Shape
 from spectre_ray.speculation.settings import Compression
-from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.sim.fleet.model import ModelSpec
+from spectre_ray.tools.sim.rehearsal import PairSpec, Rehearsal, ReplicaSpec, rehearse
 from spectre_ray.tools.sim.scripts import synthetic
-from spectre_ray.tools.sim.specs import ModelSpec, PairSpec, ReplicaSpec
 
 _MOST_TOKENS, _FEWEST_TOKENS = 256, 64  # of each request in a rehearsal
 _SPARE_SCRIPTS = 32
@@ -76,24 +76,18 @@ class Paces:
         self, target: ModelSpec, acceptance: float, rows: int, context: int, cost: float
     ) -> Pace:
         key = target.kind, acceptance, rows, context, cost
-        if key not in self._rehearsed:
-            plain_s = step_seconds(target.costs.exact, self.host, rows, rows * context)
-            rehearsal = self._rehearse(target, acceptance, rows, context, cost * plain_s)
-            self._rehearsed[key] = _pace_of(rehearsal, plain_s)
-        return self._rehearsed[key]
-
-    def _rehearse(
-        self, target: ModelSpec, acceptance: float, rows: int, context: int, step_s: float
-    ) -> Rehearsal:
+        if key in self._rehearsed:
+            return self._rehearsed[key]
         costs, host = target.costs, self.host
+        plain_s = step_seconds(costs.exact, host, rows, rows * context)
         in_context = _InContext(costs.exact, "", costs.on_gpu, context=context)
-        step = Costs(PassCosts([(1, step_s), (2, step_s)]), "", on_gpu=True)
+        step = Costs(PassCosts([(1, cost * plain_s), (2, cost * plain_s)]), "", on_gpu=True)
         budget = max(target.limits.max_batch_tokens, rows + 1)
         pair = PairSpec(
             ReplicaSpec(in_context, max_running_requests=rows, max_batch_tokens=budget),
             ReplicaSpec(step),
             host=host,
-            drafter_host=Host(0, 0, 0, 0),  # which is in `step_s`
+            drafter_host=Host(0, 0, 0, 0),  # which is in `cost`
         )
         # A few short answers may be far easier or harder than the mean, so take the typical ones.
         tokens = max(_FEWEST_TOKENS, round(_MOST_TOKENS / math.sqrt(rows)))
@@ -101,7 +95,8 @@ class Paces:
         scripts = [synthetic(_PROMPT_TOKENS, tokens, acceptance, seed) for seed in seeds]
         scripts.sort(key=lambda each: abs(each.matches - acceptance * tokens))
         borrowing = replace(target.profile.borrowing, compression=Compression.OFF)
-        return rehearse(scripts[:rows], pair, borrowing, rows)
+        self._rehearsed[key] = _pace_of(rehearse(scripts[:rows], pair, borrowing, rows), plain_s)
+        return self._rehearsed[key]
 
 
 class _InContext(Costs, frozen=True):

@@ -1,7 +1,6 @@
 """A simulated replica: sets its batch's rates from its costs and its leases, and reports load."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +16,8 @@ from spectre_ray.engine.slots import Reals
 from spectre_ray.router.meter import LoadMeter
 from spectre_ray.router.reports import Load
 from spectre_ray.tools.sim.fleet.batch import FluidBatch, Rates
+from spectre_ray.tools.sim.fleet.model import ModelSpec
 from spectre_ray.tools.sim.fleet.paces import PLAIN_PACE, Pace, Paces, step_seconds
-from spectre_ray.tools.sim.specs import ModelSpec
 from spectre_ray.tools.traffic.record import RequestRecord
 from spectre_ray.tools.traffic.schedule import Arrival
 
@@ -40,16 +39,17 @@ class DraftLoad(NamedTuple):
     context: float = 0.0
 
 
+class FleetEnvironment(simpy.Environment):
+    def __init__(self, paces: Paces, period_s: float) -> None:
+        super().__init__()
+        self.paces, self.host, self.period_s = paces, paces.host, period_s
+        self.finished: list[RequestRecord] = []
+
+
 class SimulatedReplica:
-    def __init__(
-        self,
-        env: simpy.Environment,
-        model: ModelSpec,
-        id_: str,
-        paces: Paces,
-        finish: Callable[[RequestRecord], None],
-    ) -> None:
-        self.model = model
+    def __init__(self, env: FleetEnvironment, model: ModelSpec, id_: str) -> None:
+        self.env, self.model = env, model
+        self.own_drafter = model.own_drafter and SimulatedReplica(env, model.own_drafter, "")
         self.profile = replace(model.profile, id=id_)
         self.batch = FluidBatch(model, env.now)
         self.supply: DraftSupply | None = None
@@ -59,7 +59,6 @@ class SimulatedReplica:
         self.drafter_share = 0.0  # of the time, that it keeps each of its drafters at work
         self.prefill_share = 0.0  # of its time since it was last measured
         self.mean_requests = 0.0  # likewise
-        self._env, self._paces, self._finish = env, paces, finish
         self._wake: simpy.Event | None = None
         self._at = self._measured_at = env.now
         self._meter, self._effort = LoadMeter(env.now), Effort()
@@ -70,13 +69,17 @@ class SimulatedReplica:
         self._last_decoded = 1, 1.0  # rows, and their context
 
     def submit(self, arrival: Arrival) -> None:
-        self.catch_up()
+        self._catch_up()
         self.batch.add(arrival)
         self.replan()
 
-    def catch_up(self) -> None:
-        """Call `replan` after it, and after any change to `supply` or `draft_load`."""
-        batch, now = self.batch, self._env.now
+    def step_s(self, rows: float = 0, context: float = 0, chained: int = 1) -> float:
+        """Of a plain step of its own decoding rows, with so many more."""
+        rows, context = self.batch.rows + rows, self.batch.context + context
+        return step_seconds(self.model.costs.exact, self.env.host, rows, context, chained)
+
+    def _catch_up(self) -> None:
+        batch, now = self.batch, self.env.now
         elapsed_s, self._at = now - self._at, now
         lent_s = elapsed_s * (self.draft_load.drafting + self.draft_load.opening)
         self._lent_s += lent_s
@@ -94,18 +97,20 @@ class SimulatedReplica:
             self._decoding_s += elapsed_s
             self._last_decoded = batch.rows, batch.context
         for request in batch.advance(now):
-            self._finish(request)
+            self.env.finished.append(request)
             if request.per_token_s:
                 self._meter.note_answer(request.per_token_s)
 
     def replan(self) -> None:
         self.batch.rates, self._wake = self._rates(), None
         if (wait_s := self.batch.next_event_s()) < math.inf:
-            self._wake = self._env.timeout(wait_s)
+            self._wake = self.env.timeout(wait_s)
             self._wake.callbacks.append(self._on_wake)
 
     def measure(self) -> Load:
-        batch, now = self.batch, self._env.now
+        """Call `replan` after it, once `supply` and `draft_load` are set."""
+        self._catch_up()
+        batch, now = self.batch, self.env.now
         elapsed_s, self._measured_at = max(now - self._measured_at, 1e-9), now
         self._request_s += batch.request_s
         self.mean_requests, batch.request_s = batch.request_s / elapsed_s, 0.0
@@ -122,18 +127,18 @@ class SimulatedReplica:
 
     def _on_wake(self, event: simpy.Event) -> None:
         if event is self._wake:
-            self.catch_up()
+            self._catch_up()
             self.replan()
 
     def _rates(self) -> Rates:
-        batch, draft_load, host = self.batch, self.draft_load, self._paces.host
-        costs, rows, context = self.model.costs.exact, batch.rows, batch.context
+        model, batch, draft_load, host = self.model, self.batch, self.draft_load, self.env.host
+        costs, rows, context = model.costs.exact, batch.rows, batch.context
         pace, round_s, chunk, chunk_s = PLAIN_PACE, 0.0, 0.0, 0.0
         if rows:
-            round_s = step_seconds(costs, host, rows, context)
+            round_s = self.step_s()
             if supply := self.supply:
                 cost = supply.step_s / round_s
-                pace = self._paces.pace(self.model, supply.acceptance, rows, context / rows, cost)
+                pace = self.env.paces.pace(model, supply.acceptance, rows, context / rows, cost)
                 if (share := supply.share) < 1:
                     blend = zip(pace, PLAIN_PACE, strict=True)
                     pace = Pace(*(share * ours + (1 - share) * plain for ours, plain in blend))
@@ -146,11 +151,10 @@ class SimulatedReplica:
 
         # Own prefill gets what lending leaves, and at least the turn that fairness gives it.
         left = 1 - draft_load.drafting - draft_load.opening
-        rounds = max(left, 1 / (1 + self.model.lending.fairness_steps)) / (round_s + chunk_s)
+        rounds = max(left, 1 / (1 + model.lending.fairness_steps)) / (round_s + chunk_s)
         tokens = rounds * pace.tokens
         if rows and draft_load.rows:
-            step_s = step_seconds(costs, host, rows + draft_load.rows, context + draft_load.context)
-            tokens += draft_load.drafting / step_s
+            tokens += draft_load.drafting / self.step_s(draft_load.rows, draft_load.context)
         self._prefill_part = rounds * chunk_s
         lone_s = costs.seconds(Shape(1))
         pass_s = costs.seconds(Shape(rows * pace.width, context, context * pace.width))
@@ -167,7 +171,7 @@ class SimulatedReplica:
 
     def _chunk(self, decoding_tokens: float) -> tuple[float, float]:
         """The prompt tokens that join a round, and the time that they add to it."""
-        costs, host, batch = self.model.costs.exact, self._paces.host, self.batch
+        costs, host, batch = self.model.costs.exact, self.env.host, self.batch
         budget = self.model.limits.max_batch_tokens
         chunk = min(batch.prompt_tokens, max(budget - decoding_tokens, budget // 4, 1))
         seen = batch.prefilling[0].prompt_tokens / 2  # by its mean token

@@ -1,28 +1,23 @@
 """Runs a fleet without speculation, with dedicated drafters and with lending, on one traffic."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from spectre_ray.config.schema import ScalingConfig
 from spectre_ray.controller.policy import Policy
-from spectre_ray.emulation.costs import Host
 from spectre_ray.router.eligibility import cannot_pair
 from spectre_ray.router.reports import usual_requests
 from spectre_ray.terminal import announce
 from spectre_ray.tools.measurement import ratio
 from spectre_ray.tools.report import Table, fixed, percent, significant, tabulate
-from spectre_ray.tools.sim.fleet.paces import Paces
-from spectre_ray.tools.sim.fleet.run import simulate_fleet
+from spectre_ray.tools.sim.fleet.model import ModelSpec
+from spectre_ray.tools.sim.fleet.run import FleetSpec, simulate_fleet
 from spectre_ray.tools.sim.scenario.schema import ArmName
-from spectre_ray.tools.sim.specs import ModelSpec
-from spectre_ray.tools.traffic.figures import (
-    ScoredRun,
-    service_of,
-)
-from spectre_ray.tools.traffic.record import RunSettings
-from spectre_ray.tools.traffic.schedule import Arrival
+from spectre_ray.tools.sim.workload import Workload
+from spectre_ray.tools.traffic.figures import ScoredRun, service_of
 
 _TITLES: dict[ArmName, str] = {
     "none": "No speculation",
@@ -40,33 +35,19 @@ class ArmRun(ScoredRun):
 
 
 class Arms:
-    def __init__(
-        self,
-        models: Mapping[str, ModelSpec],
-        arrivals: Sequence[Arrival],
-        settings: RunSettings,
-        host: Host,
-        period_s: float,
-    ) -> None:
-        self.drafters = _dedicated_drafters(models)
+    def __init__(self, fleet: FleetSpec, workload: Workload) -> None:
+        self._fleet, self.workload = fleet, workload
+        self.drafters = _dedicated_drafters(fleet.models)
         """By head: a model that speculates, and that some other could draft for."""
-        self._models, self._arrivals, self.settings = models, arrivals, settings
-        self._paces, self._period_s = Paces(host), period_s
+        self._heads = [model for model in fleet.models if model.name in self.drafters]
 
     def run(self, arm: ArmName, factor: float = 1.0) -> ArmRun:
         """With the heads' replicas multiplied by `factor`, as nearly as whole ones can be."""
-        heads = self._heads(factor)
-        capacity = _capacity([self._models[name] for name in heads], factor)
+        capacity = _capacity(self._heads, factor)
         announce(_TITLES[arm] + f", heads × {capacity:.2f}" * (factor != 1))
-        models = [heads.get(name, model) for name, model in self._models.items()]
-        run = simulate_fleet(
-            [_plain(model) for model in models] if arm == "none" else models,
-            self._arrivals,
-            structs.replace(self.settings, label=_TITLES[arm]),
-            self._paces,
-            self._period_s,
-            self.drafters if arm == "dedicated" else None,
-        )
+        models = [self._in_arm(model, arm, factor) for model in self._fleet.models]
+        drawn = self.workload.draw(_TITLES[arm], self.workload.traffic.seed)
+        run = simulate_fleet(self._fleet._replace(models=models), *drawn)
         return ArmRun(f"{_TITLES[arm]} (simulated)", run, arm, capacity)
 
     def run_all(self, arms: Iterable[ArmName]) -> list[ArmRun]:
@@ -95,11 +76,17 @@ class Arms:
             holds(_MOST_CAPACITY)
         return best
 
-    def _heads(self, factor: float) -> dict[str, ModelSpec]:
-        return {name: _resized(self._models[name], factor) for name in self.drafters}
+    def _in_arm(self, model: ModelSpec, arm: ArmName, factor: float) -> ModelSpec:
+        if drafter := self.drafters.get(model.name):
+            own = drafter if arm == "dedicated" else None
+            model = replace(model, replicas=_resized(model, factor), own_drafter=own)
+        if arm == "none":
+            borrowing = replace(model.profile.borrowing, policy=Policy.OFF)
+            model = replace(model, profile=structs.replace(model.profile, borrowing=borrowing))
+        return model
 
     def _sizes(self, factor: float) -> tuple[object, ...]:
-        return tuple(head.replicas for head in self._heads(factor).values())
+        return tuple(_resized(head, factor) for head in self._heads)
 
 
 def hold_table(results: Sequence[ArmRun], heads: Collection[str]) -> Table:
@@ -147,22 +134,14 @@ def hold_table(results: Sequence[ArmRun], heads: Collection[str]) -> Table:
     )
 
 
-def _dedicated_drafters(models: Mapping[str, ModelSpec]) -> dict[str, ModelSpec]:
+def _dedicated_drafters(models: Collection[ModelSpec]) -> dict[str, ModelSpec]:
     """Each target would buy the smallest model that may draft for it."""
-    by_size = sorted(models.values(), key=lambda model: model.profile.weight_bytes)
-    found = {}
-    for name, target in models.items():
-        able = (
-            d for d in by_size if d is not target and not cannot_pair(target.profile, d.profile)
-        )
-        if target.speculates and (drafter := next(able, None)):
-            found[name] = drafter
+    by_size, found = sorted(models, key=lambda model: model.profile.weight_bytes), {}
+    for head in models:
+        able = (d for d in by_size if d is not head and not cannot_pair(head.profile, d.profile))
+        if head.speculates and (drafter := next(able, None)):
+            found[head.name] = drafter
     return found
-
-
-def _plain(model: ModelSpec) -> ModelSpec:
-    borrowing = replace(model.profile.borrowing, policy=Policy.OFF)
-    return replace(model, profile=structs.replace(model.profile, borrowing=borrowing))
 
 
 def _merit(result: ArmRun) -> tuple[bool, float]:
@@ -183,10 +162,10 @@ def _times(replicas: int, factor: float) -> int:
     return max(min(replicas, 1), round(replicas * factor))
 
 
-def _resized(model: ModelSpec, factor: float) -> ModelSpec:
+def _resized(model: ModelSpec, factor: float) -> int | ScalingConfig:
     """That many times the replicas, at any load."""
     if isinstance(scaling := model.replicas, int):
-        return replace(model, replicas=_times(scaling, factor))
+        return _times(scaling, factor)
     requests = scaling.target_requests or usual_requests(model.costs.on_gpu)
     changes = {
         "min": _times(scaling.min, factor),
@@ -194,4 +173,4 @@ def _resized(model: ModelSpec, factor: float) -> ModelSpec:
         "initial": scaling.initial and _times(scaling.initial, factor),
         "target_requests": requests / factor,
     }
-    return replace(model, replicas=scaling.model_copy(update=changes))
+    return scaling.model_copy(update=changes)

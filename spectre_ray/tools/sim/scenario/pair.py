@@ -1,21 +1,21 @@
 """One target and one drafter at fixed batch sizes: a rehearsal for each policy, and their table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from msgspec import Struct
 
 from spectre_ray.controller.policy import Policy
 from spectre_ray.emulation.costs import Host
-from spectre_ray.speculation.settings import Borrowing, Compression
+from spectre_ray.speculation.settings import Compression
 from spectre_ray.terminal import announce
 from spectre_ray.tools.completions import Summary
 from spectre_ray.tools.measurement import ratio
-from spectre_ray.tools.report import Table, fixed, significant
-from spectre_ray.tools.sim.rehearsal import Rehearsal, rehearse
+from spectre_ray.tools.report import Table, fixed, significant, tabulate
+from spectre_ray.tools.sim.fleet.model import ModelSpec
+from spectre_ray.tools.sim.rehearsal import PairSpec, rehearse
 from spectre_ray.tools.sim.scenario.schema import PairSection
-from spectre_ray.tools.sim.scripts import ScriptedRequest, synthetic
-from spectre_ray.tools.sim.specs import ModelSpec, PairSpec
+from spectre_ray.tools.sim.scripts import synthetic
 
 _WARM_UP_REQUESTS, _WARM_UP_TOKENS = 2, 128
 
@@ -30,74 +30,49 @@ class PairCell(Struct, frozen=True):
 
 def rehearse_cells(
     pair: PairSection, models: Mapping[str, ModelSpec], host: Host
-) -> list[PairCell]:
+) -> Iterator[PairCell]:
     """For each concurrency, plain decoding first. Every policy gets the same requests."""
     target, drafter = models[pair.target], models[pair.drafter]
+    spec = PairSpec(target, drafter, pair.shares_cores, host, drafter.lending)
     configured = target.profile.borrowing
-    policies = [policy for policy in dict.fromkeys(pair.policies) if policy is not Policy.OFF]
     arms = [replace(configured, policy=Policy.OFF)] + [
         replace(configured, policy=policy, compression=compression)
         for compression in dict.fromkeys(pair.compression or [configured.compression])
-        for policy in policies
+        for policy in dict.fromkeys(pair.policies)
+        if policy is not Policy.OFF
     ]
-    cells = []
     for concurrency in dict.fromkeys(pair.concurrency):
-        lengths = [(pair.prompt_tokens, pair.answer_tokens)] * pair.requests_at(concurrency)
-        for borrowing in arms:
-            result = rehearse_lengths(pair, target, drafter, host, borrowing, concurrency, lengths)
-            compression = None if borrowing.policy is Policy.OFF else borrowing.compression
-            busy_share = result.drafter_busy_share
-            cells.append(
-                PairCell(concurrency, borrowing.policy, compression, result.summary, busy_share)
-            )
-            announce(f"rehearsed {borrowing.policy} at concurrency {concurrency}")
-    return cells
+        count, brief = pair.requests_at(concurrency), min(pair.answer_tokens, _WARM_UP_TOKENS)
+        lengths = [pair.answer_tokens] * count + [brief] * _WARM_UP_REQUESTS
+        scripts = [
+            synthetic(pair.prompt_tokens, tokens, drafter.acceptance, seed)
+            for seed, tokens in enumerate(lengths, pair.seed << 32)
+        ]
+        timed, warm_up = scripts[:count], scripts[count:]
+        for arm in arms:
+            run = rehearse(timed, spec, arm, concurrency, waves=pair.waves, warm_up=warm_up)
+            announce(f"rehearsed {arm.policy} at concurrency {concurrency}")
+            compressed = None if arm.policy is Policy.OFF else arm.compression
+            yield PairCell(concurrency, arm.policy, compressed, run.summary, run.drafter_busy_share)
 
 
-def rehearse_lengths(
-    pair: PairSection,
-    target: ModelSpec,
-    drafter: ModelSpec,
-    host: Host,
-    borrowing: Borrowing,
-    concurrency: int,
-    lengths: Sequence[tuple[int, int]],
-) -> Rehearsal:
-    """`lengths` are each request's prompt and answer, in tokens."""
-
-    def scripts(sizes: Sequence[tuple[int, int]], first_seed: int) -> list[ScriptedRequest]:
-        seeds = enumerate(sizes, (pair.seed << 32) + first_seed)
-        return [synthetic(*size, drafter.acceptance, seed) for seed, size in seeds]
-
-    spec = PairSpec(target.replica, drafter.replica, pair.shares_cores, host, drafter.lending)
-    brief = [(pair.prompt_tokens, min(pair.answer_tokens, _WARM_UP_TOKENS))] * _WARM_UP_REQUESTS
-    warm_up = scripts(brief, len(lengths))
-    return rehearse(
-        scripts(lengths, 0), spec, borrowing, concurrency, waves=pair.waves, warm_up=warm_up
-    )
-
-
-def pair_table(
-    pair: PairSection, models: Mapping[str, ModelSpec], cells: Sequence[PairCell]
-) -> Table:
+def pair_table(pair: PairSection, target: ModelSpec, cells: Sequence[PairCell]) -> Table:
     plain = {cell.concurrency: cell.summary for cell in cells if cell.policy is Policy.OFF}
-    header = ["Concurrency", "Policy", "Compression", "Tokens/s", "Over plain"]
-    rows = [[*header, "Decode tokens/s", "Over plain", "Accepted length", "Drafter busy"]]
-    for cell in cells:
-        summary, base = cell.summary, plain[cell.concurrency]
-        rows.append(
-            [
-                str(cell.concurrency),
-                "plain" if cell.policy is Policy.OFF else cell.policy,
-                cell.compression or "-",
-                significant(summary.end_to_end_tokens_per_s),
-                fixed(ratio(summary.end_to_end_tokens_per_s, base.end_to_end_tokens_per_s)),
-                significant(summary.decode_tokens_per_s),
-                fixed(ratio(summary.decode_tokens_per_s, base.decode_tokens_per_s)),
-                significant(summary.accepted_length),
-                f"{cell.drafter_busy_share:.0%}",
-            ]
-        )
+
+    def over_plain(speed: Callable[[Summary], float | None]) -> Callable[[PairCell], str]:
+        return lambda cell: fixed(ratio(speed(cell.summary), speed(plain[cell.concurrency])))
+
+    columns: dict[str, Callable[[PairCell], str]] = {
+        "Concurrency": lambda c: str(c.concurrency),
+        "Policy": lambda c: "plain" if c.policy is Policy.OFF else c.policy,
+        "Compression": lambda c: c.compression or "-",
+        "Tokens/s": lambda c: significant(c.summary.end_to_end_tokens_per_s),
+        "Over plain": over_plain(lambda s: s.end_to_end_tokens_per_s),
+        "Decode tokens/s": lambda c: significant(c.summary.decode_tokens_per_s),
+        "Decode over plain": over_plain(lambda s: s.decode_tokens_per_s),
+        "Accepted length": lambda c: significant(c.summary.accepted_length),
+        "Drafter busy": lambda c: f"{c.drafter_busy_share:.0%}",
+    }
     remarks = [
         f"{pair.prompt_tokens:,} tokens in and {pair.answer_tokens:,} out, "
         f"{'in waves' if pair.waves else 'with a new request for each that ends'}. "
@@ -105,13 +80,13 @@ def pair_table(
         "Tokens/s are end to end, for all requests. Decode tokens/s are one request's.",
     ]
     title = f"{pair.target} with {pair.drafter} (simulated)"
-    return Table(title, rows, remarks, list(_crowding(pair, models)))
+    return Table(title, tabulate(cells, columns), remarks, list(_crowding(pair, target)))
 
 
-def _crowding(pair: PairSection, models: Mapping[str, ModelSpec]) -> Iterator[str]:
-    target, most = models[pair.target], max(pair.concurrency)
-    fitting = (target.replica.kv_tokens or 0) // (pair.prompt_tokens + pair.answer_tokens)
-    if 0 < fitting < min(most, target.limits.max_running_requests):
+def _crowding(pair: PairSection, target: ModelSpec) -> Iterator[str]:
+    most, running = max(pair.concurrency), target.limits.max_running_requests
+    fitting = (target.kv_tokens or 0) // (pair.prompt_tokens + pair.answer_tokens)
+    if 0 < fitting < min(most, running):
         yield f"{target.name} has KV for {fitting} whole requests; the rest wait or are preempted."
-    elif (running := target.limits.max_running_requests) < most:
+    elif running < most:
         yield f"{target.name} runs {running} requests at once; the rest wait."

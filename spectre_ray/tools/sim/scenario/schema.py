@@ -1,9 +1,11 @@
 """A scenario's keys, which docs/simulate.md describes. Where a fleet config has one, it is that."""
 
 from collections import Counter
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from spectre_ray.config.schema import (
     CostKeys,
@@ -12,24 +14,14 @@ from spectre_ray.config.schema import (
     ModelConfig,
     Replicas,
     SpeculationConfig,
-    Tuning,
 )
-from spectre_ray.config.validation import (
-    Chance,
-    ConfigError,
-    Number,
-    Section,
-    Whole,
-    Word,
-    explain,
-)
+from spectre_ray.config.validation import Chance, ConfigError, Number, Section, Whole, Word
 from spectre_ray.controller.policy import Policy
-from spectre_ray.emulation.costs import Host
 from spectre_ray.engine.slots import MAX_REQUESTS
 from spectre_ray.speculation.settings import Compression
 from spectre_ray.tools.report import listed
-from spectre_ray.tools.sim.traffic_plan import HostKeys, Prices, SloKeys, TrafficKeys
-from spectre_ray.tools.traffic.record import ANY_MODEL, Slo
+from spectre_ray.tools.sim.documents import Document, WorkloadKeys
+from spectre_ray.tools.sim.fleet.model import START_S
 
 _MAX_MODELS, _MAX_REPLICAS = 5000, 20_000
 _MAX_CELL_TOKENS = {"prompt_tokens": 20_000_000, "answer_tokens": 2_000_000}
@@ -38,7 +30,8 @@ ArmName = Literal["none", "dedicated", "lending"]
 ARMS: tuple[ArmName, ...] = "none", "dedicated", "lending"
 
 _Tokens = Annotated[Whole, Field(ge=1, le=200_000)]
-_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_T = TypeVar("_T")
+_Listed = Annotated[list[_T], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 
 
 class ModelEntry(CostKeys):
@@ -57,16 +50,10 @@ class ModelEntry(CostKeys):
     vocabulary: str = ""
     acceptance: Chance | None = None
     replicas: Replicas = 1
-    start_s: Number = Field(60, ge=0, le=3600)
+    start_s: Number = Field(START_S, ge=0, le=3600)
     speculation: SpeculationConfig = SpeculationConfig()
     drafting: DraftingConfig = DraftingConfig()
     latency_target: LatencyTargetConfig | None = None
-
-    @property
-    def tuning(self) -> Tuning:
-        return Tuning(
-            speculation=self.speculation, drafting=self.drafting, latency_target=self.latency_target
-        )
 
     @property
     def names(self) -> list[str]:
@@ -98,13 +85,9 @@ class PairSection(Section):
     shares_cores: bool = False
     prompt_tokens: _Tokens
     answer_tokens: Annotated[_Tokens, Field(ge=2)]
-    concurrency: Annotated[
-        list[Annotated[Whole, Field(ge=1, le=1024)]], _OneOrMore, Field(min_length=1)
-    ] = Field([1])
-    policies: Annotated[list[Annotated[Policy, Word]], _OneOrMore, Field(min_length=1)] = Field(
-        list(Policy)
-    )
-    compression: Annotated[list[Annotated[Compression, Word]], _OneOrMore] = Field([])
+    concurrency: _Listed[Annotated[Whole, Field(ge=1, le=1024)]] = Field([1], min_length=1)
+    policies: _Listed[Annotated[Policy, Word]] = Field(list(Policy), min_length=1)
+    compression: _Listed[Annotated[Compression, Word]] = Field([])
     requests: Whole = Field(32, ge=1)
     waves: bool = True
     seed: Whole = Field(0, ge=0)
@@ -126,21 +109,14 @@ class PairSection(Section):
         return self
 
 
-class FleetSection(Section):
-    traffic: TrafficKeys
-    latency_target: SloKeys = Slo()
-    prices: Prices = Field({})
-    arms: Annotated[list[Annotated[ArmName, Word]], _OneOrMore, Field(min_length=1)] = Field(
-        list(ARMS)
-    )
+class FleetSection(WorkloadKeys):
+    arms: _Listed[Annotated[ArmName, Word]] = Field(list(ARMS), min_length=1)
     hold: bool = False
     decision_period_s: Number = Field(1, ge=0.1, le=10)
 
 
-class Scenario(Section):
-    version: Literal[1] = 1
+class Scenario(Document):
     profile: str | None = None
-    host: HostKeys = Host()
     acceptance: Chance
     models: list[ModelEntry] = Field(min_length=1, max_length=_MAX_MODELS)
     pair: PairSection | None = None
@@ -164,42 +140,27 @@ class Scenario(Section):
         name, count = names.most_common(1)[0]
         if count > 1:
             raise ValueError(f"{count} models have the name {name!r}; give each its own")
-        groups = {entry.name for entry in self.models}
-        for key, name, may_be_group in self._references():
-            if name not in names and not (may_be_group and name in groups):
-                raise ValueError(f"{key} names {name!r}, which is no model; use {listed(names)}")
-        if self.pair:
+        if pair := self.pair:
             words = {name: entry.vocabulary for entry in self.models for name in entry.names}
-            if words[self.pair.drafter] != words[self.pair.target]:
+            for key, name in (("target", pair.target), ("drafter", pair.drafter)):
+                if name not in words:
+                    raise ValueError(_no_model(f"pair.{key}", name, words))
+            if words[pair.drafter] != words[pair.target]:
                 raise ValueError("pair.drafter has another vocabulary than its target; use one")
         return self
 
-    @classmethod
-    def parse(cls, document: object) -> "Scenario":
-        if not isinstance(document, dict):
-            raise ConfigError("the file must be a mapping, with `models` and a `pair` or a `fleet`")
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            raise ConfigError(explain(error, "the file")) from None
-
-    def _references(self) -> list[tuple[str, str, bool]]:
-        """Each key that names a model, and whether it may mean all of an entry's copies."""
-        found = []
-        if pair := self.pair:
-            found += [("pair.target", pair.target, False), ("pair.drafter", pair.drafter, False)]
-        if fleet := self.fleet:
-            found += [("fleet.traffic.models", name, True) for name in fleet.traffic.models]
-            found += [("fleet.prices", name, True) for name in fleet.prices if name != ANY_MODEL]
-        for index, entry in enumerate(self.models):
-            key = f"models[{index}]"
-            found += [
-                (f"{key}.speculation.drafters", n, True) for n in entry.speculation.drafters or []
-            ]
-            found += [(f"{key}.drafting.targets", n, True) for n in entry.drafting.targets or []]
-        return found
-
-    def expand(self, names: list[str]) -> list[str]:
+    def expand(self, names: Sequence[str], key: str) -> list[str]:
         """An entry's name stands for all its copies."""
-        groups = {entry.name: entry.names for entry in self.models if entry.name in names}
-        return [each for name in names for each in groups.get(name, [name])]
+        for name in names:
+            if name not in self._meanings:
+                raise ConfigError(_no_model(key, name, self._meanings))
+        return [each for name in names for each in self._meanings[name]]
+
+    @cached_property
+    def _meanings(self) -> dict[str, list[str]]:
+        copies = {name: [name] for entry in self.models for name in entry.names}
+        return copies | {entry.name: entry.names for entry in self.models}
+
+
+def _no_model(key: str, name: str, known: Iterable[str]) -> str:
+    return f"{key} names {name!r}, which is no model; use {listed(known)}"
