@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from spectre_ray.cli import app
 from spectre_ray.kernels.interface import KernelCacheError
-from spectre_ray.tools.advise import profile, run
+from spectre_ray.tools.advise import profile, replay, run
 from spectre_ray.tools.costs import read_profile
 from tests.support.checkpoints import write_checkpoint
 from tests.support.twins import reversed_twin
@@ -55,6 +55,12 @@ def one_answer(tmp_path):
     """For where only the costs matter, since every answer and tag is replayed many times."""
     (path := tmp_path / "one.jsonl").write_text('{"prompt": "a", "completion": "bcd"}')
     return path
+
+
+@pytest.fixture(autouse=True)
+def _short_search(monkeypatch):
+    """Where the gain ends is test_replay.py's matter, and takes most of a replay's time."""
+    monkeypatch.setattr(replay, "_max_concurrency", lambda *_: 2)
 
 
 def spectre(*arguments):
@@ -198,9 +204,9 @@ def advise(tiny, poor, tmp_path):
 
 def test_odd_names_a_lone_answer_and_too_many_requests_are_all_reported(advise, tmp_path):
     out = tmp_path / "advice.json"
-    result = spectre(*advise, *TIMINGS, *DRAFTER_MS, "--concurrency=33", "--json", out)
+    result = spectre(*advise, *TIMINGS, *DRAFTER_MS, "--concurrency=3", "--json", out)
     assert result.exit_code == 0, result.output
-    assert "--concurrency is 33, but a replica runs about" in result.stdout
+    assert "--concurrency is 3, but a replica runs about 2" in result.stdout
     assert "Adds   Ends at" in result.stdout
 
     advice = json.loads(out.read_text())

@@ -25,6 +25,8 @@ from tests.support.gpu import DEVICE, GIB, FakeGpu, fast_ops, rank_on_a_cpu
 WITHOUT_RAY = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["ray", "zmq", "fastapi", "starlette", "pydantic"]))
+from spectre_ray.tools.trial import timing
+timing._TIMED_ROUNDS, timing._ROWS_IN_A_TURN = 2, 1
 runpy.run_module("spectre_ray.trial", run_name="__main__")
 """
 SHAPES = TINY._replace(
@@ -145,6 +147,7 @@ def test_a_wrong_answer_fails_the_trial(monkeypatch, capsys, owner, name, fault,
     assert [index for index, result in enumerate(results) if result != "ok"] == [failed]
 
 
+@pytest.mark.extended
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 def test_two_ranks_as_processes_record_graphs_and_give_a_cpus_answers():
     open_gpu = partial(Gpu, has_peers=True) if DEVICE.type == "cuda" else rank_on_a_cpu
