@@ -42,13 +42,21 @@ def table(report, title):
 
 def test_a_trial_on_a_cpu_needs_no_web_stack_and_times_every_policy():
     command = [sys.executable, "-c", WITHOUT_RAY, "--device", "cpu", "--turns", "1", "--only"]
-    result = subprocess.run([*command, *PARTS[2:]], capture_output=True, text=True)
+    result = subprocess.run([*command, *PARTS[2:-1]], capture_output=True, text=True)
 
     assert result.returncode == 0, result.stdout + result.stderr
     for phrase in ("random weights", "75% of draft tokens are right", "cannot show the overlap"):
         assert phrase in " ".join(result.stdout.split())
     assert [len(table(result.stdout, title)) for title in ("Passes", "Speculation")] == [4, 4]
-    assert all(row[-1].endswith("×") for row in table(result.stdout, "transformers"))
+
+
+def test_our_plain_decoding_is_set_beside_transformers(monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_TIMED_ROUNDS", 2)
+    monkeypatch.setattr(timing, "_ROWS_IN_A_TURN", 1)
+
+    assert run.run_trial(TINY, None, turns=1, parts=["policies", "transformers"])
+
+    assert [row[-1][-1] for row in table(capsys.readouterr().out, "transformers")] == ["×"] * 2
 
 
 @pytest.fixture
