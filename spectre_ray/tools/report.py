@@ -78,7 +78,8 @@ def significant(value: float | None) -> str:
     """Three significant digits, and never an exponent."""
     if value is None or not math.isfinite(value):
         return "-"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}" if value else "0"
+    exponent = int(f"{value:.2e}".partition("e")[2])  # once it is rounded
+    return f"{value:,.{max(0, 2 - exponent)}f}" if value else "0"
 
 
 def percent(share: float | None) -> str:

@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from spectre_ray.tools.measurement import p90
 from spectre_ray.tools.plotting import COLOURS, TITLE_CHARS, label, styled, svg
 from spectre_ray.tools.traffic.figures import ScoredRun, Timeline, over_time, step_width_s
+from spectre_ray.tools.traffic.record import Outcome
 from spectre_ray.tools.traffic.tables import describe_traffic, titled
 
 TRAFFIC_PLOT = "traffic.svg"
@@ -50,6 +51,9 @@ def _service(panels: Sequence[Axes], columns: Sequence[ScoredRun]) -> None:
             rates = [step.arrivals_per_s for step in steps]
             goodput.stairs(rates, edges, fill=True, color="0.87", label="arrivals")
         goodput.stairs([step.service.goodput_per_s or 0 for step in steps], edges, **line)
+        if failed := [r.at_s for r in requests if r.outcome not in (Outcome.OK, Outcome.CUT)]:
+            shown, name = failed[:: 1 + len(failed) // _MOST_DOTS], f"{len(failed)} failed"
+            goodput.plot(shown, [0] * len(shown), "x", color=COLOURS[index], label=name)
         for field, axes in latencies.items():
             axes.stairs([p90(getattr(s.service, field)) or np.nan for s in steps], edges, **line)
             if len(requests) <= _MOST_DOTS:

@@ -21,6 +21,7 @@ _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
 _TIME_OF_DAY = re.compile(r"(?!\d+:[\d.,]+$).*(\d:\d\d|\dT\d{4})")  # 17:03 alone may be minutes
 _CLOCK_ALONE = re.compile(r"\d+:")
 _DAY_OR_MONTH = re.compile(r"(\d\d?)[-/.]\d\d?[-/.]")
+_APACHE_COLON = re.compile(r"(?<=/\d{4}):")  # between a year and an hour
 _TIMES = "numbers like 1234.5, or hours, minutes and seconds like 2024-01-31 18:17:03.5, throughout"
 _EPOCH_S = 1e9, 2.6e9  # the years 2001 to 2052
 
@@ -138,7 +139,7 @@ def _since_the_first(column: Column, day_first: bool) -> list[float | None]:
 
 def _date(text: str, day_first: bool) -> datetime | None:
     """None unless it has a time of day, and its day and month are in that order."""
-    first = _DAY_OR_MONTH.match(text)
+    first, text = _DAY_OR_MONTH.match(text), _APACHE_COLON.sub(" ", text)
     with suppress(ValueError, TypeError, ArithmeticError, RuntimeWarning):
         date = parse(text, strict=False, day_first=day_first and bool(first), year_first=False)
         if isinstance(date, datetime) and _TIME_OF_DAY.match(text):
