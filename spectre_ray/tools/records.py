@@ -1,18 +1,17 @@
 """Splits the text of a dataset, a trace or a log into records, each with its place in the file."""
 
+import _csv
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 from msgspec import Struct
 
-_HEADER_WITHIN_LINES, _HEADER_CHARS = 50, 1 << 16
-_SEPARATORS = "\t;|, "  # of those that a header holds, the first is the least likely in a name
-_NAME = re.compile(r'[^"\t;|,]+')
-_QUOTED = re.compile(r"\"[^\"]*\"|['\"]")
+_HEADER_WITHIN_LINES = 50
+_SEPARATORS = ",;\t| "
 
 # Joining files leaves byte-order marks between records, and DOS tools end a file with Ctrl-Z.
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")
@@ -116,24 +115,29 @@ def _skip(text: str, at: int) -> tuple[int, bool]:
 
 
 def csv_table(text: str, score: Callable[[Sequence[str]], int]) -> tuple[str, Iterator[Row]] | None:
-    """The separator, and the rows from the header on: the line whose names get the best score."""
+    """The separator, and the rows from the header on.
+
+    They are the separator and the line whose names get the best score. `csv.Sniffer` knows no
+    names, so a decimal comma or a bar in another column's name would mislead it.
+    """
     bare = _FENCE.sub("", text).replace("\ufeff", "").replace("\x1a", "")
     lines = (line[0] for line in re.finditer(r".+\n?|\n", bare))
     top = list(islice(lines, _HEADER_WITHIN_LINES))
-    samples = [line[:_HEADER_CHARS].strip() for line in top]
-    scores = [score(_NAME.findall(sample) + sample.split()) for sample in samples]
-    if not any(scores):
+
+    def points(choice: tuple[int, str]) -> int:
+        at, separator = choice
+        return score(next(_split([top[at][: csv.field_size_limit()]], separator), []))
+
+    best = max(product(range(len(top)), _SEPARATORS), key=points, default=None)
+    if not (best and points(best)):
         return None
-    at, sniffer = scores.index(max(scores)), csv.Sniffer()
-    sniffer.preferred = list(_SEPARATORS)
-    separator = sniffer.sniff(_QUOTED.sub("", samples[at]) + " ", _SEPARATORS).delimiter
+    at, separator = best
     return separator, _rows(chain([top[at].lstrip("#")], top[at + 1 :], lines), at, separator)
 
 
 def _rows(lines: Iterator[str], above: int, separator: str) -> Iterator[Row]:
     """The header, and then each row that is not blank, a rule, a comment or the header again."""
-    lines = map(str.strip, lines) if separator == " " else lines
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    rows = _split(lines, separator, strict=True)
     header, line = list[str](), above + 1
     try:
         for row in rows:
@@ -149,6 +153,12 @@ def _rows(lines: Iterator[str], above: int, separator: str) -> Iterator[Row]:
             yield place, row
     except csv.Error as error:
         raise ValueError(f"line {line}: {error}; check its quotes") from error
+
+
+def _split(lines: Iterable[str], separator: str, strict: bool = False) -> "_csv.Reader":
+    if separator == " ":
+        lines = map(str.strip, lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def _is_filler(row: list[str], header: list[str]) -> bool:
