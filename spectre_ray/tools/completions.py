@@ -63,56 +63,83 @@ class Summary(DraftCounts, frozen=True, kw_only=True):
     copied_share: float | None
 
 
-class _Event(Struct):
-    """The fields of a chunk, from whichever of its levels holds them."""
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
 
-    at_s: float
-    choices: list[object] = []
-    content: str = ""
-    reasoning_content: str = ""
-    finish_reason: str | None = None
+
+class _Usage(Struct):
     prompt_tokens: int | None = None
-    cached_tokens: int = 0
-    completion_tokens: int = 0  # so far
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
     speculation: DraftCounts | None = None
     error: object = None
 
     @property
     def text(self) -> str:
-        return self.reasoning_content + self.content
+        delta = self.choices[0].delta if self.choices else None
+        return (delta.reasoning_content or "") + (delta.content or "") if delta else ""
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish_reason if self.choices else None
+
+    @property
+    def tokens_so_far(self) -> int:
+        return (self.usage.completion_tokens or 0) if self.usage else 0
 
 
 def read_completion(payloads: Sequence[tuple[float, str]]) -> Completion:
     """From each event's seconds since the request, and its data."""
-    events = [_decode(at_s, data) for at_s, data in payloads if data != "[DONE]"]
-    finish = next((event for event in reversed(events) if event.finish_reason), None)
+    events = [(at_s, _decode(data)) for at_s, data in payloads if data != "[DONE]"]
+    finishes = [(at_s, event.finish_reason) for at_s, event in events if event.finish_reason]
     if not events:
         raise ToolError("the answer holds no stream events; does this server stream?")
-    if not finish and payloads[-1][1] != "[DONE]":
+    if not finishes and payloads[-1][1] != "[DONE]":
         raise ToolError("the stream was cut off before its end")
 
-    sizes_known = all(event.completion_tokens for event in events if event.text)
-    chunks = _counted(events) if sizes_known else [Chunk(e.at_s, 1) for e in events if e.text]
-    usage = next((e for e in reversed(events) if e.completion_tokens or e.prompt_tokens), events[0])
+    sizes_known = all(event.tokens_so_far for _, event in events if event.text)
+    if sizes_known:
+        chunks = _counted_chunks(events)
+    else:
+        chunks = [Chunk(at_s, 1) for at_s, event in events if event.text]
+    usage = next((event.usage for _, event in reversed(events) if event.usage), _Usage())
+    details = usage.prompt_tokens_details or _PromptDetails()
     delivered = sum(chunk.tokens for chunk in chunks)
     total = usage.completion_tokens or delivered
 
-    decode_s = 0.0
+    decode_tokens, decode_s = 0, 0.0
     if chunks:
         # A token that no chunk showed, such as end-of-text, takes its time before the finish.
-        decode_s = (finish if finish and total > delivered else chunks[-1]).at_s - chunks[0].at_s
+        end_s = finishes[-1][0] if finishes and total > delivered else chunks[-1].at_s
+        decode_s = end_s - chunks[0].at_s
+        decode_tokens = total - chunks[0].tokens if decode_s > 0 else 0
     return Completion(
-        text="".join(event.text for event in events),
-        finish_reason=finish.finish_reason if finish else None,
+        text="".join(event.text for _, event in events),
+        finish_reason=finishes[-1][1] if finishes else None,
         prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.cached_tokens,
+        cached_tokens=details.cached_tokens or 0,
         completion_tokens=total,
         ttft_s=chunks[0].at_s if chunks else None,
-        decode_tokens=total - chunks[0].tokens if decode_s > 0 else 0,
+        decode_tokens=decode_tokens,
         decode_s=decode_s,
         chunks=chunks,
         chunk_sizes_known=sizes_known,
-        speculation=next((e.speculation for e in reversed(events) if e.speculation), None),
+        speculation=next((e.speculation for _, e in reversed(events) if e.speculation), None),
     )
 
 
@@ -127,27 +154,23 @@ def error_text(body: str) -> str:
     return " ".join((error_message(body) or body).split())[:300]
 
 
-def _decode(at_s: float, data: str) -> _Event:
+def _decode(data: str) -> _Event:
     try:
-        chunk = msgspec.json.decode(data)
-        choice, usage = (chunk.get("choices") or [{}])[0], chunk.get("usage") or {}
-        levels = chunk, choice, choice.get("delta"), usage, usage.get("prompt_tokens_details")
-        fields = {k: v for level in levels if level for k, v in level.items() if v is not None}
-        event = msgspec.convert(fields | {"at_s": at_s}, _Event)
-    except (ValueError, LookupError, TypeError, AttributeError, msgspec.DecodeError) as error:
+        event = msgspec.json.decode(data, type=_Event)
+    except (ValueError, msgspec.DecodeError) as error:
         raise ToolError(f"the server sent an unreadable chunk ({error})") from error
     if event.error is not None:
         raise ToolError(f"the stream ended with an error: {error_text(data)}")
     return event
 
 
-def _counted(events: Sequence[_Event]) -> list[Chunk]:
+def _counted_chunks(events: Sequence[tuple[float, _Event]]) -> list[Chunk]:
     """A chunk with no text still counts: its tokens may be held back for a stop string."""
     chunks, seen = [], 0
-    for event in events:
-        if event.choices and event.completion_tokens > seen:
-            chunks.append(Chunk(event.at_s, event.completion_tokens - seen))
-            seen = event.completion_tokens
+    for at_s, event in events:
+        if event.choices and event.tokens_so_far > seen:
+            chunks.append(Chunk(at_s, event.tokens_so_far - seen))
+            seen = event.tokens_so_far
     return chunks
 
 
