@@ -17,7 +17,7 @@ from spectre_ray.router.eligibility import cannot_borrow, cannot_pair, own_reque
 from spectre_ray.router.market import INCUMBENCY, MAX_LENT_SHARE
 from spectre_ray.router.prices import price_of
 from spectre_ray.router.reports import Load, Profile
-from spectre_ray.router.sizing import Workload
+from spectre_ray.router.sizing import ModelLoad
 from spectre_ray.router.snapshot import LEAST_SPEED_UP, Experience, Pair, Snapshot
 
 LOOK_BACK_S = 10.0
@@ -134,7 +134,7 @@ class _Model:
         self.can_scale = self._pool.policy != "stock"
         self.price = price_of(profile.hardware, snapshot.gpu_prices)
         loads = [snapshot.loads[id_] for id_ in ids]
-        self._workload = Workload.of(loads)
+        self._load = ModelLoad.of(loads)
         self._requests = requests = sum(load.sustained_requests for load in loads)
         self._target_requests = self._pool.target_requests or profile.usual_requests
 
@@ -166,10 +166,10 @@ class _Model:
         return self.price or LEAST_SPEED_UP - 1
 
     def needed(self, speed_up: float | None = None) -> float | None:
-        workload, target = self._workload, self.profile.latency_target
-        if not (target and workload.plain_token_s):
+        load, target = self._load, self.profile.latency_target
+        if not (target and load.plain_token_s):
             return None
-        return workload.replicas_for(target, speed_up or workload.speed_up)
+        return load.replicas_for(target, speed_up or load.speed_up)
 
     def saving(self, speed_up: float) -> float:
         """What that speed-up saves for each replica. One that costs nothing gains only speed."""
@@ -181,7 +181,7 @@ class _Model:
     def _replicas(self, speed_up: float) -> float:
         needed = self.needed(speed_up)
         if needed is None:
-            needed = self._workload.replicas_at(self._target_requests, speed_up)
+            needed = self._load.replicas_at(self._target_requests, speed_up)
         return max(needed, self._pool.least, 1)
 
 

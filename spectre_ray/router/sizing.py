@@ -16,7 +16,7 @@ _LEAST_WORK = 0.15  # a target that asks for emptier replicas than this cannot b
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelLoad:
     """A model's, over all its replicas."""
 
     work: float  # replicas' worth
@@ -28,7 +28,7 @@ class Workload:
     spread: float
 
     @classmethod
-    def of(cls, loads: Sequence[Load]) -> "Workload":
+    def of(cls, loads: Sequence[Load]) -> "ModelLoad":
         timed = [load for load in loads if load.lone_token_s and load.sustained_requests]
 
         def mean(figure: Callable[[Load], float], otherwise: float) -> float:
