@@ -42,9 +42,10 @@ def read_profile(path: Path | None) -> CostProfile | None:
 
 def price_model(
     source: str,
-    revision: str | None,
     keys: CostKeys,
     profile: CostProfile | None,
+    *,
+    revision: str | None = None,
     ranks: int,
     int8: bool,
     gpu_share: float,

@@ -140,7 +140,7 @@ def _prices(options: BenchOptions) -> dict[str, TokenPrice]:
                 f"--price is {value!r}; give the price of a million tokens "
                 "as MODEL=OUTPUT or MODEL=INPUT/OUTPUT, like big=0.5/3"
             )
-        *_, input_, output = 0.0, *amounts
+        input_, output = amounts if len(amounts) == 2 else (0.0, amounts[0])
         prices[model.strip() or ANY_MODEL] = TokenPrice(input=input_, output=output)
     return prices
 

@@ -78,9 +78,8 @@ class StudyResults:
     def report(self) -> None:
         """On the seeds that every variant has had."""
         design, report, variants = self._design, ReportWriter(), self._design.variants
-        if not (
-            seeds := [s for s in design.seeds if all((v, s) in self._scores for v in variants)]
-        ):
+        seeds = [s for s in design.seeds if all((v, s) in self._scores for v in variants)]
+        if not seeds:
             return
         scores = {v: [row for seed in seeds for row in self._scores[v, seed]] for v in variants}
         unit = Unit.of(list(chain(*scores.values())), bool(variants[0].fleet.gpu_prices))

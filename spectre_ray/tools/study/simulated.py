@@ -89,6 +89,12 @@ class Simulation:
                 "from `spectre profile`"
             )
         is_profiled = profile and config.source in profile.models
-        keys = CostKeys(gpu=None if is_profiled else config.accelerator_type)
-        layout = config.tensor_parallel, config.quantization == "int8", footprint.gpu_share
-        return price_model(config.source, config.revision, keys, profile, *layout)
+        return price_model(
+            config.source,
+            CostKeys(gpu=None if is_profiled else config.accelerator_type),
+            profile,
+            revision=config.revision,
+            ranks=config.tensor_parallel,
+            int8=config.quantization == "int8",
+            gpu_share=footprint.gpu_share,
+        )

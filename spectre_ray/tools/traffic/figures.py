@@ -82,7 +82,8 @@ class RunFigures:
     def __init__(self, run: TrafficRun) -> None:
         target, timeline = run.settings.target, Timeline(run)
         requests = grouped(run.requests, lambda request: request.model)
-        models = [*sorted(requests, key=lambda model: -len(requests[model])), *timeline.replicas]
+        most_asked = sorted(requests, key=lambda model: -len(requests[model]))
+        models = dict.fromkeys([*most_asked, *timeline.replicas])
         seconds = {model: timeline.seconds(own) for model, own in timeline.replicas.items()}
         self.fleet = ServiceLevel(run.requests, target, run.duration_s)
         self.models = {m: ServiceLevel(requests[m], target, run.duration_s) for m in models}
@@ -111,6 +112,7 @@ class Economics:
             device_s += timeline.seconds(devices)
             drafting_s += float(could_sleep_s @ is_lent)
             idle_s += float(could_sleep_s @ ~is_lent)
+        # The last two are the parts in which a model had no request, and so could have slept.
         self.device_hours, self.drafting_only_hours, self.idle_hours = (
             each / HOUR_S if timeline.states else None for each in (device_s, drafting_s, idle_s)
         )

@@ -22,8 +22,14 @@ def models_of(scenario: Scenario, profile: CostProfile | None) -> dict[str, Mode
     models: dict[str, ModelSpec] = {}
     for index, entry in enumerate(scenario.models):
         with errors_under(f"models[{index}]"):
-            layout = entry.tensor_parallel, entry.quantization == "int8", entry.num_gpus
-            priced = price_model(entry.source or "", None, entry, profile, *layout)
+            priced = price_model(
+                entry.source or "",
+                entry,
+                profile,
+                ranks=entry.tensor_parallel,
+                int8=entry.quantization == "int8",
+                gpu_share=entry.num_gpus,
+            )
             models |= {name: _model(name, entry, priced, scenario) for name in entry.names}
     if all(model.profile.weight_bytes for model in models.values()):
         return models
