@@ -5,10 +5,10 @@ import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TypeVar
 
-from pendulum.parsing import parse
+from dateutil import parser  # type: ignore[import-untyped]
 
 Column = Sequence[tuple[str, str]]  # each value's place in the file, and its text
 _Value = TypeVar("_Value", int, float)
@@ -19,11 +19,13 @@ _GROUPING = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3})")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 _THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+(\{point}\d*)?"
 _TIME_OF_DAY = re.compile(r"(?!\d+:[\d.,]+$).*(\d:\d\d|\dT\d{4})")  # 17:03 alone may be minutes
+_CLOCK = re.compile(r"(\d{1,6}):([0-5]?\d):([0-5]\d(?:[.,]\d+)?)")
 _CLOCK_ALONE = re.compile(r"\d+:")
 _DAY_OR_MONTH = re.compile(r"(\d\d?)[-/.]\d\d?[-/.]")
 _APACHE_COLON = re.compile(r"(?<=/\d{4}):")  # between a year and an hour
 _TIMES = "numbers like 1234.5, or hours, minutes and seconds like 2024-01-31 18:17:03.5, throughout"
 _EPOCH_S = 1e9, 2.6e9  # the years 2001 to 2052
+_ANY_DAY = datetime(2000, 1, 1)  # of a leap year, for times that leave out their year or date
 
 
 def read_counts(column: Column, what: str) -> list[int]:
@@ -139,11 +141,17 @@ def _since_the_first(column: Column, day_first: bool) -> list[float | None]:
 
 def _date(text: str, day_first: bool) -> datetime | None:
     """None unless it has a time of day, and its day and month are in that order."""
+    if clock := _CLOCK.fullmatch(text):  # whose hours may go past 23
+        hours, minutes, seconds = (float(part.replace(",", ".")) for part in clock.groups())
+        return _ANY_DAY + timedelta(hours=hours, minutes=minutes, seconds=seconds)
+    if not _TIME_OF_DAY.match(text):
+        return None
+    with suppress(ValueError):  # dateutil would take a minute over a million of these
+        return datetime.fromisoformat(text)
     first, text = _DAY_OR_MONTH.match(text), _APACHE_COLON.sub(" ", text)
     with suppress(ValueError, TypeError, ArithmeticError, RuntimeWarning):
-        date = parse(text, strict=False, day_first=day_first and bool(first), year_first=False)
-        if isinstance(date, datetime) and _TIME_OF_DAY.match(text):
-            date.utcoffset()  # refuses a zone of a day or more
-            is_in_order = not first or int(first[1]) == (date.day if day_first else date.month)
-            return date if is_in_order else None
+        date: datetime = parser.parse(text, default=_ANY_DAY, dayfirst=day_first and bool(first))
+        date.utcoffset()  # refuses a zone of a day or more
+        is_in_order = not first or int(first[1]) == (date.day if day_first else date.month)
+        return date if is_in_order else None
     return None
