@@ -167,7 +167,7 @@ def test_an_arms_name_stays_text(study, tmp_path):
     assert study(arms=[{"name": "=1+1 [red]$x$"}, {"name": "_b"}], seeds=1).exit_code == 0
     assert rows(tmp_path)[0]["arm"] == "'=1+1 [red]$x$"
     plot = (tmp_path / "out/study.svg").read_text()
-    assert ("=1+1 [red]$x$" in plot, ">_b<" in plot) == (True, True)
+    assert ("=1+1 [red]$x$" in plot, "> _b<" in plot) == (True, True)
 
 
 def arm(**keys):
