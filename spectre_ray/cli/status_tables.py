@@ -122,7 +122,7 @@ def _reasons(status: Json) -> Iterator[str]:
         if pairing.get("through_text"):
             notes.append("their vocabularies differ, so drafts go through text")
         if pairing["off_reason"]:
-            notes.append(f"it is left alone, as {pairing['off_reason']}")
+            notes.append(f"drafting is off, as {pairing['off_reason']}")
         if pairing["breaker"] == "probing":
             notes.append(f"it is on trial, since {pairing.get('breaker_cause')}")
         yield f"{pairing['drafter']} → {pairing['target']}: {'; '.join(notes)}"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from spectre_ray.controller.estimate import Estimate
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.slots import Grades, Ints, Mask, Reals
 
 # Where learning starts, by grade: what SmolLM2-135M and copying achieve for SmolLM2-1.7B.
@@ -64,7 +64,7 @@ class Acceptance:
         """Unless it `is_shared`, nothing that one request does counts for another."""
         first, common = np.array(chances), 0.5 * is_shared
         self.shares = np.full(len(first), 1 / len(first))  # of tokens that have each grade
-        self.rate = Estimate(memory=_MEMORY)  # over all grades and requests
+        self.rate = RunningMean(memory=_MEMORY)  # over all grades and requests
         self._source = _Beliefs(np.zeros(1), common)
         self._grades = _Beliefs(np.log(first / (1 - first)), common)
         self._requests = _Beliefs(np.zeros(slots), 0.15 if is_shared else 0.5)

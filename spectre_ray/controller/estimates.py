@@ -12,8 +12,8 @@ from spectre_ray.controller.acceptance import (
     CopiedFrom,
 )
 from spectre_ray.controller.cost import DISTURBED_TRUST, PASS_NOISE, STEP_NOISE, CostCurve
-from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.rounds import Draft, Exchange, Round
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.plan import Shape
 from spectre_ray.engine.slots import COLUMNS, Ints
 
@@ -23,9 +23,9 @@ class DrafterEstimates:
         self.shares_cores = shares_cores
         self.acceptance = Acceptance(DRAFTED_CHANCES, slots)
         self.step_cost = CostCurve(STEP_NOISE, free_tokens)  # by rows
-        self.overhead_s = Estimate(memory=16)  # of an ask: both hosts, the channel and its queue
-        self.step_s = Estimate(memory=64)
-        self.accepted_length = Estimate(memory=256)
+        self.overhead_s = RunningMean(memory=16)  # of an ask: both hosts, the channel and its queue
+        self.step_s = RunningMean(memory=64)
+        self.accepted_length = RunningMean(memory=256)
         self.unused_s = 0.0  # since it was last asked for a draft
         self._was_late = False
 
@@ -33,7 +33,7 @@ class DrafterEstimates:
         if is_probe:  # it must be able to overturn what has kept the drafter unused
             self.acceptance.doubt()
             self.step_cost.doubt()
-            self.overhead_s = Estimate(memory=16)
+            self.overhead_s = RunningMean(memory=16)
         if steps := exchange.steps:
             self.step_s.add(exchange.busy_s / steps)
             self.step_cost.observe(Shape(exchange.tokens / steps), exchange.busy_s / steps)
@@ -52,18 +52,18 @@ class Estimates:
             for text, chances in COPIED_CHANCES.items()
         }
         self.pass_cost = CostCurve(PASS_NOISE, free_tokens)
-        self.plain_host_s = Estimate(memory=32)  # of a round, outside its pass and its waits
-        self.exchange_host_s = Estimate(memory=32)  # what each exchange adds to that
-        self.pass_s = Estimate(memory=16)  # T_T
+        self.plain_host_s = RunningMean(memory=32)  # of a round, outside its pass and its waits
+        self.exchange_host_s = RunningMean(memory=32)  # what each exchange adds to that
+        self.pass_s = RunningMean(memory=16)  # T_T
         self._slots, self._free_tokens, self._on_cpu = slots, free_tokens, on_cpu
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         """These are over all its drafters, and say nothing about their successors."""
-        self.draft_step_s = Estimate(memory=16)  # T_D
-        self.accepted_length = Estimate(memory=64)  # L
-        self.draft_length = Estimate(memory=64)  # γ−1, as it turns out
-        self.rollback_ratio = Estimate(memory=32)  # r
+        self.draft_step_s = RunningMean(memory=16)  # T_D
+        self.accepted_length = RunningMean(memory=64)  # L
+        self.draft_length = RunningMean(memory=64)  # γ−1, as it turns out
+        self.rollback_ratio = RunningMean(memory=32)  # r
 
     def drag(self, drafter: DrafterEstimates, optimism: float) -> float:
         """The share of the drafter's time that a pass beside it loses. CPUs may share a bus."""

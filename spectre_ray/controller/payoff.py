@@ -3,7 +3,7 @@
 import math
 
 from spectre_ray.controller.cost import CostCurve
-from spectre_ray.controller.estimate import Estimate
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.plan import Shape
 
 _HOPELESS_COST = 0.7  # of a plain token; a draft token that costs more cannot be right often enough
@@ -14,7 +14,7 @@ class SpeedUp:
     """Over plain decoding, lately. Being a ratio, it holds when the machine's speed drifts."""
 
     def __init__(self) -> None:
-        self._tokens, self._passes = Estimate(memory=64), Estimate(memory=64)
+        self._tokens, self._passes = RunningMean(memory=64), RunningMean(memory=64)
 
     @property
     def value(self) -> float | None:

@@ -98,7 +98,7 @@ class LeaseKeeper:
             gpu_utilization=gpu_utilization,
             gpu_memory=gpu_memory,
             is_compute_bound=status.is_compute_bound,
-            seats=status.seats,
+            batch_capacity=status.batch_capacity,
             own_strain=status.own_strain,
         )
 

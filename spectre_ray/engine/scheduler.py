@@ -43,7 +43,7 @@ class Scheduler:
         return self.limit - self.length - 1
 
     @property
-    def capacity(self) -> float:
+    def batch_capacity(self) -> float:
         """How many requests like those that are running it has room for."""
         blocks = min(int(self._slots.block_count[: len(self._all)].sum()), self._pool.used)
         fitting = len(self.running) * self._pool.size / blocks if blocks else len(self._all)

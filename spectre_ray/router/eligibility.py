@@ -20,7 +20,9 @@ def cannot_borrow(target: Profile, overrides: Overrides) -> str | None:
 
 def own_requests_limit(drafter: Profile, load: Load) -> float:
     """By default, where its own users would queue, or leave no arithmetic to spare."""
-    return drafter.max_own_requests or min(load.seats, _SPARE_UP_TO * drafter.usual_requests)
+    return drafter.max_own_requests or min(
+        load.batch_capacity, _SPARE_UP_TO * drafter.usual_requests
+    )
 
 
 def cannot_lend(drafter: Profile, load: Load, is_lent: bool, overrides: Overrides) -> str | None:

@@ -96,7 +96,7 @@ def as_report(sent: OutsideReport, grant: Grant, models: Collection[str]) -> Rep
         sent.load,
         requests=min(sent.load.requests, grant.max_sessions),
         sustained_requests=min(sent.load.sustained_requests, grant.max_sessions),
-        seats=grant.max_sessions,
+        batch_capacity=grant.max_sessions,
         speed_up=sent.load.speed_up or 1.0,
         lent_share=0.0,
         gpu_utilization=None,

@@ -122,7 +122,7 @@ class Load(Struct, frozen=True):
     sustained_requests: float = 0.0  # averaged over `SUSTAINED_S` instead
     busy_share: float = 0.0  # of its time, for anyone
     is_compute_bound: bool = False  # so that drafts could not help it
-    seats: float = 128.0  # requests like its present ones that it has room for
+    batch_capacity: float = 128.0  # requests like its present ones that it has room for
     own_strain: float = 0.0  # its own users' time per token, over what lending may make it
     idle_s: float | None = None  # since it last had a request of its own, if it ever had
     # What sizing needs, over `SUSTAINED_S`.

@@ -94,18 +94,18 @@ def demands(
         n: _Model(snapshot, roles, ids[n], pools.get(n)) for n in dict.fromkeys([*ids, *pools])
     }
     found = {name: Demand(needed=models[name].needed()) for name in pools}
-    for name, seats in _seat(snapshot, roles, list(models.values())).items():
+    for name, assigned in _assign(snapshot, roles, list(models.values())).items():
         drafter = models[name]
         if not drafter.can_scale:
             continue
-        count = _worth_keeping(drafter, seats)
+        count = _worth_keeping(drafter, assigned)
         if count > drafter.free:  # asking for one that stays anyway would restart its down delay
             found[name] = replace(found[name], least=drafter.withheld + count)
         if count > drafter.lendable:
-            found[name] = replace(found[name], wanted_by=seats[0].target.profile.model)
-            for seat in seats[: count * drafter.profile.max_targets]:
-                if not seat.has_drafter and (waiting := seat.target.profile.model) in pools:
-                    relieved = seat.target.needed(seat.speed_up())
+            found[name] = replace(found[name], wanted_by=assigned[0].target.profile.model)
+            for each in assigned[: count * drafter.profile.max_targets]:
+                if not each.has_drafter and (waiting := each.target.profile.model) in pools:
+                    relieved = each.target.needed(each.speed_up())
                     found[waiting] = replace(found[waiting], awaits_drafter=True, relieved=relieved)
     return found
 
@@ -185,8 +185,8 @@ class _Model:
         return max(needed, self._pool.least, 1)
 
 
-class _Seat(NamedTuple):
-    """One busy target replica's place with a model that could draft for it."""
+class _Assignment(NamedTuple):
+    """Of one busy target replica, to a model that could draft for it."""
 
     target: _Model
     experience: Experience
@@ -199,18 +199,20 @@ class _Seat(NamedTuple):
         return self.target.saving(self.speed_up(stretch))
 
 
-def _seat(snapshot: Snapshot, roles: _Roles, models: Sequence[_Model]) -> dict[str, list[_Seat]]:
+def _assign(
+    snapshot: Snapshot, roles: _Roles, models: Sequence[_Model]
+) -> dict[str, list[_Assignment]]:
     """Gives each busy target the drafter that saves most after its price, the dearest first.
 
     A replica that its own users keep awake drafts for nothing.
     """
-    seats: defaultdict[str, list[_Seat]] = defaultdict(list)
+    assigned: defaultdict[str, list[_Assignment]] = defaultdict(list)
     for target in sorted(models, key=lambda model: -model.saving(_MOST_RELIEF)):
         busy = [id_ for id_ in target.serving if _wants_drafts(snapshot, roles, id_)]
         if not busy or target.saving(_MOST_RELIEF) <= 0:
             continue
         offers = _offers(snapshot, target, models)
-        worths = {drafter: seat.worth() for drafter, seat in offers.items()}
+        worths = {drafter: each.worth() for drafter, each in offers.items()}
         paying = {drafter.profile.model for drafter in offers}
         for id_ in busy:
             held, load = {each.model for each in roles.drafters_of[id_]}, snapshot.loads[id_]
@@ -220,15 +222,15 @@ def _seat(snapshot: Snapshot, roles: _Roles, models: Sequence[_Model]) -> dict[s
             profits = {}
             for drafter, worth in worths.items():
                 name, room = drafter.profile.model, drafter.profile.max_targets
-                taken = len(seats.get(name, ()))
+                taken = len(assigned.get(name, ()))
                 if taken < room * (drafter.most if may_wake else drafter.lendable):
                     price = drafter.drafter_price / room * (taken >= room * drafter.free)
                     profits[drafter] = (worth - price) * (INCUMBENCY if name in held else 1)
             if max(profits.values(), default=0) > 0:
                 best = max(profits, key=lambda each: (profits[each], each.lendable))
-                seat = offers[best]._replace(has_drafter=bool(held & paying))
-                seats[best.profile.model].append(seat)
-    return seats
+                assignment = offers[best]._replace(has_drafter=bool(held & paying))
+                assigned[best.profile.model].append(assignment)
+    return assigned
 
 
 def _wants_drafts(snapshot: Snapshot, roles: _Roles, id_: str) -> bool:
@@ -246,7 +248,9 @@ def _is_past_help(snapshot: Snapshot, id_: str) -> bool:
     return snapshot.loads[id_].is_compute_bound and not snapshot.profiles[id_].latency_target
 
 
-def _offers(snapshot: Snapshot, target: _Model, models: Sequence[_Model]) -> dict[_Model, _Seat]:
+def _offers(
+    snapshot: Snapshot, target: _Model, models: Sequence[_Model]
+) -> dict[_Model, _Assignment]:
     profile, gamma = target.profile, target.profile.borrowing.gamma
     # The paper's policies draft whatever it costs. `auto` would leave a poor drafter unused.
     is_thrifty = snapshot.overrides.policy(profile.model, profile.borrowing.policy) is Policy.AUTO
@@ -262,7 +266,7 @@ def _offers(snapshot: Snapshot, target: _Model, models: Sequence[_Model]) -> dic
             best_measured = max(best_measured or known, known, key=lambda e: e.speed_up(gamma))
         elif best_measured:
             known = min(known, best_measured, key=lambda e: e.speed_up(gamma))
-        offers[drafter] = _Seat(target, known, has_drafter=False)
+        offers[drafter] = _Assignment(target, known, has_drafter=False)
     return offers
 
 
@@ -271,21 +275,21 @@ def _trial_order(snapshot: Snapshot, target: Profile, drafter: _Model) -> tuple[
     return drafter.profile.weight_bytes, not is_measured
 
 
-def _worth_keeping(drafter: _Model, seats: Sequence[_Seat]) -> int:
+def _worth_keeping(drafter: _Model, assigned: Sequence[_Assignment]) -> int:
     """The count whose last replica still pays. A look-ahead would fill more than one each."""
 
     def stretch(targets: int, count: int) -> float:
         return max(1.0, targets * drafter.share_each / count / MAX_LENT_SHARE)
 
-    now = stretch(len(seats), drafter.lent) if drafter.lent else 1.0
+    now = stretch(len(assigned), drafter.lent) if drafter.lent else 1.0
 
     def profit(count: int) -> float:
-        served = seats[: count * drafter.profile.max_targets]
-        worth = sum(seat.worth(stretch(len(served), count) / now) for seat in served)
+        served = assigned[: count * drafter.profile.max_targets]
+        worth = sum(each.worth(stretch(len(served), count) / now) for each in served)
         kept, added = max(0, min(count, drafter.lendable) - drafter.free), count - drafter.lendable
         return worth - drafter.drafter_price * (kept / _MARGIN + max(0, added) * _MARGIN)
 
-    return max(range(min(drafter.most, len(seats)) + 1), key=profit)
+    return max(range(min(drafter.most, len(assigned)) + 1), key=profit)
 
 
 class Patience:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from spectre_ray.router.reports import LatencyTarget, Load
 
-_FULLEST = 0.75  # of a replica's seats, on average, so that few requests wait for one
+_FULLEST = 0.75  # of a replica's batch capacity, on average, so that few requests wait
 _LEAST_WORK = 0.15  # a target that asks for emptier replicas than this cannot be bought
 
 
@@ -24,7 +24,7 @@ class ModelLoad:
     plain_token_s: float
     speed_up: float  # that drafts give now
     prompt_s: float  # of prefill
-    seats: float
+    batch_capacity: float
     spread: float
 
     @classmethod
@@ -43,7 +43,7 @@ class ModelLoad:
             plain_token_s=mean(lambda load: (load.lone_token_s or 0) * load.speed_up, 0.0),
             speed_up=1 / mean(lambda load: 1 / load.speed_up, 1.0),
             prompt_s=prefill / prompts if prompts else 0.0,
-            seats=mean(lambda load: load.seats, math.inf),
+            batch_capacity=mean(lambda load: load.batch_capacity, math.inf),
             spread=mean(lambda load: load.spread, 1.0),
         )
 
@@ -56,4 +56,6 @@ class ModelLoad:
         # As in an M/M/1 queue, whose waits are exponential.
         for_prompts = 1 + self.prompt_s * math.log(target.miss) / target.first_token_s
         most_work = max(min(for_tokens, for_prompts), _LEAST_WORK)
-        return max(self.work / most_work, self.replicas_at(_FULLEST * self.seats, speed_up))
+        return max(
+            self.work / most_work, self.replicas_at(_FULLEST * self.batch_capacity, speed_up)
+        )

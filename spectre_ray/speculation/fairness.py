@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from spectre_ray.controller.cost import STEP_NOISE, CostCurve
 from spectre_ray.controller.effort import Effort
-from spectre_ray.controller.estimate import Estimate
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.plan import Plan, Shape
 from spectre_ray.engine.slots import MAX_SESSIONS
 from spectre_ray.speculation.settings import Lending
@@ -49,7 +49,7 @@ class StepBudget:
         """A step of `free_tokens` is bound by reading the weights: a smaller one is no faster."""
         self._free_tokens = free_tokens
         self.max_step_s = max_step_s
-        self._token_s = Estimate(memory=8)
+        self._token_s = RunningMean(memory=8)
         self.last_step_s = 0.0
 
     @property

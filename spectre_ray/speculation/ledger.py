@@ -11,16 +11,17 @@ from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.baseline import Baseline, plain_seconds
 from spectre_ray.controller.controller import Controller
 from spectre_ray.controller.effort import Effort
-from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.payoff import Payoff, SpeedUp
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.controller.rounds import Round
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.plan import Shape
 
 COPYING = ""
 """In place of a drafter's model, for the drafts that a target copies from text."""
 
 _UNREAD = "the drafter has not read the prompts: it is still at it, or that would not pay"
+_DEAR_PRICE = 1 / 3  # of a draft token, in plain ones: from here on, the batch's size is to blame
 
 
 class Totals(Struct):
@@ -93,7 +94,7 @@ class Ledger:
         self.accounts = {COPYING: Account()}  # by the drafter's model, or `COPYING`
         self.decoded_at: float | None = None  # when the speed-up was last brought up to date
         self.baseline = Baseline(slots)
-        self._controller, self._plain_gap_s = controller, Estimate(memory=64)
+        self._controller, self._plain_gap_s = controller, RunningMean(memory=64)
         self._models: dict[str, str] = {}  # by lease id
         self._weights: dict[str, int] = {}  # of the last round that any source had a part in
         self._start_afresh()
@@ -218,8 +219,10 @@ def model_named_in(replica_id: str) -> str:
 
 
 def _off_reason(round_: Round) -> str:
-    if not round_.choice.copies:
-        return "in a pass of this size, a draft token costs more than it can save"
-    if not round_.state.ready_rows:
-        return _UNREAD
-    return "a draft step costs more than its token is likely to save"
+    """A drafter that is not worth asking is sent no prompts, so unread ones are no cause."""
+    choice = round_.choice
+    if any(each.speed_up > 1 for each in choice.drafting.values()):
+        return "this round had no use for a draft" if round_.state.ready_rows else _UNREAD
+    if choice.prices is None or not choice.copies or choice.prices[0] > _DEAR_PRICE:
+        return "the batch is compute-bound, so a draft token costs more than it can save"
+    return "the drafter is wrong too often, or too slow, to save time"

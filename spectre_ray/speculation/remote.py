@@ -20,8 +20,8 @@ from spectre_ray.channel.messages import (
     rows_of,
 )
 from spectre_ray.controller.breaker import Breaker, BreakerState, patience_s
-from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.rounds import Draft, Exchange, Guesses, Prefills
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.slots import COLUMNS, MAX_REQUESTS, MAX_RUN, Ints, Mask, Slots
 from spectre_ray.speculation import compression
 from spectre_ray.speculation.compression import compressed_length
@@ -90,8 +90,8 @@ class RemoteDrafter:
         self._reply: _Answer | None = None
         self._numbers, self._round = numbers, 0
         self._crowded_until = -math.inf  # it has lately had no room for a whole context
-        self._token_latency_s, self._prefill_token_s = Estimate(memory=8), Estimate(memory=8)
-        self._transit_s = Estimate(memory=16)  # both ways, of replies that were not left unread
+        self._token_latency_s, self._prefill_token_s = RunningMean(memory=8), RunningMean(memory=8)
+        self._transit_s = RunningMean(memory=16)  # both ways, of replies that were not left unread
         self._full_until, self._silent_since, self._retry_at = -math.inf, math.inf, math.inf
 
     @property
@@ -255,7 +255,7 @@ class RemoteDrafter:
         asked, reply, is_missed = self._asked, self._reply, self.deadline is not None
         self._asked = self._reply = None
         if asked and is_missed:
-            self._token_latency_s = Estimate(memory=8)  # it was wrong, so be patient next time
+            self._token_latency_s = RunningMean(memory=8)  # it was wrong, so be patient next time
             self._count_miss(f"no draft within {1000 * (asked.deadline - asked.at):.0f} ms")
             return Exchange(self.lease.id, waited_s, now - asked.at)
         if not (asked and reply):

@@ -27,8 +27,8 @@ class Proposer:
     def __init__(self, config: Any, states: Any, tokenizer: Any, on_gpu: bool) -> None:
         options = Options.parse(config.speculative_config.speculator_options)
         about, language = describe(config, tokenizer, options, on_gpu)
-        seats, keys = min(states.max_num_reqs, MAX_REQUESTS), KeyPair.generate()
-        limits = Limits(about.window, 0, seats, free_tokens=free_tokens(on_gpu))
+        slots, keys = min(states.max_num_reqs, MAX_REQUESTS), KeyPair.generate()
+        limits = Limits(about.window, 0, slots, free_tokens=free_tokens(on_gpu))
         port, settings = (
             TargetPort(zmq.Context.instance(), keys),
             Borrowing(about.policy, about.gamma),

@@ -53,7 +53,7 @@ class Status(Struct, frozen=True, tag=True):
     kv_blocks: int = 0
     fallbacks: dict[str, str] = {}  # why each of these GPU kernels is not in use
     effort: Effort = field(default_factory=Effort)
-    seats: float = 1.0  # requests like its present ones that it has room for
+    batch_capacity: float = 1.0  # requests like its present ones that it has room for
     own_strain: float = 0.0  # its own users' time per token, over what lending may make it
     idle_s: float | None = None  # since the last round that `speed_up` covers
     accounts: dict[str, Account] = {}  # by the drafter's model, or `COPYING`

@@ -83,7 +83,7 @@ class Worker:
             kv_blocks_used=engine.pool.used,
             kv_blocks=engine.limits.kv_blocks,
             max_model_len=engine.limits.max_model_len,
-            seats=engine.scheduler.capacity,
+            batch_capacity=engine.scheduler.batch_capacity,
             fallbacks=engine.fallbacks,
             own_s=status.own_s + drafter.own_s,
             draft_sessions=len(drafter.sessions),

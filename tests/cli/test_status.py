@@ -34,7 +34,7 @@ def test_an_open_breaker_has_its_cause_and_a_paused_drafter_is_marked():
     lines = shown(replicas=[replica("m#1"), replica("d#1", paused=True)], pairings=[pairing])
 
     assert "d#1 → m#1 breaker open - - - - 3" in lines
-    assert "- d#1 → m#1: a spare; it is left alone, as its breaker is open: it was late" in lines
+    assert "- d#1 → m#1: a spare; drafting is off, as its breaker is open: it was late" in lines
     assert "d#1 drafter paused 0 0 0% 0% 0%" in lines
 
 

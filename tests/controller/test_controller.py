@@ -5,9 +5,9 @@ import pytest
 
 from spectre_ray.channel.lease import Lease
 from spectre_ray.controller.controller import Controller
-from spectre_ray.controller.estimate import Estimate
 from spectre_ray.controller.policy import Mode, Policy, rollback_threshold
 from spectre_ray.controller.rounds import BatchState, Prefills
+from spectre_ray.controller.running_mean import RunningMean
 from spectre_ray.engine.engine import Limits
 
 ROWS = 500
@@ -95,7 +95,7 @@ def test_a_context_is_compressed_once_a_look_ahead_outlasts_a_pass(draft_step_s,
 
 
 def test_an_estimate_starts_as_a_mean_and_then_forgets():
-    estimate = Estimate(memory=4)
+    estimate = RunningMean(memory=4)
     for sample in (1, 2, 6):
         estimate.add(sample)
     assert estimate.value == pytest.approx(3)
@@ -105,7 +105,7 @@ def test_an_estimate_starts_as_a_mean_and_then_forgets():
 
 
 def test_a_mean_of_many_samples_weighs_as_much_as_they_would():
-    estimate = Estimate(memory=16)
+    estimate = RunningMean(memory=16)
     estimate.add(1.0)
     estimate.add(5.0, count=3)
     assert estimate.value == pytest.approx(4)

@@ -31,6 +31,7 @@ def test_an_arm_gets_its_own_fleet_and_the_old_one_is_put_back(tmp_path, weightl
             eventually(lambda: fleet.replica("head")["load"]["idle_s"] is not None)
             assert "head has had a request" in CliRunner().invoke(app, command).stderr
 
+        earlier = fleet.replica("head")["id"]
         monkeypatch.setattr(live, "_QUIET_S", 1)
         eventually(lambda: fleet.replica("head")["load"]["idle_s"] > 1)
         done = CliRunner().invoke(app, command)
@@ -42,6 +43,7 @@ def test_an_arm_gets_its_own_fleet_and_the_old_one_is_put_back(tmp_path, weightl
     assert row["basis"] == "emulated"
     assert 8 < 3600 * float(row["gpu_hours"]) < 16.001  # two replicas, and then one
     run = json.loads((tmp_path / "out/runs/setting-1-seed-0.json").read_text())
+    assert earlier not in json.dumps(run)  # so the router, too, has started afresh
     assert run["snapshots"][0]["models"]["head"]["running"] == 2
     assert "head goes from 2 to 1 replica(s)" in [each["subject"] for each in run["decisions"]]
     assert {request["outcome"] for request in run["requests"]} == {"ok"}

@@ -191,7 +191,7 @@ def test_a_drafter_over_its_max_own_requests_is_lent_again_only_when_well_below_
 def test_by_default_a_busy_tail_is_lent_through_a_burst_and_until_its_users_would_queue():
     fleet, current, lent = [on_gpu("1.7b"), on_gpu("135m")], set(), []
     for now, sustained in [(20, 20), (90, 30), (50, 45), (35, 35), (25, 25)]:
-        tail = Load(now, sustained_requests=sustained, seats=40)
+        tail = Load(now, sustained_requests=sustained, batch_capacity=40)
         current = pairs(fleet, {"1.7b": 32, "135m": tail}, current)
         lent.append(bool(current))
     assert lent == [True, True, False, False, True]

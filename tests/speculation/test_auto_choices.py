@@ -1,6 +1,5 @@
 """On a simulated clock, `auto` buys the drafting that pays and no other."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -56,9 +55,7 @@ def test_drafting_stops_for_a_drafter_slower_than_the_target(batch, shares_cores
     assert pair.time(*make_requests(batch, 200)) < 1.05 * plain_s(machine, batch, 200)
     assert drafting_share(pair.target.plans[100:]) < 0.05
     assert pair.target.status.mode is Mode.OFF
-    assert re.search(
-        "a draft step costs more|would not pay", pair.target.status.borrowed[0].off_reason
-    )
+    assert "too slow" in pair.target.status.borrowed[0].off_reason
 
 
 @pytest.mark.parametrize("fault", ["wrong", "slow"])

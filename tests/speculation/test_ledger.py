@@ -7,6 +7,7 @@ import pytest
 from spectre_ray.controller.breaker import BreakerState
 from spectre_ray.controller.policy import Mode, Policy
 from spectre_ray.worker.commands import Cancel
+from tests.speculation.machines import Machine, Pair, make_requests
 from tests.support.memory_fleet import MemoryFleet, make_request, paired, plain, scripted_engine
 
 
@@ -99,3 +100,26 @@ def test_each_token_says_who_proposed_it():
     assert sources.count("copy") == answer.usage.copied_accepted > 0
     assert len(sources) == 200
     assert {piece.source for piece in plain(scripted_engine(), request).pieces} == {"target"}
+
+
+@pytest.mark.parametrize(
+    ("requests", "acceptance", "token_s", "cause"),
+    [
+        (8, 0.7, 0.012, "the batch is compute-bound"),
+        (24, 0.7, 0.017, "the batch is compute-bound"),
+        (1, 0.0, 0.012, "the drafter is wrong too often"),
+    ],
+)
+def test_drafting_that_is_off_names_its_true_cause(requests, acceptance, token_s, cause):
+    pair = Pair(Machine(token_s=token_s, draft_step_s=0.02, shares_cores=True), acceptance)
+    pair.target.submit(*make_requests(requests, 200))
+    pair.fleet.run(lambda: len(pair.target.plans) >= 60)
+    pair.target.submit(*make_requests(1, 200, first=requests))  # which the drafter has not read
+    pair.target.worker.obey(Cancel("r0"))
+
+    reasons = set()
+    for passes in range(70, 100):
+        pair.fleet.run(lambda passes=passes: len(pair.target.plans) >= passes)
+        reasons.add(pair.target.status.borrowed[0].off_reason)
+
+    assert {reason[: len(cause)] for reason in reasons - {None}} == {cause}

@@ -51,18 +51,18 @@ class Channel:
 class Vllm:
     """Its model is a list of the right tokens. Its drafter works during passes and waits."""
 
-    def __init__(self, folder, drafter, monkeypatch, seats=8, **options):
+    def __init__(self, folder, drafter, monkeypatch, slots=8, **options):
         self.now, self.is_frozen, self.accepted, self.verified = 0.0, False, 0, 0
         self.port, theirs = Channel(), Channel()
         self.port.peer, theirs.peer, self.port.wait = theirs, self.port, self._wait
         engine, settings = make_engine(drafter), (Borrowing(), Lending())
         self.drafter = Worker(engine, *settings, Channel(), theirs, lambda: self.now, print)
         self._oracle, self._truth, self._drafts = make_engine(folder), {}, {}
-        self.req_id_to_index, self._free = {}, list(range(seats))
-        self.max_num_reqs, self.max_model_len, self.vocab_size = seats, WINDOW, VOCAB_SIZE
-        self.device, self.max_seq_len = torch.device("cpu"), np.zeros(seats, np.int32)
-        self.all_token_ids = SimpleNamespace(gpu=torch.zeros(seats, WINDOW, dtype=torch.int32))
-        self.total_len = SimpleNamespace(gpu=torch.zeros(seats, dtype=torch.int32))
+        self.req_id_to_index, self._free = {}, list(range(slots))
+        self.max_num_reqs, self.max_model_len, self.vocab_size = slots, WINDOW, VOCAB_SIZE
+        self.device, self.max_seq_len = torch.device("cpu"), np.zeros(slots, np.int32)
+        self.all_token_ids = SimpleNamespace(gpu=torch.zeros(slots, WINDOW, dtype=torch.int32))
+        self.total_len = SimpleNamespace(gpu=torch.zeros(slots, dtype=torch.int32))
 
         link = SimpleNamespace(lock=threading.Lock())
         monkeypatch.setattr(plugin, "TargetPort", lambda *_: self.port)

@@ -24,7 +24,7 @@ export function whyUndrafted(status, model) {
   if (replicas.some((each) => each.paused)) return "Speculation is paused: “spectre resume” brings it back.";
   const lender = status.pairings.find((each) => replicas.some(({ id }) => id === each.drafter));
   const unused = pairings.find((each) => each.off_reason);
-  if (unused) return `Its drafter was left alone, as ${unused.off_reason}.`;
+  if (unused) return `Drafting was off, as ${unused.off_reason}.`;
   if (pairings.length) return "Its drafter was not ready in time. Try more tokens.";
   if (lender) return "This model is lent as a drafter, and a drafter does not borrow.";
   return sentence(replicas.find((each) => each.unpaired_reason)?.unpaired_reason ?? "it has no drafter");

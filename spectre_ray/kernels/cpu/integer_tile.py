@@ -35,7 +35,7 @@ _FIRST_PANEL = _I64(0)
 _CACHE_LINE, _PREFETCH_BYTES = 64, 4096
 
 
-class Operands(NamedTuple):
+class IntegerOperands(NamedTuple):
     """`out += x · panel`. Strides count elements."""
 
     x: ir.Value
@@ -78,7 +78,7 @@ def group_bytes(bits: int) -> int:
 
 
 def emit_panel(
-    builder: ir.IRBuilder, isa: Isa, bits: int, op: Operands, scaling: Scaling | None
+    builder: ir.IRBuilder, isa: Isa, bits: int, op: IntegerOperands, scaling: Scaling | None
 ) -> None:
     """A group's weights stay in registers while all the rows pass over them."""
     size = (GROUP * bits // 8 if scaling else group_bytes(bits)) * isa.panel
@@ -154,7 +154,7 @@ def _emit_rows(
     columns: dict[int, _Columns],
     x: ir.Value,
     rows: Sequence[ir.Value],
-    op: Operands,
+    op: IntegerOperands,
 ) -> None:
     floats = ir.VectorType(_F32, isa.lanes)
     inputs = [builder.gep(x, [builder.mul(row, _I64(ROW_WORDS))]) for row in rows]

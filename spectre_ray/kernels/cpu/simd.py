@@ -16,7 +16,6 @@ from spectre_ray.kernels.cpu import integer_tile, quantized_tile, tile
 from spectre_ray.kernels.isa import HOST
 
 LANES = 16
-Vector: TypeAlias = Any
 Pointer: TypeAlias = Any
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -165,7 +164,7 @@ def _panel_loop(emit: Callable[..., None], kind: Callable[..., Any]) -> Any:
     return intrinsic(loop)
 
 
-run_panel = _panel_loop(integer_tile.emit_panel, integer_tile.Operands)
+run_panel = _panel_loop(integer_tile.emit_panel, integer_tile.IntegerOperands)
 widen = _panel_loop(quantized_tile.emit_widening, quantized_tile.Widening)
 run_quantized_tile = _panel_loop(quantized_tile.emit_product, quantized_tile.Product)
 at: Any = intrinsic(_at)

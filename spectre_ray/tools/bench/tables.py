@@ -98,8 +98,9 @@ def _title(cell: CellFigures, sweep: Sweep) -> str:
 def _equation(arm: str, equation: Equation) -> str:
     costs = equation.costs
     line = (
-        f"Rounds of {arm}: T_T {_ms(costs.target_pass_s)} ms, T_D {_ms(costs.draft_step_s)} ms, "
-        f"L {costs.accepted_length:.2f}, r {costs.rollback_ratio:.2f}."
+        f"Rounds of {arm}: target pass {_ms(costs.target_pass_s)} ms, "
+        f"draft step {_ms(costs.draft_step_s)} ms, accepted length {costs.accepted_length:.2f}, "
+        f"rollback ratio {costs.rollback_ratio:.2f}."
     )
     if equation.predicted_tokens_per_s is not None:
         line += (

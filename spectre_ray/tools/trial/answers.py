@@ -33,7 +33,7 @@ from spectre_ray.models.architecture import Architecture
 from spectre_ray.models.decoder import Decoder
 from spectre_ray.models.ranks import ALONE, Ranks
 from spectre_ray.tools.trial.markdown import row, section
-from spectre_ray.tools.trial.passes import KINDS, Kind, Work, are_same_picks
+from spectre_ray.tools.trial.passes import KINDS, Kind, PassCase, are_same_picks
 from spectre_ray.tools.trial.shapes import RandomWeights, Shapes
 
 # With the target's own heads. The vocabulary does not split evenly between ranks.
@@ -166,7 +166,7 @@ def _check_picks(loaded: Loaded) -> None:
         return sample(slots, plan, logits.float().cpu().numpy())
 
     for label, kind in KINDS.items():
-        slots, plan = Work(4, 3, 40, kind=kind).plan(passes)
+        slots, plan = PassCase(4, 3, 40, kind=kind).plan(passes)
         slots.write_ahead(plan.slots, on_host(slots, plan).tokens[:, :1])  # drafts that begin well
         hosts = on_host(slots, plan)
         if not are_same_picks(loaded.runner.launch(slots, plan)(), hosts):
@@ -175,7 +175,7 @@ def _check_picks(loaded: Loaded) -> None:
 
 def _check_chain(loaded: Loaded) -> None:
     steps, kind = 4, Kind(Sampling(0.7, 0.8, 20, frequency_penalty=-2))
-    slots, plan = Work(3, 1, 30, steps, kind).plan(loaded.passes)
+    slots, plan = PassCase(3, 1, 30, steps, kind).plan(loaded.passes)
     chained = loaded.runner.launch(slots, plan)().tokens
     for step in range(steps):
         single = Plan.of(slots, plan.slots, plan.counts)

@@ -33,7 +33,7 @@ class _Port:
         return messages
 
 
-class Pair:
+class LocalPair:
     """The drafter works whenever the target listens for it."""
 
     def __init__(self, target: Engine, drafter: Engine | None, borrowing: Borrowing) -> None:

@@ -50,7 +50,7 @@ KINDS = {
 }
 
 
-class Work(NamedTuple):
+class PassCase(NamedTuple):
     rows: int
     tokens: int = 1  # in each: its last, and a draft; or if there are more, a part of a prompt
     context: int = 0
@@ -95,7 +95,7 @@ class Work(NamedTuple):
         return slots, plan
 
 
-def seconds(loaded: Loaded, works: Sequence[Work]) -> list[float]:
+def seconds(loaded: Loaded, works: Sequence[PassCase]) -> list[float]:
     """The median of each. They take turns, after one to warm up."""
     plans = [work.plan(loaded.passes) for work in works]
     times: list[list[float]] = [[] for _ in works]
@@ -118,7 +118,7 @@ class _GivenLogits:
         return self._logits
 
 
-def samples_as_the_host(passes: Passes, gpu: Gpu, work: Work) -> bool:
+def samples_as_the_host(passes: Passes, gpu: Gpu, work: PassCase) -> bool:
     """From the same logits, which favour the drafts and, being bf16, often tie."""
     slots, plan = work.plan(passes)
     size = int(plan.picks.sum()), passes.vocab_size

@@ -28,10 +28,10 @@ from spectre_ray.tools.trial.answers import check_answers
 from spectre_ray.tools.trial.engines import Models, load_pair, load_target, scripted_engines
 from spectre_ray.tools.trial.kernels import check_kernels, time_kernels
 from spectre_ray.tools.trial.markdown import code, paragraph, row, section
-from spectre_ray.tools.trial.passes import KINDS, Work, samples_as_the_host, seconds
+from spectre_ray.tools.trial.passes import KINDS, PassCase, samples_as_the_host, seconds
 from spectre_ray.tools.trial.peer import Peer
 from spectre_ray.tools.trial.shapes import TINY, Shapes
-from spectre_ray.tools.trial.timing import SPARE_TOKENS, Cell, Rate, Timer, largest_batch
+from spectre_ray.tools.trial.timing import SPARE_TOKENS, Cell, Throughput, Timer, largest_batch
 
 ACCEPTANCE = 0.75
 _DRAFT_STEPS = 4
@@ -54,7 +54,7 @@ class _Goal(NamedTuple):
 @dataclass
 class _Findings:
     goals: list[_Goal] = field(default_factory=list)
-    rates: dict[Cell, dict[Policy, Rate]] = field(default_factory=dict)
+    rates: dict[Cell, dict[Policy, Throughput]] = field(default_factory=dict)
     failed: list[str] = field(default_factory=list)
 
     def attempt(self, part: str, run: Callable[[], bool | None]) -> None:
@@ -147,10 +147,10 @@ def _has_no_fallback(loaded: Loaded) -> bool:
     return not loaded.fallbacks
 
 
-def _pass_of(tokens: int, shapes: Shapes) -> Work:
+def _pass_of(tokens: int, shapes: Shapes) -> PassCase:
     """Decodes and their drafts, or for the largest size a prompt."""
     rows = 1 if tokens == max(shapes.pass_tokens) else math.gcd(tokens, max(shapes.batches))
-    return Work(rows, tokens // rows)
+    return PassCase(rows, tokens // rows)
 
 
 def _time_passes(shapes: Shapes, models: Models, gpu: Gpu | None, found: _Findings) -> None:
@@ -161,7 +161,7 @@ def _time_passes(shapes: Shapes, models: Models, gpu: Gpu | None, found: _Findin
     )
     rows = min(largest_batch(shapes.long_context, models.limits.kv_blocks), max(shapes.batches))
     works, context = [_pass_of(n, shapes) for n in shapes.pass_tokens], rows * shapes.long_context
-    works += [Work(rows), Work(rows, context=shapes.long_context)]
+    works += [PassCase(rows), PassCase(rows, context=shapes.long_context)]
     times = np.array([seconds(loaded, works) for loaded in (models.target, models.drafter)]).T
     for tokens, each in zip(shapes.pass_tokens, times, strict=False):
         row(f"{tokens:,}", *(f"{ms:.2f}" for ms in each * 1e3))
@@ -197,8 +197,8 @@ def _time_sampling(shapes: Shapes, models: Models, gpu: Gpu) -> bool:
     )
     is_sound = True
     for label, kind in KINDS.items():
-        verifying = [Work(rows, tokens, context, 1, kind) for rows in (1, many)]
-        drafting = [Work(rows, 1, context, _DRAFT_STEPS, kind) for rows in (1, many)]
+        verifying = [PassCase(rows, tokens, context, 1, kind) for rows in (1, many)]
+        drafting = [PassCase(rows, 1, context, _DRAFT_STEPS, kind) for rows in (1, many)]
         times = seconds(models.target, verifying)
         times += seconds(models.drafter, drafting * kind.is_drafted_alike)
         cells = [*(f"{time_s * 1e3:.1f}" for time_s in times), "", ""][:4]
@@ -253,7 +253,7 @@ def _time_policies(shapes: Shapes, models: Models, turns: int, found: _Findings)
         found.goals.append(_Goal(label + "†" * (cell in shared), auto / off, least))
 
 
-def _speed_up(rate: Rate, plain: Rate) -> str:
+def _speed_up(rate: Throughput, plain: Throughput) -> str:
     ratio = rate.tokens_per_s / plain.tokens_per_s
     return f"{ratio:.2f}× ± {2 * ratio * math.hypot(rate.error, plain.error):.2f}"
 
@@ -277,7 +277,9 @@ def _time_weights(shapes: Shapes, gpu: Gpu) -> bool:
     return is_sound
 
 
-def _time_peer(shapes: Shapes, device: torch.device, rates: dict[Cell, dict[Policy, Rate]]) -> None:
+def _time_peer(
+    shapes: Shapes, device: torch.device, rates: dict[Cell, dict[Policy, Throughput]]
+) -> None:
     section(
         "transformers",
         "Its `generate` on the target's shape, in tokens a second. It ran after our own timings.",

@@ -15,7 +15,7 @@ from spectre_ray.engine.engine import Engine
 from spectre_ray.engine.request import Request
 from spectre_ray.engine.slots import Ints, blocks_for
 from spectre_ray.speculation.settings import Borrowing, Compression
-from spectre_ray.tools.trial.pair import Pair
+from spectre_ray.tools.trial.pair import LocalPair
 
 POLICIES = (Policy.OFF, Policy.ORDINARY, Policy.AUTO)  # the others need a second GPU
 ANSWER_TOKENS = 128
@@ -31,7 +31,7 @@ class Cell(NamedTuple):
     context: int
 
 
-class Rate(NamedTuple):
+class Throughput(NamedTuple):
     tokens_per_s: float
     error: float  # its standard error over the turns, as a share of it
     tokens_per_round: float  # for each request
@@ -45,11 +45,11 @@ class Timer:
     def __init__(self, target: Engine, drafter: Engine, script: RandomScript, turns: int) -> None:
         self._script, self._turns, self._seeds = script, turns, count()
         self._pairs = {
-            policy: Pair(target, drafter, Borrowing(policy, compression=Compression.OFF))
+            policy: LocalPair(target, drafter, Borrowing(policy, compression=Compression.OFF))
             for policy in POLICIES
         }
 
-    def measure(self, cell: Cell) -> dict[Policy, Rate]:
+    def measure(self, cell: Cell) -> dict[Policy, Throughput]:
         """The first turn is not counted: kernels compile in it, and `auto` learns the costs."""
         turns: dict[Policy, list[Ints]] = {policy: [] for policy in POLICIES}
         deadline = time.monotonic() + self._turns * _TURN_S
@@ -61,7 +61,7 @@ class Timer:
                 turns[policy].append(np.sum(rounds, axis=0))
         return {policy: _rate(np.array(each[1:]), cell) for policy, each in turns.items()}
 
-    def _decode(self, pair: Pair, cell: Cell) -> Iterator[tuple[int, int]]:
+    def _decode(self, pair: LocalPair, cell: Cell) -> Iterator[tuple[int, int]]:
         """Yields each timed round's tokens and nanoseconds, while the batch is whole."""
         engine, scheduler = pair.engine, pair.engine.scheduler
         self._prefill(engine, cell)
@@ -88,8 +88,8 @@ class Timer:
         engine.commit(plan, ScriptedRunner(self._script).launch(engine.slots, plan)())
 
 
-def _rate(turns: Ints, cell: Cell) -> Rate:
+def _rate(turns: Ints, cell: Cell) -> Throughput:
     """Each turn has its tokens, nanoseconds and rounds."""
     (tokens, ns, rounds), rates = turns.sum(axis=0).tolist(), turns[:, 0] / turns[:, 1]
     error = rates.std(ddof=1) / rates.mean() / len(rates) ** 0.5 if len(rates) > 1 else math.nan
-    return Rate(1e9 * tokens / ns, float(error), tokens / rounds / cell.batch)
+    return Throughput(1e9 * tokens / ns, float(error), tokens / rounds / cell.batch)

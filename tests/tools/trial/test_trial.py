@@ -165,7 +165,7 @@ def test_two_ranks_as_processes_record_graphs_and_give_a_cpus_answers():
 @pytest.mark.usefixtures("quick")
 def test_a_sampler_that_ignores_a_rule_is_caught():
     ignoring = ops.TRITON._replace(penalise=lambda logits, _: logits.to(torch.float32, copy=True))
-    work = passes.Work(8, 5, 40, kind=passes.Kind(passes.Sampling(repetition_penalty=50)))
+    work = passes.PassCase(8, 5, 40, kind=passes.Kind(passes.Sampling(repetition_penalty=50)))
     verdicts = [
         passes.samples_as_the_host(
             SimpleNamespace(vocab_size=50, kv_blocks=4, ops=each), FakeGpu(), work

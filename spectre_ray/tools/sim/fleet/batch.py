@@ -63,7 +63,7 @@ class FluidBatch:
         return self._context_at_zero + self.rows * self._progress
 
     @property
-    def seats(self) -> float:
+    def batch_capacity(self) -> float:
         running, held = self.requests - len(self._waiting), self.context + self.prompt_tokens
         return min(self._most_running, running * self._kv_tokens / held if running else math.inf)
 

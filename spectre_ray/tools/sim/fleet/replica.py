@@ -122,7 +122,11 @@ class SimulatedReplica:
         self._prefill_s = self._mixed_s = self._decoding_s = 0.0
         totals = self._request_s, self._lent_s, self._own_s, self._effort
         load = self._meter.measure(*totals, self.profile.latency_target, now)
-        self.load = replace(load, is_compute_bound=self._payoff.is_compute_bound, seats=batch.seats)
+        self.load = replace(
+            load,
+            is_compute_bound=self._payoff.is_compute_bound,
+            batch_capacity=batch.batch_capacity,
+        )
         return self.load
 
     def _on_wake(self, event: simpy.Event) -> None:

@@ -1,7 +1,7 @@
 """A live estimate of a noisy quantity."""
 
 
-class Estimate:
+class RunningMean:
     """The plain mean of the first `memory` samples, and an exponential average after that."""
 
     def __init__(self, memory: int) -> None:
