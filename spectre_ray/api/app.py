@@ -166,6 +166,7 @@ def _model_routes(backend: Backend) -> APIRouter:
             {"id": name, "object": "model", "created": 0, "owned_by": "spectre-ray", "root": model}
             | described.get(model, {})
             | ({"root": adapter.source, "parent": model} if adapter else {})
+            | ({"alias_of": model} if name != model and not adapter else {})
             for name, (model, _, adapter) in names.items()
         ]
 

@@ -6,8 +6,9 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 import httpx2
 import msgspec
@@ -86,6 +87,13 @@ class Server:
             return [str(model["id"]) for model in (first, *rest)]
         except (ValueError, LookupError, TypeError) as error:
             raise ToolError(f"{self.url}/v1/models lists no model; name one") from error
+
+    async def base_of(self, name: str) -> str:
+        """The model whose replicas answer for a name, which may be an alias's or an adapter's."""
+        with suppress(ToolError, ValueError, AttributeError):  # another server may have no cards
+            card = json.loads(await self.call(f"/v1/models/{quote(name)}"))
+            return str(card.get("alias_of") or card.get("parent") or name)
+        return name
 
     async def status(self, timeout_s: float | None = None) -> FleetStatus:
         try:

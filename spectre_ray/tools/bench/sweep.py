@@ -83,7 +83,9 @@ async def run_sweep(
         AsyncExitStack() as stack,
     ):
         model, peer_model = settings.model or (await server.models())[0], None
-        arms = [Arm(PLAIN, server, model)]
+        arms, base = [Arm(PLAIN, server, model)], await server.base_of(model)
+        if settings.policies and base != model:
+            raise ToolError(f"{model} has no policy of its own; give --policy with --model {base}")
         if settings.policies:
             admin = await stack.enter_async_context(_as_admin(server, model))
             arms += [Arm(policy, server, model, admin) for policy in settings.policies]
@@ -100,20 +102,20 @@ async def run_sweep(
             if len(grid) > 1:
                 announce(f"cell {number} of {len(grid)}")
             prompts = datasets[key[0]][: settings.limit]
-            sweep.cells.append(await _measure(arms, settings, key, prompts))
+            sweep.cells.append(await _measure(arms, base, settings, key, prompts))
             keep(sweep)
     return sweep
 
 
 async def _measure(
-    arms: Sequence[Arm], settings: SweepSettings, key: CellKey, prompts: Sequence[Prompt]
+    arms: Sequence[Arm], base: str, settings: SweepSettings, key: CellKey, prompts: Sequence[Prompt]
 ) -> SweepCell:
     dataset, temperature, concurrency = key
     sampling, max_tokens = {"temperature": temperature, "seed": settings.seed}, settings.max_tokens
     for arm in arms:
         announce(f"warming up: {arm.name}")
         await arm.send([(prompts[0], 0)], max_tokens=min(max_tokens, _WARM_UP_TOKENS), **sampling)
-    counters = _Counters(arms[0].server, arms[0].model)
+    counters = _Counters(arms[0].server, base)
     await counters.read()
 
     # The policies share the target's counters, so with several each wave's part is read apart.

@@ -23,6 +23,7 @@ def test_adapters_are_added_and_removed_with_no_restart(fleet, steady, tmp_path)
     assert f"~ model {LARGE} changes in place" in done.stdout, done.stderr
     assert len(done.stdout) < 2000
     assert eventually(lambda: listed().get("tuned-199"))["parent"] == LARGE
+    assert [name for name, card in listed().items() if card.get("alias_of") == LARGE] == ["gpt-4o"]
 
     answer, plain = fleet.complete("tuned-7"), fleet.text("tuned-7", speculation=False)
     assert (answer["model"], answer["choices"][0]["text"]) == ("tuned-7", plain)

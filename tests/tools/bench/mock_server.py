@@ -43,7 +43,7 @@ class MockServer:
         self.chats = []
         self.keys = {}
         self.texts = {"plain": "one\u2028two", "speculative": "one\u2028two", "peer": "uno"}
-        self.model = "big"
+        self.model, self.card = "big", {}
         self.replica = {"policy": "hybrid", "gamma": 5, "running": 0}
         self.drafted = 8
         self.cached_tokens = 0
@@ -59,6 +59,8 @@ class MockServer:
         match request.url.path:
             case "/v1/models":
                 return httpx2.Response(200, json={"data": [{"id": self.model}, {"id": "small"}]})
+            case "/v1/models/other-name":
+                return httpx2.Response(200, json=self.card)
             case "/v1/chat/completions":
                 body = json.loads(request.content)
                 arm = "plain" if body.get("speculation") is False else self.policy or "speculative"

@@ -85,6 +85,15 @@ def test_an_emulated_fleets_tables_and_plots_say_so(server, tmp_path, device):
     assert set(labels) == {device == "emulated"}
 
 
+@pytest.mark.parametrize("key", ["alias_of", "parent"])
+def test_an_alias_or_an_adapter_is_judged_by_its_bases_replicas(server, key):
+    server.card, server.replica["device"] = {key: "big"}, "emulated"
+    assert "figures are emulated" in invoke("--limit", 1, "--model", "other-name").stdout
+    refused = invoke("--model", "other-name", "--policy", "hybrid")
+    assert (refused.exit_code, server.changes) == (1, [])
+    assert "--model big" in refused.stderr
+
+
 def test_a_peer_may_differ_and_never_sees_the_key(server, monkeypatch):
     monkeypatch.setenv("KEY", "secret")
     result = invoke("--limit", 1, "--peer-url", "127.0.0.1:8080", "--api-key-env", "KEY")
