@@ -63,14 +63,16 @@ def test_a_replica_that_keeps_failing_starts_once_the_cause_has_passed(fleet, we
             log.read_text().count("will try again") for log in fleet.logs.glob("worker-*.err")
         )
 
-    source = shutil.copytree(weightless, tmp_path / "late")
-    write_tokenizer(source, Tokenizer(models.BPE({str(digit): digit for digit in range(10)}, [])))
+    broken = shutil.copytree(weightless, tmp_path / "broken")
+    write_tokenizer(broken, Tokenizer(models.BPE({str(digit): digit for digit in range(10)}, [])))
+    (source := tmp_path / "late").symlink_to(broken)
 
     done = fleet.apply([*fleet.models, emulated("late", source, 1, replicas=3)])
     assert done.returncode == 1
     assert "a replica cannot start: late: its tokenizer has no words" in done.stderr
     eventually(lambda: retries() >= 4)
-    shutil.copytree(weightless, source, dirs_exist_ok=True)
+    (mended := tmp_path / "mended").symlink_to(weightless)
+    mended.replace(source)  # all at once, so that no start reads some of each folder
 
     assert fleet.complete("late")["usage"]["completion_tokens"] == 64
     applied(fleet, fleet.models)
